@@ -1,0 +1,167 @@
+"""One attention call, and the interface through which a pattern makes it sparse."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from .blocks import BlockMask, heads_of
+from .choices import Quality
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Pattern(ABC):
+    """Decides which blocks of a call are computed."""
+
+    block_size: tuple[int, int]
+    #: The share of blocks kept, where that is known without looking at the data.
+    density: float | None
+
+    @abstractmethod
+    def select(self, call: "Call", heads: slice, fused: bool) -> BlockMask:
+        """The mask for these query heads. `fused` says that Triton kernels may be used."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A checked call. Build it with `checked_call`."""
+
+    q: Tensor  # [batch, heads, queries, dim]
+    k: Tensor  # [batch, kv_heads, keys, dim]
+    v: Tensor
+    scale: float
+    quality: Quality = Quality.EXACT
+    mask: Tensor | None = None  # [batch|1, heads|1, queries|1, keys], bool or additive
+    causal: bool = False
+    pattern: Pattern | None = None
+    #: False when only the pattern's density matters, so a backend may pick blocks its own way.
+    binding: bool = True
+    #: True when the caller wants the output laid out in memory as [batch, queries, heads, dim].
+    tokens_first: bool = False
+
+    @property
+    def heads(self) -> int:
+        return self.q.shape[1]
+
+    @property
+    def group(self) -> int:
+        """Query heads per key head."""
+        return self.q.shape[1] // self.k.shape[1]
+
+    @property
+    def queries(self) -> int:
+        return self.q.shape[2]
+
+    @property
+    def keys(self) -> int:
+        return self.k.shape[2]
+
+    @property
+    def dim(self) -> int:
+        return self.q.shape[3]
+
+    @property
+    def needs_grad(self) -> bool:
+        tensors = (self.q, self.k, self.v, self.mask)
+        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+    def blocks(self, heads: slice | None = None, fused: bool = False) -> BlockMask | None:
+        """What the pattern keeps for these query heads (default: all), or None when dense."""
+        if self.pattern is None:
+            return None
+        return self.pattern.select(self, heads or slice(0, self.heads), fused)
+
+    def for_heads(self, heads: slice) -> "Call":
+        """The dense call for these query heads, which must be whole groups."""
+        kv = slice(heads.start // self.group, heads.stop // self.group)
+        mask = None if self.mask is None else heads_of(self.mask, heads)
+        return replace(
+            self, q=self.q[:, heads], k=self.k[:, kv], v=self.v[:, kv], mask=mask, pattern=None
+        )
+
+    def ungrouped(self) -> tuple[Tensor, Tensor]:
+        """k and v with one head for each query head."""
+        if self.group == 1:
+            return self.k, self.v
+        return self.k.repeat_interleave(self.group, 1), self.v.repeat_interleave(self.group, 1)
+
+    def empty_output(self) -> Tensor:
+        if not self.tokens_first:
+            return self.q.new_empty(self.q.shape)
+        return self.q.new_empty(self.q.transpose(1, 2).shape).transpose(1, 2)
+
+
+def checked_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    quality: Quality = Quality.EXACT,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+) -> Call:
+    """Check the arguments of a dense call. Raises a ValueError that names what is wrong."""
+    _check_tensors(q, k, v)
+    if scale is None:
+        scale = q.shape[3] ** -0.5
+    elif isinstance(scale, bool) or not isinstance(scale, Real) or not math.isfinite(scale):
+        raise ValueError(f"scale must be a finite number or None, not {scale!r}.")
+    if mask is not None:
+        mask = _checked_mask(mask, q, k.shape[2])
+    tokens_first = q.stride(1) < q.stride(2)
+    return Call(q, k, v, float(scale), quality, mask, bool(causal), tokens_first=tokens_first)
+
+
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+        if tensor.dim() != 4:
+            raise ValueError(
+                f"{name} must have the shape [batch, heads, tokens, dim], not {list(tensor.shape)}."
+            )
+    if not q.dtype == k.dtype == v.dtype:
+        raise ValueError(f"q, k and v must share a dtype, not {q.dtype}, {k.dtype}, {v.dtype}.")
+    if q.dtype not in _DTYPES:
+        raise ValueError(f"The dtype must be float16, bfloat16, float32 or float64, not {q.dtype}.")
+    if not q.device == k.device == v.device:
+        raise ValueError(f"q, k and v must share a device, not {q.device}, {k.device}, {v.device}.")
+    if k.shape != v.shape:
+        raise ValueError(f"k and v must share a shape, not {list(k.shape)} and {list(v.shape)}.")
+    if q.shape[0] != k.shape[0]:
+        raise ValueError(f"q has batch size {q.shape[0]} but k has {k.shape[0]}.")
+    if q.shape[3] != k.shape[3] or q.shape[3] == 0:
+        raise ValueError(
+            f"q and k must share a head dim above 0, not {q.shape[3]} and {k.shape[3]}."
+        )
+    if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
+        raise ValueError(
+            f"q's {q.shape[1]} heads must be a multiple of k's {k.shape[1]}. "
+            "Is the layout [batch, heads, tokens, dim]?"
+        )
+
+
+def _checked_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
+    if not isinstance(mask, Tensor):
+        raise ValueError(f"mask must be a tensor or None, not {type(mask).__name__}.")
+    if mask.dtype != torch.bool and mask.dtype not in _DTYPES:
+        raise ValueError(f"mask must be bool or floating point (additive), not {mask.dtype}.")
+    if mask.device != q.device:
+        raise ValueError(f"mask is on the device {mask.device} but q is on {q.device}.")
+    full = (*q.shape[:3], keys)
+    shape = (1,) * (4 - mask.dim()) + tuple(mask.shape)
+    if len(shape) > 4 or any(size not in (1, whole) for size, whole in zip(shape, full)):  # noqa: B905
+        raise ValueError(
+            f"mask of shape {list(mask.shape)} does not broadcast to "
+            f"[batch, heads, queries, keys] = {list(full)}."
+        )
+    mask = mask[(None,) * (4 - mask.dim())]
+    for axis in range(3):  # undo `expand`, so that a padding mask is recognised as one
+        if mask.stride(axis) == 0 and mask.shape[axis] > 1 and not mask.requires_grad:
+            mask = mask.narrow(axis, 0, 1)
+    return mask.expand(-1, -1, -1, keys)

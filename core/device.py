@@ -1,0 +1,55 @@
+"""What the pack needs to know about a device."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Device:
+    where: str  # as torch spells it: "cuda:0", "cpu"
+    name: str
+    arch: str  # "sm89", "gfx1100", or the device type for anything else
+
+    @property
+    def sm(self) -> int:
+        """NVIDIA's compute capability, 89 for 8.9. It is 0 on every other device."""
+        return int(self.arch[2:]) if self.arch.startswith("sm") else 0
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    @property
+    def is_gpu(self) -> bool:
+        """Whether this is an NVIDIA or AMD GPU, the only devices with optional kernels."""
+        return self.sm > 0 or self.is_amd
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.arch})" if self.is_gpu else self.name
+
+
+def describe(device: torch.device) -> Device:
+    if device.type != "cuda":
+        return Device(str(device), device.type.upper(), device.type)
+    return _describe_gpu(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _describe_gpu(index: int) -> Device:
+    properties = torch.cuda.get_device_properties(index)
+    if torch.version.hip:  # ROCm reports gfx1200 as "12.0", which would pass for an RTX 50
+        arch = properties.gcnArchName.split(":")[0]
+    elif "ZLUDA" in properties.name:  # CUDA emulated on an AMD card
+        arch = "zluda"
+    else:
+        arch = f"sm{properties.major}{properties.minor}"
+    return Device(f"cuda:{index}", properties.name, arch)
+
+
+def local_devices() -> list[Device]:
+    """Every GPU of this machine, or else the one device that ComfyUI would use."""
+    if torch.cuda.is_available():
+        return [_describe_gpu(index) for index in range(torch.cuda.device_count())]
+    return [describe(torch.device("mps" if torch.backends.mps.is_available() else "cpu"))]

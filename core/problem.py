@@ -1,0 +1,37 @@
+"""Why a backend cannot be used, in a form that every front end can render."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Kind(Enum):
+    MISSING = "not installed"
+    BROKEN = "installed but broken"
+    NO_KERNEL = "no kernel for this device"
+    WRONG = "computes wrong values"
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: Kind
+    detail: str = ""
+    remedy: str = ""
+    traceback: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind.value} ({self.detail})" if self.detail else self.kind.value
+
+
+class Unusable(Exception):
+    """Raised while loading a backend that cannot work here."""
+
+    def __init__(self, kind: Kind, detail: str, remedy: str = "") -> None:
+        super().__init__(detail)
+        self.problem = Problem(kind, detail, remedy)
+
+
+def one_line(error: BaseException, limit: int = 200) -> str:
+    """An exception as one short, printable line."""
+    text = " ".join(f"{type(error).__name__}: {error}".split())
+    text = "".join(character for character in text if character.isprintable()).rstrip(":.")
+    return text if len(text) <= limit else text[: limit - 3] + "..."

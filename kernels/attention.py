@@ -1,0 +1,59 @@
+"""Run a call on one of the bundled kernels."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..core.blocks import BlockMask, cdiv
+from ..core.call import Call
+from ..core.choices import Quality
+from .operands import aligned
+from .tables import padded_dim
+
+#: Scratch memory is held to this share of q's size, by working through the heads in groups...
+_SCRATCH_SHARE = 0.4
+#: ...but small calls are not split, since every launch ends with part of the GPU idle.
+_SCRATCH_FLOOR = 128 << 20
+
+
+class Engine(Protocol):
+    def has_eight_bit(self, dim: int) -> bool: ...
+
+    def launch(self, call: Call, blocks: BlockMask | None, eight_bit: bool, out: Tensor) -> None:
+        """Fill `out`. All tensors are 16-bit and aligned, and the scale is not negative."""
+
+
+def uses_eight_bit(engine: Engine, call: Call) -> bool:
+    return call.quality is not Quality.EXACT and engine.has_eight_bit(call.dim)
+
+
+def attend(engine: Engine, call: Call) -> Tensor:
+    """Compute the call on the current device and stream, without waiting for the GPU."""
+    # bf16 has the range of fp32, so this cast cannot overflow as one to fp16 would.
+    dtype = torch.bfloat16 if call.q.dtype == torch.float32 else call.q.dtype
+    q, k, v = (aligned(x.to(dtype)) for x in (call.q, call.k, call.v))
+    ready = replace(call, q=-q if call.scale < 0 else q, k=k, v=v, scale=abs(call.scale))
+    eight_bit = uses_eight_bit(engine, call)
+    out = ready.empty_output()
+    for heads in _head_groups(call, eight_bit):
+        engine.launch(
+            ready.for_heads(heads), call.blocks(heads, fused=True), eight_bit, out[:, heads]
+        )
+    return out[..., : call.dim].to(call.q.dtype)
+
+
+def _head_groups(call: Call, eight_bit: bool) -> Iterator[slice]:
+    batch, kv_heads = call.k.shape[:2]
+    per_kv_head = 2 * call.keys * padded_dim(call.dim) if eight_bit else 0
+    if call.pattern is not None:
+        block_q, block_k = call.pattern.block_size
+        blocks = cdiv(call.queries, min(block_q, 128)) * cdiv(call.keys, min(block_k, 128))
+        per_kv_head += call.group * blocks * 5  # a byte of mask, and a score or an index
+    allowed = max(_SCRATCH_FLOOR, int(_SCRATCH_SHARE * call.q.numel() * 2))
+    most = max(1, allowed // max(1, batch * per_kv_head))
+    step = cdiv(kv_heads, cdiv(kv_heads, most)) * call.group
+    for first in range(0, call.heads, step):
+        yield slice(first, min(first + step, call.heads))

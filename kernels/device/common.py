@@ -1,0 +1,62 @@
+"""Helpers that the Triton kernels share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+#: Additive masks are clamped here, so that the dtype's lowest value stays finite in log2 units.
+LOWEST_BIAS = tl.constexpr(-1e38)
+#: Below every score: a running maximum that starts here never forms inf - inf.
+LOWEST = tl.constexpr(-3e38)
+#: 1.5 * 2**23 and its bits. Floats near it are integers, so one add converts in either direction.
+MAGIC = tl.constexpr(12582912.0)
+MAGIC_BITS = tl.constexpr(0x4B400000)
+
+#: Rows of the per-channel statistics, [batch, kv_heads, 4, dim].
+KEY_MEAN, BALANCE, VALUE_MEAN, VALUE_SPREAD = (tl.constexpr(row) for row in range(4))
+#: What a token mask does to a tile.
+HIDDEN, PARTIAL, OPEN = (tl.constexpr(state) for state in range(3))
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, without the recompilation that Triton does for special integer values."""
+    hints = function.__annotations__
+    integers = [name for name, hint in hints.items() if hint is tl.int32 or hint is tl.int64]
+    unaligned = [name for name in hints if name in ("mask", "kept")]
+    return triton.jit(function, do_not_specialize=integers + unaligned)
+
+
+@triton.jit
+def load_rows(
+    x: tl.tensor, offsets: tl.tensor, live: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """[rows, WIDTH], zero where a row is not live or past DIM. Offsets count 8 elements."""
+    channels = tl.arange(0, WIDTH)[None, :]
+    return tl.load(x + offsets[:, None] * 8 + channels, live[:, None] & (channels < DIM), 0.0)
+
+
+@triton.jit
+def largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """max |x| of fp32 values. Comparing the bits keeps a NaN, which `tl.max` may drop."""
+    bits = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    return tl.max(bits, AXIS).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def rounded(x: tl.tensor) -> tl.tensor:
+    """The nearest int32 to small fp32 values."""
+    return (x + MAGIC).to(tl.int32, bitcast=True) - MAGIC_BITS
+
+
+@triton.jit
+def log2_bias(mask: tl.tensor) -> tl.tensor:
+    """Mask entries (bytes for a bool mask) as what they add to a score, in log2 units."""
+    if mask.dtype.is_int():
+        bias = tl.where(mask != 0, 0.0, -float("inf"))
+    else:
+        wide = mask.to(tl.float32)
+        bias = tl.where(wide == -float("inf"), wide, tl.maximum(wide, LOWEST_BIAS) * LOG2_E)
+    return bias

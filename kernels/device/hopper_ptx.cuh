@@ -1,0 +1,245 @@
+// Hopper instructions as plain functions. NVRTC compiles this with no header from a CUDA toolkit.
+// Shared memory is named by its 32-bit address throughout.
+
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ALL_LANES 0xFFFFFFFFu
+
+#if BF16
+#define ELEMENT "bf16"
+#else
+#define ELEMENT "f16"
+#endif
+
+// ---- Barriers
+
+INLINE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+INLINE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrive, and keep the phase open until this many bytes have been copied in.
+INLINE void barrier_expect(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+INLINE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile(
+      "{.reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again;}" ::"r"(barrier), "r"(parity)
+      : "memory");
+}
+
+INLINE void named_sync(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+INLINE void named_arrive(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// Order ordinary shared-memory accesses before those of the copy engine and the tensor cores.
+INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Memory
+
+struct __align__(64) TensorMap {
+  u64 opaque[16];
+};
+
+INLINE void copy_box(u32 target, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target),
+      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+// Where the copy engine puts byte `offset` of a tile whose rows are 64 or 128 bytes long.
+template <int ROW_BYTES>
+INLINE u32 swizzled(u32 offset) {
+  return offset ^ ((offset >> 3) & (ROW_BYTES - 16));
+}
+
+INLINE uint2 load_shared2(u32 at) {
+  uint2 x;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "r"(at) : "memory");
+  return x;
+}
+
+INLINE uint4 load_shared4(u32 at) {
+  uint4 x;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "r"(at)
+               : "memory");
+  return x;
+}
+
+INLINE void store_shared(u32 at, u32 x) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(at), "r"(x) : "memory");
+}
+
+INLINE void store_shared4(u32 at, u32 x, u32 y, u32 z, u32 w) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(at), "r"(x), "r"(y), "r"(z), "r"(w)
+               : "memory");
+}
+
+INLINE void load_fragment(u32 (&a)[4], u32 at) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+               : "r"(at)
+               : "memory");
+}
+
+// ---- Numbers
+
+INLINE float power_of_two(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+INLINE u32 pack_elements(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE float2 unpack_elements(u32 pair) {
+  float2 x;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2;\n"
+      "cvt.f32." ELEMENT " %0, low; cvt.f32." ELEMENT " %1, high;}"
+      : "=f"(x.x), "=f"(x.y)
+      : "r"(pair));
+  return x;
+}
+
+// Round four floats to saturated bytes. ptxas turns each half into one instruction.
+#define PACK_BYTES(NAME, TYPE)                                        \
+  INLINE u32 NAME(float a, float b, float c, float d) {               \
+    u32 bytes;                                                        \
+    asm("{.reg .s32 a, b, c, d; .reg .b32 high;\n"                    \
+        "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;\n"             \
+        "cvt.pack.sat." TYPE ".s32.b32 high, d, c, 0;\n"              \
+        "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;\n"             \
+        "cvt.pack.sat." TYPE ".s32.b32 %0, b, a, high;}"              \
+        : "=r"(bytes)                                                 \
+        : "f"(a), "f"(b), "f"(c), "f"(d));                            \
+    return bytes;                                                     \
+  }
+PACK_BYTES(pack_unsigned, "u8")
+PACK_BYTES(pack_signed, "s8")
+
+INLINE u32 add_bytes(u32 bytes, u32 sum) {
+  asm("dp4a.u32.u32 %0, %1, 0x01010101, %0;" : "+r"(sum) : "r"(bytes));
+  return sum;
+}
+
+// Four neighbouring lanes share each row of a product.
+template <typename T>
+INLINE T quad_max(T x) {
+  x = max(x, __shfl_xor_sync(ALL_LANES, x, 1));
+  return max(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
+
+INLINE float quad_sum(float x) {
+  x += __shfl_xor_sync(ALL_LANES, x, 1);
+  return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}
+
+INLINE void quad_transpose(u32 (&x)[4]) {
+  UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+    UNROLL for (int i = 0; i < 4; i++) {
+      if (i & bit) continue;
+      const u32 got = __shfl_xor_sync(ALL_LANES, upper ? x[i] : x[i + bit], bit);
+      x[i] = upper ? got : x[i];
+      x[i + bit] = upper ? x[i + bit] : got;
+    }
+  }
+}
+
+// ---- Tensor cores: asynchronous products of 64 rows, issued by four warps together
+
+// Describes a swizzled operand in shared memory. `slab` is the distance between its 64-element
+// column groups, and matters only to a transposed operand.
+template <int ROW_BYTES>
+INLINE u64 operand(u32 at, u32 slab = 16) {
+  const u64 high = (8 * ROW_BYTES >> 4) | (ROW_BYTES == 128 ? 1u : 2u) << 30;
+  return high << 32 | ((at >> 4) + (slab << 12));
+}
+
+INLINE void products_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void products_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Keep the compiler from moving arithmetic on these registers across this point.
+template <int N>
+INLINE void pin(float (&d)[N]) {
+  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+template <int N>
+INLINE void pin(int (&d)[N]) {
+  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(d[i])::"memory");
+}
+
+template <int N>
+INLINE void pin(u32 (&a)[N][4]) {
+  UNROLL for (int i = 0; i < 4 * N; i++) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
+}
+
+// Wait until at most PENDING committed groups are still running; `d` is then ready.
+template <int PENDING, typename T, int N>
+INLINE void products_wait(T (&d)[N]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  pin(d);
+}
+
+#define EACH8(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), \
+                    C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
+#define EACH32(C) EACH8(C, 0), EACH8(C, 8), EACH8(C, 16), EACH8(C, 24)
+#define EACH64(C) EACH32(C), EACH8(C, 32), EACH8(C, 40), EACH8(C, 48), EACH8(C, 56)
+#define FIRST32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+                "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FIRST64 FIRST32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+                        "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define OPERANDS32 " {" FIRST32 "}, {%32,%33,%34,%35}, %36, "
+#define OPERANDS64 " {" FIRST64 "}, {%64,%65,%66,%67}, %68, "
+
+// d = a @ b, or d += a @ b when `add`; a is in registers and b in shared memory.
+#define PRODUCT(NAME, T, N, SHAPE, TAIL, FRESH, KEPT)                                     \
+  INLINE void NAME(T (&d)[N], const u32 (&a)[4], u64 b, bool add) {                       \
+    if (add)                                                                              \
+      asm volatile("wgmma.mma_async.sync.aligned." SHAPE OPERANDS##N "1" TAIL ";"         \
+                   : EACH##N(KEPT) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+    else                                                                                  \
+      asm volatile("wgmma.mma_async.sync.aligned." SHAPE OPERANDS##N "0" TAIL ";"         \
+                   : EACH##N(FRESH) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+  }
+#define FLOATS "f32." ELEMENT "." ELEMENT
+PRODUCT(multiply_keys, float, 64, "m64n128k16." FLOATS, ", 1, 1, 0", "=f", "+f")
+PRODUCT(multiply_values, float, 64, "m64n128k16." FLOATS, ", 1, 1, 1", "=f", "+f")
+PRODUCT(multiply_values, float, 32, "m64n64k16." FLOATS, ", 1, 1, 1", "=f", "+f")
+PRODUCT(multiply_keys, int, 64, "m64n128k32.s32.s8.s8", "", "=r", "+r")
+PRODUCT(multiply_values, int, 64, "m64n128k32.s32.u8.u8", "", "=r", "+r")
+PRODUCT(multiply_values, int, 32, "m64n64k32.s32.u8.u8", "", "=r", "+r")
+
+// The same with a in shared memory.
+INLINE void multiply_keys(int (&d)[64], u64 a, u64 b, bool add) {
+  if (add)
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" FIRST64 "}, %64, %65, 1;"
+                 : EACH64("+r") : "l"(a), "l"(b));
+  else
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" FIRST64 "}, %64, %65, 0;"
+                 : EACH64("=r") : "l"(a), "l"(b));
+}

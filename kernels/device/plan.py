@@ -1,0 +1,66 @@
+"""Turn block masks, token masks and causality into lists of tiles to visit."""
+
+import triton.language as tl
+
+from .common import HIDDEN, OPEN, PARTIAL, kernel, log2_bias
+
+
+@kernel
+def classify_tiles(
+    mask: tl.tensor, mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
+    mask_key: tl.int64, states: tl.tensor, heads: tl.int32, queries: tl.int32, keys: tl.int32,
+    TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """Say whether the token mask hides a tile, leaves it untouched, or must be applied to it."""
+    program = tl.program_id(0)
+    key_tiles, query_tiles = tl.cdiv(keys, TILE_K), tl.cdiv(queries, TILE_Q)
+    pair = program // key_tiles // query_tiles
+    # Positions past the edge repeat the last one, which changes neither answer.
+    rows = program // key_tiles % query_tiles * TILE_Q + tl.arange(0, TILE_Q)
+    columns = program % key_tiles * TILE_K + tl.arange(0, TILE_K)
+    offsets = tl.minimum(rows, queries - 1)[:, None] * mask_row
+    offsets += tl.minimum(columns, keys - 1)[None, :] * mask_key
+    bias = log2_bias(tl.load(mask + pair // heads * mask_batch + pair % heads * mask_head + offsets))
+    each = tl.where(bias == 0, OPEN, tl.where(bias == -float("inf"), HIDDEN, PARTIAL))
+    lowest = tl.min(each)
+    tl.store(states + program, tl.where(lowest == tl.max(each), lowest, PARTIAL).to(tl.int8))
+
+
+@kernel
+def list_tiles(
+    kept: tl.tensor, kept_batch: tl.int64, kept_head: tl.int64, kept_row: tl.int64,
+    kept_key: tl.int64, block_q: tl.int32, block_k: tl.int32,
+    states: tl.tensor, states_batch: tl.int64, states_head: tl.int64, states_row: tl.int64,
+    counts: tl.tensor, indices: tl.tensor,
+    heads: tl.int32, query_tiles: tl.int32, keys: tl.int32, tile_q: tl.int32, tile_k: tl.int32,
+    causal: tl.int32, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program a row of tiles. The layout is described at `kernels.plan.TileList`."""
+    program = tl.program_id(0)
+    key_tiles = tl.cdiv(keys, tile_k)
+    pair, row = program // query_tiles, program % query_tiles
+    batch, head = pair // heads, pair % heads
+    indices += program.to(tl.int64) * key_tiles
+    opened, partial = 0, 0
+    for start in range(0, key_tiles, CHUNK):
+        tiles = start + tl.arange(0, CHUNK)
+        first, inside = tiles * tile_k, tiles < key_tiles
+        state = tl.where(inside, tl.where(first + tile_k <= keys, OPEN, PARTIAL), HIDDEN)
+        if causal:
+            state = tl.where(first + tile_k - 1 > row * tile_q, tl.minimum(state, PARTIAL), state)
+            state = tl.where(first >= (row + 1) * tile_q, HIDDEN, state)
+        if kept is not None:
+            line = batch * kept_batch + head * kept_head + row * tile_q // block_q * kept_row
+            keep = tl.load(kept + line + first // block_k * kept_key, inside, 0)
+            state = tl.where(keep != 0, state, HIDDEN)
+        if states is not None:
+            masked = states + batch * states_batch + head * states_head + row * states_row
+            state = tl.minimum(state, tl.load(masked + tiles, inside, 0))
+        is_open, is_partial = (state == OPEN).to(tl.int32), (state == PARTIAL).to(tl.int32)
+        from_front = opened + tl.cumsum(is_open) - 1
+        from_back = key_tiles - partial - tl.cumsum(is_partial)
+        tl.store(indices + tl.where(state == OPEN, from_front, from_back), tiles, state != HIDDEN)
+        opened += tl.sum(is_open)
+        partial += tl.sum(is_partial)
+    tl.store(counts + program * 2, opened)
+    tl.store(counts + program * 2 + 1, partial)

@@ -1,0 +1,61 @@
+"""Pool blocks of tokens, and pick the highest-scoring blocks of each row."""
+
+import triton
+import triton.language as tl
+
+from .common import kernel, load_rows
+
+
+@kernel
+def pool_blocks(
+    x: tl.tensor, x_batch: tl.int64, x_head: tl.int64, x_row: tl.int64, means: tl.tensor,
+    heads: tl.int32, tokens: tl.int32, block: tl.int32,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    program = tl.program_id(0)
+    blocks = tl.cdiv(tokens, block)
+    pair, first = program // blocks, program % blocks * block
+    last = tl.minimum(first + block, tokens)
+    base = pair // heads * x_batch + pair % heads * x_head
+    total = tl.zeros((STEP, WIDTH), tl.float32)
+    for start in range(first, last, STEP):
+        rows = start + tl.arange(0, STEP)
+        total += load_rows(x, base + rows * x_row, rows < last, DIM, WIDTH).to(tl.float32)
+    channels = tl.arange(0, WIDTH)
+    mean = tl.sum(total, 0) / (last - first)
+    tl.store(means + program.to(tl.int64) * DIM + channels, mean, channels < DIM)
+
+
+@triton.jit
+def _ranks(scores: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Unsigned integers in the order of the scores, and 0 past the end of the row."""
+    score = tl.load(scores + columns, columns < width, 0.0)
+    bits = tl.where(score == 0, 0.0, score).to(tl.int32, bitcast=True)  # -0.0 ties with 0.0
+    ranks = (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)
+    return tl.where(columns < width, ranks, 0)
+
+
+@kernel
+def mark_highest(
+    scores: tl.tensor, marks: tl.tensor, width: tl.int32, count: tl.int32, CHUNK: tl.constexpr
+) -> None:
+    """One program a row: find the `count`-th highest score bit by bit, with no sort."""
+    row = tl.program_id(0).to(tl.int64) * width
+    within = tl.arange(0, CHUNK)
+    head = _ranks(scores + row, within, width)  # most rows fit in this, and stay in registers
+    threshold = tl.zeros((), tl.uint32)
+    above = 0  # how many rank higher than the final threshold
+    for place in range(32):
+        trial = threshold | (tl.full((), 1, tl.uint32) << (31 - place))
+        reached = tl.sum((head >= trial).to(tl.int32))
+        for start in range(CHUNK, width, CHUNK):
+            reached += tl.sum((_ranks(scores + row, start + within, width) >= trial).to(tl.int32))
+        threshold = tl.where(reached >= count, trial, threshold)
+        above = tl.where(reached >= count, above, reached)
+    ties_left = count - above
+    for start in range(0, width, CHUNK):
+        ranks = _ranks(scores + row, start + within, width)
+        tied = (ranks == threshold).to(tl.int32)
+        keep = (ranks > threshold) | ((tied != 0) & (tl.cumsum(tied) <= ties_left))
+        tl.store(marks + row + start + within, keep.to(tl.uint8), start + within < width)
+        ties_left -= tl.sum(tied)

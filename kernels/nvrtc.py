@@ -1,0 +1,72 @@
+"""Compile CUDA C++ with the NVRTC library that ships with torch. No toolkit is involved."""
+
+import ctypes
+import functools
+import sys
+from pathlib import Path
+
+import torch
+
+from ..core import cache
+
+_SOURCES = Path(__file__).parent / "device"
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    major = str(torch.version.cuda).partition(".")[0]
+    name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
+    package = Path(torch.__file__).parent
+    for path in (*package.glob(f"lib/{name}"), *package.parent.glob(f"nvidia/*/lib/{name}")):
+        # NVRTC opens its builtins by name alone, which works only once they are loaded.
+        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))
+        return ctypes.CDLL(str(path))
+    return ctypes.CDLL(name)
+
+
+def cubin(source: str, arch: str, defines: dict[str, int]) -> bytes:
+    """Machine code for a file in `device/`, from the disk cache where possible."""
+    key = repr((source, arch, defines, torch.version.cuda, _files()))
+    image = cache.read("cubin", key)
+    if image is None:
+        image, _ = build(source, arch, defines)
+        cache.write("cubin", key, image)
+    return image
+
+
+def build(source: str, arch: str, defines: dict[str, int]) -> tuple[bytes, str]:
+    """Machine code, and the compiler's report on registers and spills."""
+    nvrtc, program, files = library(), ctypes.c_void_p(), _files()
+    options = [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=-v"]
+    options += [f"-D{name}={value}" for name, value in defines.items()]
+    # The headers go in as text: NVRTC cannot open every path that Python can.
+    if nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), files[source].encode(), source.encode(),
+        len(files), _strings(list(files.values())), _strings(list(files)),
+    ):  # fmt: skip
+        raise RuntimeError(f"NVRTC could not read {source}.")
+    try:
+        failed = nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
+        log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if failed:
+            raise RuntimeError(f"NVRTC could not compile {source}: {log}")
+        return _fetch(program, "CUBIN"), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def _files() -> dict[str, str]:
+    return {path.name: path.read_text("utf-8") for path in sorted(_SOURCES.glob("*.cu*"))}
+
+
+def _strings(texts: list[str]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
+
+
+def _fetch(program: ctypes.c_void_p, what: str) -> bytes:
+    size = ctypes.c_size_t()
+    getattr(library(), f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    getattr(library(), f"nvrtcGet{what}")(program, buffer)
+    return buffer.raw

@@ -1,0 +1,34 @@
+"""Hand tensors to the kernels."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x` with rows that can be read 16 bytes at a time. Usual layouts are not copied."""
+    if x.shape[3] % 8:
+        return F.pad(x, (0, -x.shape[3] % 8)).contiguous()
+    if x.stride(3) != 1 or x.data_ptr() % 16 or any(stride % 8 for stride in strides(x)[:3]):
+        return x.clone(memory_format=torch.contiguous_format)
+    return x
+
+
+def strides(x: Tensor) -> list[int]:
+    """Strides, with 0 on axes of size 1 so that those broadcast."""
+    return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
+
+
+def rows(x: Tensor) -> tuple[Tensor, int, int, int]:
+    """An aligned tensor and its batch, head and row strides, in units of 8 elements."""
+    batch, head, row = strides(x)[:3]
+    return x, batch // 8, head // 8, row // 8
+
+
+def optional(x: Tensor | None, axes: int) -> tuple[Any, ...]:
+    """A tensor that may be absent, and the strides of its first `axes` axes."""
+    if x is None:
+        return (None,) + (0,) * axes
+    return (x.view(torch.uint8) if x.dtype == torch.bool else x, *strides(x)[:axes])

@@ -1,0 +1,67 @@
+"""Work out which tiles a call visits, and which of them need masking."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.blocks import BlockMask, cdiv
+from ..core.call import Call
+from .device.common import LOG2_E, LOWEST_BIAS
+from .device.plan import classify_tiles, list_tiles
+from .operands import optional, strides
+from .reference import additive
+
+
+@dataclass(frozen=True)
+class TileList:
+    """For each tile of queries, its key tiles: open ones from the front, partial from the back."""
+
+    counts: Tensor  # int32 [batch|1, heads|1, query tiles|1, 2]: open, partial
+    indices: Tensor  # int32 [batch|1, heads|1, query tiles|1, key tiles]
+
+    def arguments(self) -> tuple[Tensor | int, ...]:
+        """Both tensors, and how many lists lie between batches, heads and tiles of queries."""
+        return self.counts, self.indices, *(stride // 2 for stride in strides(self.counts)[:3])
+
+
+def key_bias(call: Call, tile_k: int) -> Tensor | None:
+    """A mask that is the same for every query, as fp32 in log2 units, padded to whole tiles."""
+    if call.mask is None or call.mask.shape[2] != 1:
+        return None
+    bias = additive(call.mask[:, :, 0])
+    if call.mask.dtype != torch.bool:
+        bias = torch.where(bias.isinf(), bias, bias.clamp_min(LOWEST_BIAS.value) * LOG2_E.value)
+    return F.pad(bias, (0, -call.keys % tile_k), value=-torch.inf).contiguous()
+
+
+def plan(call: Call, blocks: BlockMask | None, tile_q: int, tile_k: int) -> TileList:
+    kept = None if blocks is None else blocks.kept
+    states = None if call.mask is None else _classify(call.mask, tile_q, tile_k)
+    sources = [x for x in (kept, states) if x is not None]
+    batch, heads, rows = (max((x.shape[axis] for x in sources), default=1) for axis in range(3))
+    if call.causal or rows > 1:
+        rows = cdiv(call.queries, tile_q)
+    shape = (batch, heads, rows)
+    tiles = TileList(
+        call.q.new_empty((*shape, 2), dtype=torch.int32),
+        call.q.new_empty((*shape, cdiv(call.keys, tile_k)), dtype=torch.int32),
+    )
+    list_tiles[(batch * heads * rows,)](
+        *optional(kept, 4), *(blocks.block_size if blocks else (tile_q, tile_k)),
+        *optional(states, 3), tiles.counts, tiles.indices,
+        heads, rows, call.keys, tile_q, tile_k, int(call.causal), CHUNK=256, num_warps=1,
+    )  # fmt: skip
+    return tiles
+
+
+def _classify(mask: Tensor, tile_q: int, tile_k: int) -> Tensor:
+    batch, heads, queries, keys = mask.shape
+    shape = (batch, heads, cdiv(queries, tile_q), cdiv(keys, tile_k))
+    states = mask.new_empty(shape, dtype=torch.int8)
+    classify_tiles[(states.numel(),)](
+        *optional(mask, 4), states, heads, queries, keys,
+        TILE_Q=1 if queries == 1 else tile_q, TILE_K=tile_k, num_warps=1 if queries == 1 else 8,
+    )  # fmt: skip
+    return states

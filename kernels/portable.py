@@ -1,0 +1,42 @@
+"""Launch the Triton attention kernel, which runs on every supported GPU."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..core.blocks import BlockMask, cdiv
+from ..core.call import Call
+from .device.attention import attend_tiles
+from .device.common import LOG2_E
+from .operands import optional, rows
+from .plan import key_bias, plan
+from .quantise import quantise
+from .tables import Architecture, padded_dim
+
+
+@dataclass(frozen=True)
+class Portable:
+    table: Architecture
+
+    def has_eight_bit(self, dim: int) -> bool:
+        return padded_dim(dim) in self.table.eight_bit
+
+    def launch(self, call: Call, blocks: BlockMask | None, eight_bit: bool, out: Tensor) -> None:
+        width = padded_dim(call.dim)
+        tile = (self.table.eight_bit if eight_bit else self.table.sixteen_bit)[width]
+        tile = tile.within(blocks.block_size if blocks else None)
+        bias = key_bias(call, tile.keys)
+        k, v = call.k, call.v
+        scales: tuple[Tensor | None, ...] = (None, None, None)
+        if eight_bit:
+            int8 = quantise(call, bias, tile.keys, unsigned_values=False)
+            k, v, scales = int8.k8, int8.v8, (int8.statistics, int8.steps, int8.value_sums)
+        attend_tiles[(call.q.shape[0] * call.heads * cdiv(call.queries, tile.queries),)](
+            *rows(call.q), *rows(k), *rows(v), *rows(out),
+            *optional(call.mask if bias is None else None, 4), *optional(bias, 2),
+            *plan(call, blocks, tile.queries, tile.keys).arguments(), *scales,
+            call.heads, call.group, call.queries, call.keys, int(call.causal),
+            call.scale * LOG2_E.value,
+            DIM=call.dim, WIDTH=width, TILE_Q=tile.queries, TILE_K=tile.keys,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip

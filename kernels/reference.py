@@ -1,0 +1,107 @@
+"""What the kernels compute, in plain PyTorch. Runs on any device, in bounded memory."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.blocks import BlockMask
+from ..core.call import Call
+
+_SCORES_AT_ONCE = 1 << 25
+
+
+def attend(call: Call) -> Tensor:
+    """The call's result in fp32 arithmetic or better. A row that sees no key gives zeros."""
+    blocks = call.blocks()
+    out = call.empty_output()
+    k, v = call.ungrouped()
+    step = max(1, _SCORES_AT_ONCE // (call.q.shape[0] * call.heads * call.keys))
+    band = call.queries if blocks is None else blocks.block_size[0]
+    for first in range(0, call.queries, band):
+        last = min(first + band, call.queries)
+        keys, live = _keys_of_band(call, blocks, first // band)
+        band_k, band_v = (_widened(x if blocks is None else _take(x, keys)) for x in (k, v))
+        for start in range(first, last, step):
+            rows = slice(start, min(start + step, last))
+            with torch.autocast(call.q.device.type, enabled=False):
+                scores = _widened(call.q[:, :, rows]) @ band_k.mT * call.scale
+                scores = _masked(scores, call, rows, keys).masked_fill(~live, -torch.inf)
+                unseen = scores.amax(-1, keepdim=True) == -torch.inf
+                weights = scores.masked_fill(unseen, 0).softmax(-1)
+                out[:, :, rows] = (weights @ band_v).masked_fill(unseen, 0)
+    return out
+
+
+def block_means(x: Tensor, block: int) -> Tensor:
+    """[batch, heads, tokens, dim] to fp32 [batch, heads, blocks, dim]."""
+    whole = x.shape[2] // block
+    parts = [x[:, :, : whole * block].unflatten(2, (whole, block)).mean(3, dtype=torch.float32)]
+    if x.shape[2] % block:
+        parts.append(x[:, :, whole * block :].mean(2, keepdim=True, dtype=torch.float32))
+    return torch.cat(parts, 2)
+
+
+def keep_highest(scores: Tensor, count: int) -> Tensor:
+    """Mark the `count` highest scores along the last axis. Ties go to the lower index."""
+    best = scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
+
+
+def relative_error(out: Tensor, exact: Tensor) -> float:
+    """|out - exact| / |exact| for each head, averaged over heads."""
+    difference = (out.float() - exact.float()).square().sum((0, 2, 3)).sqrt()
+    return (difference / exact.float().square().sum((0, 2, 3)).sqrt().clamp_min(1e-30)).mean().item()
+
+
+def _keys_of_band(call: Call, blocks: BlockMask | None, band: int) -> tuple[Tensor, Tensor]:
+    """The keys that one row of blocks reads, and which of them count: [b|1, h|1, 1, n] each."""
+    if blocks is None:
+        keys = torch.arange(call.keys, device=call.q.device).view(1, 1, 1, -1)
+        return keys, torch.ones_like(keys, dtype=torch.bool)
+    kept, size = blocks.kept[:, :, band, None], blocks.block_size[1]
+    width = max(1, int(kept.sum(-1).max()))
+    chosen = kept.byte().argsort(dim=-1, descending=True, stable=True)[..., :width]
+    within = torch.arange(min(size, call.keys), device=kept.device)
+    keys = (chosen[..., None] * size + within).flatten(-2)
+    live = kept.gather(-1, chosen).repeat_interleave(len(within), -1) & (keys < call.keys)
+    return keys.clamp_max(call.keys - 1), live
+
+
+def _take(x: Tensor, keys: Tensor) -> Tensor:
+    return x.gather(2, keys.mT.expand(*x.shape[:2], -1, x.shape[3]))
+
+
+def _masked(scores: Tensor, call: Call, rows: slice, keys: Tensor) -> Tensor:
+    if call.mask is not None:
+        mask = call.mask.expand(*call.q.shape[:3], -1)[:, :, rows]
+        mask = mask.gather(-1, keys.expand_as(scores))
+        scores = scores + additive(mask, scores.dtype)
+    if call.causal:
+        row_numbers = torch.arange(rows.start, rows.stop, device=keys.device)[:, None]
+        scores = scores.masked_fill(keys > row_numbers, -torch.inf)
+    return scores
+
+
+def additive(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A bool or additive mask as an additive one."""
+    return (torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask).to(dtype)
+
+
+def block_bias(call: Call, block_size: tuple[int, int]) -> Tensor | None:
+    """The most that the mask and causality add to any score of each block, if there are any."""
+    bias = None
+    if call.mask is not None:
+        size = (min(block_size[0], call.mask.shape[2]), block_size[1])
+        bands = [additive(band.amax(2)) for band in call.mask.split(size[0], 2)]
+        bias = F.max_pool2d(torch.stack(bands, 2), (1, size[1]), ceil_mode=True)
+    if call.causal:
+        last_rows = torch.arange(0, call.queries, block_size[0], device=call.q.device)
+        last_rows = (last_rows + block_size[0]).clamp_max(call.queries) - 1
+        first_keys = torch.arange(0, call.keys, block_size[1], device=call.q.device)
+        visible = additive(first_keys <= last_rows[:, None])
+        bias = visible if bias is None else bias + visible
+    return bias
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,6 @@
+"""Patterns decide which blocks of the attention matrix matter."""
+
+from ..core.call import Pattern
+from .top_k import TopK
+
+__all__ = ["Pattern", "TopK"]

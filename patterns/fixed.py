@@ -1,0 +1,45 @@
+"""A block mask that the caller supplies."""
+
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from ..core.blocks import BlockMask, cdiv, heads_of
+from ..core.call import Call, Pattern
+
+
+class Fixed(Pattern):
+    density = None
+
+    def __init__(self, call: Call, kept: Tensor, block_size: tuple[int, int]) -> None:
+        self.block_size = checked_block_size(block_size)
+        if not isinstance(kept, Tensor) or kept.dtype != torch.bool:
+            found = kept.dtype if isinstance(kept, Tensor) else type(kept).__name__
+            raise ValueError(f"block_mask must be a bool tensor, not {found}.")
+        batch = call.q.shape[0]
+        grid = (cdiv(call.queries, self.block_size[0]), cdiv(call.keys, self.block_size[1]))
+        if (
+            kept.shape[2:] != grid
+            or kept.shape[0] not in (1, batch)
+            or kept.shape[1] not in (1, call.heads)
+        ):
+            raise ValueError(
+                f"block_mask must have the shape [{batch} or 1, {call.heads} or 1, {grid[0]}, "
+                f"{grid[1]}] for {call.queries} queries and {call.keys} keys in blocks of "
+                f"{self.block_size}, not {list(kept.shape)}."
+            )
+        self._kept = kept.to(call.q.device)
+
+    def select(self, call: Call, heads: slice, fused: bool) -> BlockMask:
+        return BlockMask(heads_of(self._kept, heads), self.block_size)
+
+
+def checked_block_size(size: object) -> tuple[int, int]:
+    if (
+        not isinstance(size, tuple | list)
+        or len(size) != 2
+        or not all(isinstance(side, Integral) and int(side) > 0 for side in size)
+    ):
+        raise ValueError(f"block_size must be two positive integers (queries, keys), not {size!r}.")
+    return int(size[0]), int(size[1])

@@ -1,0 +1,104 @@
+"""Compile the Triton kernels for a GPU that is not here, and print what each needs as JSON.
+
+    python compile_offline.py sm89 table
+
+The real launchers run under a stand-in driver, so the compiler gets the same alignment hints as on
+a GPU. This needs a process of its own, since the other tests run Triton's interpreter.
+"""
+
+import json
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+compiled = {}
+
+
+def pretend(arch):
+    if arch.startswith("sm"):
+        target = GPUTarget("cuda", int(arch[2:]), 32)
+    else:
+        target = GPUTarget("hip", arch, 32 if arch.startswith("gfx11") else 64)
+
+    class Driver:
+        def get_current_target(self):
+            return target
+
+        def get_current_device(self):
+            return 0
+
+        def get_current_stream(self, device):
+            return 0
+
+    run = JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        if kernel.hash not in compiled:
+            settings = {**kwargs, "variant": variant}
+            compiled[kernel.hash] = {"name": kernel.name, **settings, **resources(kernel)}
+
+    triton.runtime.driver.set_active(Driver())
+    JITFunction.run = compile_only
+
+
+def resources(kernel):
+    found = {"shared": kernel.metadata.shared}
+    if "cubin" in kernel.asm:
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
+            tool = triton.knobs.nvidia.cuobjdump.path
+            usage = subprocess.check_output([tool, "-res-usage", path], text=True)
+        registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+        found |= {"registers": int(registers), "spilled": int(spilled)}
+        found["tensor_cores"] = "mma" in kernel.asm["ptx"]
+    return found
+
+
+def attend(arch, name, dim, eight_bit, queries=300, keys=300, density=0.5, mask=None):
+    from attention_pilot.core.call import checked_call
+    from attention_pilot.core.choices import Quality
+    from attention_pilot.kernels import attention, portable, tables
+    from attention_pilot.patterns import TopK
+
+    global variant
+    variant = f"{name}, {'8' if eight_bit else '16'}-bit"
+    q, k = (torch.zeros(1, 2, length, dim, dtype=torch.bfloat16) for length in (queries, keys))
+    call = checked_call(q, k, k, quality=Quality.HIGH if eight_bit else Quality.EXACT, mask=mask)
+    pattern = TopK(density) if density else None
+    attention.attend(portable.Portable(tables.ARCHITECTURES[arch]), replace(call, pattern=pattern))
+
+
+def table(arch):
+    """Every entry of the table, and the masked variants at the usual head dim."""
+    from attention_pilot.kernels.tables import ARCHITECTURES
+
+    for eight_bit in (False, True):
+        entries = getattr(ARCHITECTURES[arch], "eight_bit" if eight_bit else "sixteen_bit")
+        for dim in entries:
+            attend(arch, "plain", dim, eight_bit)
+        if entries:
+            attend(arch, "padded", 128, eight_bit, mask=torch.ones(300, dtype=torch.bool))
+            attend(arch, "masked", 128, eight_bit, mask=torch.zeros(300, 300))
+
+
+def lengths(arch):
+    for number, (queries, keys) in enumerate([(300, 300), (1, 1), (128, 4096), (77, 70_001)]):
+        for density in (None, 0.1, 0.5, 1.0):
+            attend(arch, f"length {number}", 40, True, queries, keys, density)
+
+
+if __name__ == "__main__":
+    runpy.run_path(str(Path(__file__).parents[1] / "standalone.py"))["load_package"]()
+    pretend(sys.argv[1])
+    {"table": table, "lengths": lengths}[sys.argv[2]](sys.argv[1])
+    print(json.dumps(list(compiled.values())))

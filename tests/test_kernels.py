@@ -1,0 +1,317 @@
+"""The bundled kernels against the oracle: in Triton's interpreter, or on the GPU if there is one.
+
+On a GPU the cases also run with the GeForce settings, and on the Hopper kernel where it applies.
+"""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from oracle import DEVICE, error, exact, qkv, random_blocks
+
+from attention_pilot.core.call import checked_call
+from attention_pilot.core.choices import Quality
+from attention_pilot.core.device import local_devices
+from attention_pilot.patterns import TopK
+from attention_pilot.patterns.fixed import Fixed
+
+pytest.importorskip("triton")
+from attention_pilot.kernels import attention, reference, selection
+from attention_pilot.kernels.hopper import Hopper
+from attention_pilot.kernels.plan import plan
+from attention_pilot.kernels.portable import Portable
+from attention_pilot.kernels.tables import ARCHITECTURES, architecture
+
+ARCH = local_devices()[0].arch
+BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)  # the interpreter gets bf16 wrong
+ENGINES = [
+    "geforce",
+    pytest.param("native", marks=pytest.mark.gpu),
+    pytest.param("hopper", marks=pytest.mark.gpu),
+]
+
+
+class Kernel:
+    """One engine at one precision."""
+
+    def __init__(self, name, quality):
+        self.name, self.quality = name, quality
+        if name == "hopper":
+            self.engine = Hopper()
+        else:
+            self.engine = Portable(architecture(ARCH if name == "native" else "sm89"))
+
+    def portable_only(self):
+        if self.name == "hopper":
+            pytest.skip("the portable kernel takes these calls")
+
+    def __call__(self, q, k, v, blocks=None, block_size=(128, 128), **options):
+        call = checked_call(q, k, v, quality=self.quality, **options)
+        if blocks is not None:
+            call = replace(call, pattern=Fixed(call, blocks, block_size))
+        return attention.attend(self.engine, call)
+
+    def check(self, q, k, v, eight_bit_bound=0.02, **options):
+        before = [x.clone() for x in (q, k, v)]
+        out = self(q, k, v, **options)
+        assert out.dtype == q.dtype
+        assert all(map(torch.equal, before, (q, k, v)))
+        rounding = 0.001 if q.dtype == torch.float16 else 0.006
+        bound = rounding if self.quality is Quality.EXACT else eight_bit_bound
+        assert error(out, exact(q, k, v, **options)) < bound
+        return out
+
+
+@pytest.fixture(params=ENGINES)
+def engine_name(request):
+    if request.param == "hopper" and ARCH != "sm90":
+        pytest.skip("not a Hopper GPU")
+    return request.param
+
+
+@pytest.fixture(params=[Quality.EXACT, Quality.HIGH], ids=["16-bit", "8-bit"])
+def kernel(request, engine_name, monkeypatch):
+    empty = attention.Call.empty_output  # poisoned, so that an unwritten element shows
+    monkeypatch.setattr(attention.Call, "empty_output", lambda c: empty(c).fill_(torch.nan))
+    return Kernel(engine_name, request.param)
+
+
+def inputs(*shape, dtype=torch.float16, **options):
+    return qkv(*shape, dtype=dtype, device=DEVICE, **options)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (129, 77), (70, 257), (128, 256)])
+def test_any_lengths(kernel, queries, keys):
+    kernel.check(*inputs(queries, keys))
+
+
+@pytest.mark.parametrize("dim", [20, 40, 80, 128, 160, 256])
+def test_head_dims(kernel, dim):
+    if dim > 128:
+        kernel.portable_only()
+    kernel.check(*inputs(70, 150, dim))
+
+
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(torch.float32, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_values_beyond_fp16(kernel, dtype, dim):
+    q, k, v = inputs(300, 700, dim, dtype=dtype)
+    kernel.check(q, k, v * 1e6)
+
+
+@pytest.mark.parametrize("scale", [0.2, -0.1, 0.0])
+def test_scale(kernel, scale):
+    kernel.check(*inputs(), scale=scale, eight_bit_bound=0.03)
+
+
+def test_grouped_heads_and_batches(kernel):
+    q, k, v = inputs(70, 140, heads=4, kv_heads=2, batch=2)
+    kernel.check(q, k, v, blocks=random_blocks(q, k, density=0.8))
+
+
+def test_keys_shared_by_the_batch(kernel):
+    q, k, v = inputs(70, 140, batch=2)
+    kernel.check(q, k[:1].expand_as(k), v[:1].expand_as(v))
+
+
+def test_views_of_a_fused_projection_are_not_copied(kernel, monkeypatch):
+    q, k, v = torch.randn(2, 140, 3, 2, 64, device=DEVICE).half().permute(2, 0, 3, 1, 4)
+    launch, seen = type(kernel.engine).launch, []
+
+    def spy(self, call, *rest):
+        seen.extend(x.data_ptr() for x in (call.q, call.k, call.v))
+        launch(self, call, *rest)
+
+    monkeypatch.setattr(type(kernel.engine), "launch", spy)
+    assert kernel.check(q, k, v).transpose(1, 2).is_contiguous()
+    assert seen == [x.data_ptr() for x in (q, k, v)]
+
+
+def test_misaligned_and_transposed_inputs(kernel):
+    q, k, v = inputs(70, 100, 65)
+    kernel.check(q[..., 1:], k[..., :64].mT.contiguous().mT, v[..., :64])
+
+
+@pytest.mark.parametrize("block_size", [(128, 128), (256, 128), (64, 64), (128, 64), (64, 192)])
+def test_block_masks(kernel, block_size):
+    if block_size[0] % 128 or block_size[1] % 128:
+        kernel.portable_only()
+    q, k, v = inputs(300, 420)
+    blocks = random_blocks(q, k, block_size)
+    blocks[:, 0, 0] = False
+    blocks[:, 1, 0, -1] = True
+    out = kernel.check(q, k, v, blocks=blocks, block_size=block_size)
+    assert not out[:, 0, : block_size[0]].any()
+
+
+@pytest.mark.parametrize("shared", [{"heads": 1}, {"batch": 1}])
+def test_block_masks_broadcast(kernel, shared):
+    q, k, v = inputs(130, 300, batch=2)
+    kernel.check(q, k, v, blocks=random_blocks(q, k, density=0.7, **shared))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("hidden", [None, -torch.inf, -65504.0, torch.finfo(torch.float32).min])
+def test_key_padding(kernel, side, hidden):
+    q, k, v = inputs(70, 400, batch=2)
+    mask = torch.arange(400, device=DEVICE) < torch.tensor([[110], [400]], device=DEVICE)
+    mask = (mask.flip(1) if side == "left" else mask)[:, None, None]
+    kernel.check(q, k, v, mask=mask if hidden is None else torch.where(mask, 0.0, hidden))
+
+
+def test_padding_may_hold_anything(kernel):
+    q, k, v = inputs(70, 300)
+    k[:, :, 150:], v[:, :, 150:] = 900, -9000
+    kernel.check(q, k, v, mask=torch.arange(300, device=DEVICE) < 150)
+
+
+def test_bias_for_each_head_and_key_with_blocks(kernel):
+    q, k, v = inputs(150, 300)
+    bias = torch.randn(1, 2, 1, 300, device=DEVICE)
+    kernel.check(q, k, v, mask=bias, blocks=random_blocks(q, k, density=0.8))
+
+
+def test_every_key_hidden_gives_zeros(kernel):
+    q, k, v = inputs(70, 100)
+    assert not kernel(q, k, v + 3, mask=torch.zeros(100, dtype=torch.bool, device=DEVICE)).any()
+
+
+@pytest.mark.parametrize("kind", ["bool", "additive"])
+def test_general_masks(kernel, kind):
+    kernel.portable_only()
+    q, k, v = inputs(200, 300)
+    mask = torch.rand(1, 2, 200, 300, device=DEVICE) < 0.7
+    mask[..., :128, :128], mask[..., :128, 128:256], mask[..., 7, :] = False, True, False
+    if kind == "additive":
+        mask = torch.where(mask, torch.randn_like(mask, dtype=q.dtype), -torch.inf)
+    assert not kernel.check(q, k, v, mask=mask)[:, :, 7].any()
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(300, 300), (100, 300), (300, 100)])
+def test_causal(kernel, queries, keys):
+    kernel.portable_only()
+    kernel.check(*inputs(queries, keys), causal=True)
+
+
+def test_hidden_tiles_are_not_visited():
+    q, k, v = inputs(384, 384)
+    mask = torch.ones(384, 384, dtype=torch.bool, device=DEVICE)
+    mask[256:, :128] = False
+    tiles = plan(checked_call(q, k, v, mask=mask, causal=True), None, 128, 128)
+    assert tiles.counts.tolist() == [[[[0, 1], [1, 1], [1, 1]]]]
+    assert tiles.indices[0, 0, 2, [0, -1]].tolist() == [1, 2]
+
+
+def test_heads_in_groups(kernel, monkeypatch):
+    q, k, v = inputs(130, 260, heads=6, kv_heads=3)
+    options = {"blocks": random_blocks(q, k), "mask": torch.randn(1, 6, 1, 260, device=DEVICE)}
+    together = kernel.check(q, k, v, **options)
+    monkeypatch.setattr(attention, "_SCRATCH_FLOOR", 0)
+    monkeypatch.setattr(attention, "_SCRATCH_SHARE", 0)
+    assert torch.equal(kernel(q, k, v, **options), together)
+
+
+@pytest.mark.parametrize("value", [0.0, 2048.0])
+def test_constant_inputs(kernel, value):
+    q, k, v = inputs(130, 256)
+    assert (kernel(q * 0, k * 0, torch.full_like(v, value)) == value).all()
+
+
+def test_zero_blocks_and_channels(kernel):
+    q, k, v = inputs(200, 400)
+    for x in (q, k, v):
+        x[:, :, :128], x[..., 5] = 0, 0
+    kernel.check(q, k, v)
+
+
+def test_outlier_channels(kernel):
+    q, k, v = inputs(130, 512, 128)
+    k[..., :4] *= 40
+    q[..., :4] /= 40
+    v[..., 9] *= 100
+    kernel.check(q, k, v)
+
+
+def test_large_key_and_value_offsets(kernel):
+    q, k, v = inputs(130, 512, 128)
+    k[..., :4] += 60
+    out = kernel.check(q, k, v + 8)
+    assert error(out.float() - 8, exact(q, k, v + 8) - 8) < 0.05
+
+
+def test_scores_that_keep_rising(kernel):
+    q, k, v = inputs(70, 640)
+    kernel.check(q, k, v, mask=torch.linspace(-150, 50, 640, device=DEVICE), eight_bit_bound=0.03)
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_nan_in_the_inputs_is_not_hidden(kernel, which):
+    tensors = inputs(70, 300)
+    tensors[which][0, 0, 3, 1] = torch.nan
+    out = kernel(*tensors)
+    assert out[0, 0].isnan().any()
+    assert out[0, 1].isfinite().all()
+
+
+@pytest.mark.parametrize(("tokens", "dim", "block"), [(300, 64, 128), (129, 20, 64), (50, 160, 7)])
+def test_block_means(tokens, dim, block):
+    x = inputs(tokens, 1, dim)[0].transpose(1, 2).contiguous().transpose(1, 2)
+    expected = torch.stack([part.float().mean(2) for part in x.split(block, 2)], 2)
+    torch.testing.assert_close(selection.block_means(x, block), expected)
+    torch.testing.assert_close(reference.block_means(x, block), expected)
+
+
+@pytest.mark.parametrize(("width", "count"), [(1, 1), (37, 9), (37, 37), (1100, 400)])
+def test_keep_highest(width, count):
+    scores = torch.randn(4, width, device=DEVICE)
+    scores[1] = scores[1].round()
+    scores[2] = 0
+    scores[3, ::2] = -torch.inf
+    assert torch.equal(selection.keep_highest(scores, count), reference.keep_highest(scores, count))
+
+
+def test_top_k_is_the_same_fused(kernel):
+    q, k, v = inputs(260, 500, heads=4, kv_heads=2)
+    call = replace(checked_call(q, k, v, quality=kernel.quality), pattern=TopK(0.5))
+    expected = exact(q, k, v, blocks=call.blocks().kept)
+    assert error(attention.attend(kernel.engine, call), expected) < 0.02
+
+
+def test_every_table_entry_divides_the_default_block():
+    for table in ARCHITECTURES.values():
+        for tile in (*table.sixteen_bit.values(), *table.eight_bit.values()):
+            assert tile.within((128, 128)) == tile
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128])
+def test_many_jobs_of_unequal_length(kernel, dim):
+    q, k, v = inputs(5000, 6000, dim, heads=8, dtype=torch.bfloat16)
+    blocks = torch.rand(1, 8, 40, 47, device=DEVICE) < torch.rand(1, 8, 40, 1, device=DEVICE) ** 2
+    out = kernel.check(q, k, v, blocks=blocks)
+    assert all(torch.equal(kernel(q, k, v, blocks=blocks), out) for _ in range(5))
+
+
+@pytest.mark.gpu
+def test_offsets_beyond_32_bits(kernel):
+    storage = torch.empty(130 << 24, dtype=torch.float16, device=DEVICE)
+    views = [storage.as_strided((1, 1, 130, 64), (0, 0, 1 << 24, 1), 64 * i) for i in range(3)]
+    for view in views:
+        view.normal_()
+    assert torch.equal(kernel(*views), kernel(*(view.contiguous() for view in views)))
+
+
+@pytest.mark.gpu
+def test_a_call_can_be_captured_in_a_cuda_graph(kernel):
+    """Capturing fails on a host sync, and replay is wrong after a launch on another stream."""
+    q, k, v = inputs(300, 700)
+    mask = torch.arange(700, device=DEVICE) < 650
+    call = replace(checked_call(q, k, v, quality=kernel.quality, mask=mask), pattern=TopK(0.5))
+    attention.attend(kernel.engine, call)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = attention.attend(kernel.engine, call)
+    for x in (q, k, v):
+        x.normal_()
+    graph.replay()
+    assert torch.equal(out, attention.attend(kernel.engine, call))
