@@ -1,0 +1,18 @@
+"""Attention Pilot: fast attention for ComfyUI, and the same as a library."""
+
+from typing import Any
+
+from . import patterns
+from .api import attention, block_sparse_attention
+from .dispatch.report import Report
+
+__all__ = ["WEB_DIRECTORY", "Report", "attention", "block_sparse_attention", "patterns"]
+
+WEB_DIRECTORY = "web"
+
+
+def comfy_entrypoint() -> Any:
+    """Called by ComfyUI. The nodes are imported only now, so the library works without it."""
+    from .nodes.extension import Extension
+
+    return Extension()

@@ -65,6 +65,11 @@ class Call:
         return self.q.shape[3]
 
     @property
+    def masks_keys_only(self) -> bool:
+        """Whether there is a mask that is the same for every query, as one for padding is."""
+        return self.mask is not None and self.mask.shape[2] == 1
+
+    @property
     def needs_grad(self) -> bool:
         tensors = (self.q, self.k, self.v, self.mask)
         return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)

@@ -1,7 +1,9 @@
 """What the pack needs to know about a device."""
 
+import contextlib
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -53,3 +55,8 @@ def local_devices() -> list[Device]:
     if torch.cuda.is_available():
         return [_describe_gpu(index) for index in range(torch.cuda.device_count())]
     return [describe(torch.device("mps" if torch.backends.mps.is_available() else "cpu"))]
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Make a GPU current, and restore the previous one even if a backend changes it."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -1,6 +1,6 @@
 """Why a backend cannot be used, in a form that every front end can render."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import Enum
 
 
@@ -20,6 +20,15 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.kind.value} ({self.detail})" if self.detail else self.kind.value
+
+    def as_json(self) -> dict[str, str]:
+        return {**asdict(self), "kind": self.kind.value}
+
+    @staticmethod
+    def from_json(data: dict[str, str] | None) -> "Problem | None":
+        if data is None:
+            return None
+        return Problem(Kind(data["kind"]), data["detail"], data["remedy"], data["traceback"])
 
 
 class Unusable(Exception):

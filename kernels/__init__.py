@@ -1,5 +1,5 @@
 """The bundled kernels.
 
-`device/` holds the code that runs on the GPU, and the files here launch it. Only `reference`
-and `tables` can be imported without Triton.
+`device/` holds the code that runs on the GPU, and the files here launch it. Only `reference`,
+`operands` and `tables` can be imported without Triton.
 """

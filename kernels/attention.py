@@ -22,7 +22,7 @@ _SCRATCH_FLOOR = 128 << 20
 class Engine(Protocol):
     def has_eight_bit(self, dim: int) -> bool: ...
 
-    def launch(self, call: Call, blocks: BlockMask | None, eight_bit: bool, out: Tensor) -> None:
+    def run(self, call: Call, blocks: BlockMask | None, eight_bit: bool, out: Tensor) -> None:
         """Fill `out`. All tensors are 16-bit and aligned, and the scale is not negative."""
 
 
@@ -39,9 +39,7 @@ def attend(engine: Engine, call: Call) -> Tensor:
     eight_bit = uses_eight_bit(engine, call)
     out = ready.empty_output()
     for heads in _head_groups(call, eight_bit):
-        engine.launch(
-            ready.for_heads(heads), call.blocks(heads, fused=True), eight_bit, out[:, heads]
-        )
+        engine.run(ready.for_heads(heads), call.blocks(heads, fused=True), eight_bit, out[:, heads])
     return out[..., : call.dim].to(call.q.dtype)
 
 

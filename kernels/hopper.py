@@ -1,4 +1,4 @@
-"""Launch the CUDA kernel for Hopper GPUs (sm90). It shares its preparation with the portable one."""
+"""Launch the CUDA kernel for Hopper GPUs (sm90), which shares the portable one's preparation."""
 
 import ctypes
 import functools
@@ -19,7 +19,6 @@ from .tables import ARCHITECTURES, HOPPER_TILE, padded_dim
 
 _THREADS = 384
 _SHARED_BYTES = ARCHITECTURES["sm90"].shared_memory
-TUNE = {"TURNS": 1, "Q_REGS": 0, "EARLY_EXP": 0, "REGS": 240}
 
 
 class _Params(ctypes.Structure):  # mirrors `Params` in device/hopper.cu
@@ -41,7 +40,6 @@ def defines(dtype: torch.dtype, width: int, eight_bit: bool) -> dict[str, int]:
         "WIDTH": width,
         "EIGHT_BIT": int(eight_bit),
         "SHARED_BYTES": _SHARED_BYTES,
-        **TUNE,
     }
 
 
@@ -52,12 +50,12 @@ def _kernel(device: torch.device, dtype: torch.dtype, width: int, eight_bit: boo
 
 
 class Hopper:
-    """Takes head dims to 128, blocks of whole tiles, and masks that are the same for every query."""
+    """Takes head dims to 128, blocks of whole tiles, and masks that apply to keys alone."""
 
     def has_eight_bit(self, dim: int) -> bool:
         return True
 
-    def launch(self, call: Call, blocks: BlockMask | None, eight_bit: bool, out: Tensor) -> None:
+    def run(self, call: Call, blocks: BlockMask | None, eight_bit: bool, out: Tensor) -> None:
         jobs_drawn = call.q.new_zeros(1, dtype=torch.int32)
         width, tile = padded_dim(call.dim), HOPPER_TILE
         bias = key_bias(call, tile)

@@ -1,10 +1,15 @@
-"""Hand tensors to the kernels."""
+"""Launch Triton kernels and hand tensors to them."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    # Fused multiply-adds are asked for by name, since Triton means to stop using them by default.
+    kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from ..core.blocks import BlockMask, cdiv
 from ..core.call import Call
 from .device.common import LOG2_E, LOWEST_BIAS
 from .device.plan import classify_tiles, list_tiles
-from .operands import optional, strides
+from .operands import launch, optional, strides
 from .reference import additive
 
 
@@ -28,7 +28,7 @@ class TileList:
 
 def key_bias(call: Call, tile_k: int) -> Tensor | None:
     """A mask that is the same for every query, as fp32 in log2 units, padded to whole tiles."""
-    if call.mask is None or call.mask.shape[2] != 1:
+    if call.mask is None or not call.masks_keys_only:
         return None
     bias = additive(call.mask[:, :, 0])
     if call.mask.dtype != torch.bool:
@@ -48,7 +48,8 @@ def plan(call: Call, blocks: BlockMask | None, tile_q: int, tile_k: int) -> Tile
         call.q.new_empty((*shape, 2), dtype=torch.int32),
         call.q.new_empty((*shape, cdiv(call.keys, tile_k)), dtype=torch.int32),
     )
-    list_tiles[(batch * heads * rows,)](
+    launch(
+        list_tiles, batch * heads * rows,
         *optional(kept, 4), *(blocks.block_size if blocks else (tile_q, tile_k)),
         *optional(states, 3), tiles.counts, tiles.indices,
         heads, rows, call.keys, tile_q, tile_k, int(call.causal), CHUNK=256, num_warps=1,
@@ -60,7 +61,8 @@ def _classify(mask: Tensor, tile_q: int, tile_k: int) -> Tensor:
     batch, heads, queries, keys = mask.shape
     shape = (batch, heads, cdiv(queries, tile_q), cdiv(keys, tile_k))
     states = mask.new_empty(shape, dtype=torch.int8)
-    classify_tiles[(states.numel(),)](
+    launch(
+        classify_tiles, states.numel(),
         *optional(mask, 4), states, heads, queries, keys,
         TILE_Q=1 if queries == 1 else tile_q, TILE_K=tile_k, num_warps=1 if queries == 1 else 8,
     )  # fmt: skip

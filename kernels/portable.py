@@ -8,7 +8,7 @@ from ..core.blocks import BlockMask, cdiv
 from ..core.call import Call
 from .device.attention import attend_tiles
 from .device.common import LOG2_E
-from .operands import optional, rows
+from .operands import launch, optional, rows
 from .plan import key_bias, plan
 from .quantise import quantise
 from .tables import Architecture, padded_dim
@@ -21,17 +21,20 @@ class Portable:
     def has_eight_bit(self, dim: int) -> bool:
         return padded_dim(dim) in self.table.eight_bit
 
-    def launch(self, call: Call, blocks: BlockMask | None, eight_bit: bool, out: Tensor) -> None:
+    def run(self, call: Call, blocks: BlockMask | None, eight_bit: bool, out: Tensor) -> None:
         width = padded_dim(call.dim)
         tile = (self.table.eight_bit if eight_bit else self.table.sixteen_bit)[width]
         tile = tile.within(blocks.block_size if blocks else None)
+        if call.mask is not None and not call.masks_keys_only:
+            tile = tile.with_room_for_a_mask()
         bias = key_bias(call, tile.keys)
         k, v = call.k, call.v
         scales: tuple[Tensor | None, ...] = (None, None, None)
         if eight_bit:
             int8 = quantise(call, bias, tile.keys, unsigned_values=False)
             k, v, scales = int8.k8, int8.v8, (int8.statistics, int8.steps, int8.value_sums)
-        attend_tiles[(call.q.shape[0] * call.heads * cdiv(call.queries, tile.queries),)](
+        launch(
+            attend_tiles, call.q.shape[0] * call.heads * cdiv(call.queries, tile.queries),
             *rows(call.q), *rows(k), *rows(v), *rows(out),
             *optional(call.mask if bias is None else None, 4), *optional(bias, 2),
             *plan(call, blocks, tile.queries, tile.keys).arguments(), *scales,

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..core.blocks import cdiv
 from ..core.call import Call
 from .device.quantise import channel_statistics, quantise_tiles
-from .operands import optional, rows
+from .operands import launch, optional, rows
 from .tables import padded_dim
 
 _SAMPLES = 256
@@ -49,11 +49,13 @@ def quantise(call: Call, bias: Tensor | None, tile: int, unsigned_values: bool) 
     )
     padding = optional(bias if bias is not None and bias.shape[1] == 1 else None, 1)
     inputs = (*rows(call.k), *rows(call.v), *padding, result.statistics)
-    channel_statistics[(batch * kv_heads,)](
+    launch(
+        channel_statistics, batch * kv_heads,
         *rows(call.q), *inputs, kv_heads, call.group, call.queries, call.keys,
         DIM=call.dim, WIDTH=width, SAMPLES=_SAMPLES, num_warps=16,
     )  # fmt: skip
-    quantise_tiles[(batch * kv_heads * tiles,)](
+    launch(
+        quantise_tiles, batch * kv_heads * tiles,
         *inputs, result.k8, result.v8, result.steps, result.value_sums, kv_heads, call.keys,
         DIM=call.dim, WIDTH=width, TILE=tile, num_warps=8,
     )  # fmt: skip

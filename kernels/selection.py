@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..core.blocks import cdiv
 from .device.selection import mark_highest, pool_blocks
-from .operands import aligned, rows
+from .operands import aligned, launch, rows
 from .tables import padded_dim
 
 
@@ -13,8 +13,17 @@ def block_means(x: Tensor, block: int) -> Tensor:
     padded = aligned(x)
     batch, heads, tokens, dim = padded.shape
     means = x.new_empty((batch, heads, cdiv(tokens, block), dim), dtype=torch.float32)
-    pool_blocks[(means.numel() // dim,)](
-        *rows(padded), means, heads, tokens, block, DIM=dim, WIDTH=padded_dim(dim), STEP=32
+    launch(
+        pool_blocks,
+        means.numel() // dim,
+        *rows(padded),
+        means,
+        heads,
+        tokens,
+        block,
+        DIM=dim,
+        WIDTH=padded_dim(dim),
+        STEP=32,
     )
     return means[..., : x.shape[3]]
 
@@ -23,5 +32,7 @@ def keep_highest(scores: Tensor, count: int) -> Tensor:
     scores = scores.contiguous()
     marks = torch.empty_like(scores, dtype=torch.uint8)
     width = scores.shape[-1]
-    mark_highest[(scores.numel() // width,)](scores, marks, width, count, CHUNK=512, num_warps=1)
+    launch(
+        mark_highest, scores.numel() // width, scores, marks, width, count, CHUNK=512, num_warps=1
+    )
     return marks.view(torch.bool)

@@ -25,6 +25,10 @@ class Tile:
             tile = replace(tile, keys=BLOCK_STEP)
         return tile
 
+    def with_room_for_a_mask(self) -> "Tile":
+        """A narrower tile, which leaves registers for a mask with an entry for every score."""
+        return replace(self, keys=max(32, self.keys // 2))
+
 
 @dataclass(frozen=True)
 class Architecture:

@@ -1,7 +1,13 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
+from pack_plugin import ROOT
+from stand_ins import StandIns
+
+from attention_pilot.backend_loader import loader
+from attention_pilot.dispatch import report
 
 
 def pytest_runtest_setup(item):
@@ -18,3 +24,27 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def comfyui():
+    folder = Path(os.environ.get("COMFYUI_PATH", ROOT / ".dev" / "ComfyUI"))
+    if not folder.exists():
+        pytest.fail("These tests need ComfyUI: run scripts/test.py, or set COMFYUI_PATH.")
+    return folder
+
+
+@pytest.fixture
+def fresh(monkeypatch, tmp_path):
+    """A process that has loaded, cached and logged nothing yet."""
+    monkeypatch.setattr(loader, "_loaded", {})
+    monkeypatch.setattr(report, "_logged", set())
+    monkeypatch.setenv("ATTENTION_PILOT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def site(monkeypatch, tmp_path, fresh):
+    """Hides the optional packages, and installs stand-ins: `site.add(name, files)`."""
+    folder = StandIns(tmp_path / "site", monkeypatch)
+    yield folder
+    folder.unload()

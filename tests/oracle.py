@@ -33,7 +33,11 @@ def error(out, expected):
     """Relative L2 error of the worst head. It is NaN, and fails any bound, if `out` has one."""
     assert out.shape == expected.shape
     difference = (out.double() - expected.double()).square().sum((0, 2, 3)).sqrt()
-    return (difference / expected.double().square().sum((0, 2, 3)).sqrt().clamp_min(1e-30)).max().item()
+    return (
+        (difference / expected.double().square().sum((0, 2, 3)).sqrt().clamp_min(1e-30))
+        .max()
+        .item()
+    )
 
 
 def random_blocks(q, k, block_size=(128, 128), density=0.5, heads=None, batch=None):

@@ -116,13 +116,13 @@ def test_keys_shared_by_the_batch(kernel):
 
 def test_views_of_a_fused_projection_are_not_copied(kernel, monkeypatch):
     q, k, v = torch.randn(2, 140, 3, 2, 64, device=DEVICE).half().permute(2, 0, 3, 1, 4)
-    launch, seen = type(kernel.engine).launch, []
+    run, seen = type(kernel.engine).run, []
 
     def spy(self, call, *rest):
         seen.extend(x.data_ptr() for x in (call.q, call.k, call.v))
-        launch(self, call, *rest)
+        run(self, call, *rest)
 
-    monkeypatch.setattr(type(kernel.engine), "launch", spy)
+    monkeypatch.setattr(type(kernel.engine), "run", spy)
     assert kernel.check(q, k, v).transpose(1, 2).is_contiguous()
     assert seen == [x.data_ptr() for x in (q, k, v)]
 
@@ -167,8 +167,14 @@ def test_padding_may_hold_anything(kernel):
 
 def test_bias_for_each_head_and_key_with_blocks(kernel):
     q, k, v = inputs(150, 300)
-    bias = torch.randn(1, 2, 1, 300, device=DEVICE)
-    kernel.check(q, k, v, mask=bias, blocks=random_blocks(q, k, density=0.8))
+    bias = torch.randn(1, 2, 1, 300, device=DEVICE) * 0.5**0.5  # half of the scores' variance
+    kernel.check(q * 0.5**0.5, k, v, mask=bias, blocks=random_blocks(q, k, density=0.8))
+
+
+def test_peaked_scores(kernel):
+    """The hard case for 8 bits: errors in the scores grow, and a few keys set each tile's step."""
+    q, k, v = inputs(150, 300)
+    kernel.check(q * 3, k, v, eight_bit_bound=0.05)
 
 
 def test_every_key_hidden_gives_zeros(kernel):

@@ -1,9 +1,9 @@
-// Block-sparse attention for Hopper. `hopper.py` defines the upper-case names that are not set here.
+// Block-sparse attention for Hopper. hopper.py defines BF16, WIDTH, EIGHT_BIT and SHARED_BYTES.
 //
 // One thread block lives on each multiprocessor and draws jobs, 128 queries each, from a counter,
 // so rows of unequal length balance themselves. One warp feeds tiles into a ring in shared memory
-// and runs ahead into the next job. Two warpgroups take 64 rows each and use the tensor cores in
-// turn, so that one's softmax hides behind the other's products (FlashAttention-3, Shah et al.).
+// and runs ahead into the next job. Two warpgroups take 64 rows each, and each overlaps one tile's
+// softmax with the previous tile's product (both ideas are from FlashAttention-3, Shah et al.).
 
 #include "hopper_ptx.cuh"
 
@@ -12,19 +12,16 @@ constexpr int SLAB = TILE * 128;  // bytes of 64 16-bit channels of a tile
 constexpr int Q_BYTES = TILE * WIDTH * 2;
 constexpr int KV_BYTES = TILE * WIDTH * (EIGHT_BIT ? 1 : 2);
 constexpr int STAGES = KV_BYTES > 16384 ? 3 : 4;
-constexpr int BALANCE = 1, VALUE_MEAN = 2, VALUE_SPREAD = 3;  // as in common.py
 
 // Shared memory. A ring slot's barriers and ticket lie together, SLOT_BYTES from the next slot's.
 constexpr int Q_AT = 0;
-constexpr int Q8_AT = Q_AT + Q_BYTES;
-constexpr int K_AT = Q8_AT + (EIGHT_BIT ? TILE * WIDTH : 0);
+constexpr int K_AT = Q_AT + Q_BYTES;
 constexpr int V_AT = K_AT + STAGES * KV_BYTES;
-constexpr int Q_FULL = V_AT + STAGES * KV_BYTES, Q_FREE = Q_FULL + 8, JOB_AT = Q_FULL + 16;
-constexpr int K_FULL = Q_FULL + 32, K_FREE = K_FULL + 8, V_FULL = K_FULL + 16, V_FREE = K_FULL + 24;
+constexpr int TURNS_AT = V_AT + STAGES * KV_BYTES;
+constexpr int Q_FULL = TURNS_AT + 64, Q_FREE = Q_FULL + 8, JOB_AT = Q_FULL + 16;
+constexpr int K_FULL = Q_FULL + 48, K_FREE = K_FULL + 8, V_FULL = K_FULL + 16, V_FREE = K_FULL + 24;
 constexpr int TICKET_AT = K_FULL + 32, SLOT_BYTES = 48;
 static_assert(K_FULL + STAGES * SLOT_BYTES <= SHARED_BYTES, "the launch must grant this much");
-
-constexpr int TURN_BARRIER = 1, GROUP_BARRIER = 3;  // named barriers, one of each a warpgroup
 
 struct Params {  // mirrored in hopper.py
   unsigned short* out;
@@ -42,11 +39,12 @@ struct Params {  // mirrored in hopper.py
 
 struct Job {
   int batch, head, first_row, tiles;  // tiles < 0: no job is left
+  int partial;                        // this many of the tiles, the first, need masking
 };
 
 struct Ticket {
   float key_step, value_step;
-  int partial_tile;  // the tile's number if it needs masking, else -1
+  int tile;
 };
 
 struct Slot {
@@ -56,6 +54,26 @@ struct Slot {
   }
   INLINE u32 at(u32 first) const { return first + index * SLOT_BYTES; }
   INLINE u32 tile(u32 first) const { return first + index * KV_BYTES; }
+};
+
+INLINE void release(u32 barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) barrier_arrive(barrier);
+}
+
+// Two warps, one of each warpgroup, share an exponential unit. Left alone they fall into step and
+// leave it idle half the time. Where it is the bottleneck they take turns at it instead.
+struct Turns {
+  static constexpr bool USED = EIGHT_BIT && WIDTH == 64;
+  u32 mine, parity;
+
+  INLINE void take() {
+    if (USED) barrier_wait(mine, parity), parity ^= 1;
+  }
+  // `result` is below 2^31. Depending on it keeps ptxas from passing the turn any sooner.
+  INLINE void pass_after(u32 result) const {
+    if (USED) release((mine ^ 32) + (result >> 31));
+  }
 };
 
 #include "hopper_rows.cuh"
@@ -86,26 +104,27 @@ INLINE void feed(u32 shared, const TensorMap& q, const TensorMap& k, const Tenso
       return;
     }
     const u32 line = batch * p.list_batch + head * p.list_head + row * p.list_row;
-    const int open = p.counts ? p.counts[2 * line] : p.keys / TILE;
-    const int tiles = p.counts ? open + p.counts[2 * line + 1] : key_tiles;
+    const int partial = p.counts ? p.counts[2 * line + 1] : p.keys % TILE != 0;
+    const int tiles = p.counts ? p.counts[2 * line] + partial : key_tiles;
     barrier_wait(shared + Q_FREE, parity);
     __syncwarp();
     if (lane == 0) {
       store_shared4(shared + JOB_AT, batch, head, row * TILE, tiles);
+      store_shared(shared + JOB_AT + 16, partial);
       copy_rows(shared + Q_AT, q, shared + Q_FULL, row * TILE, head, batch);
     }
     const int kv_head = (u32)head / p.group;
     for (int first = 0; first < tiles; first += 32) {
       // Each lane looks up one tile, so that 32 tiles share the wait for global memory.
       const int place = min(first + lane, tiles - 1);
-      const int column = place < open ? place : place + key_tiles - tiles;
-      const int tile = p.counts ? p.indices[(u64)line * key_tiles + column] : place;
+      const int column = place < partial ? key_tiles - 1 - place : place - partial;
+      const int tile = p.counts ? p.indices[(u64)line * key_tiles + column] : column;
       const float2 steps = EIGHT_BIT ? p.steps[pair / p.group * key_tiles + tile] : float2{};
-      for (int i = 0; i < min(32, tiles - first); i++, slot.advance()) {
+      ROLLED for (int i = 0; i < min(32, tiles - first); i++, slot.advance()) {
         if (lane == i) {
           barrier_wait(slot.at(shared + K_FREE), slot.parity ^ 1);
           store_shared4(slot.at(shared + TICKET_AT), __float_as_uint(steps.x),
-                        __float_as_uint(steps.y), place < open ? -1 : tile, 0);
+                        __float_as_uint(steps.y), tile, 0);
           copy_tile(slot.tile(shared + K_AT), k, slot.at(shared + K_FULL), tile * TILE, kv_head, batch);
           barrier_wait(slot.at(shared + V_FREE), slot.parity ^ 1);
           copy_tile(slot.tile(shared + V_AT), v, slot.at(shared + V_FULL),
@@ -117,11 +136,6 @@ INLINE void feed(u32 shared, const TensorMap& q, const TensorMap& k, const Tenso
     if (lane == 0) number = gridDim.x + atomicAdd(p.jobs_drawn, 1);
     number = __shfl_sync(ALL_LANES, number, 0);
   }
-}
-
-INLINE void release(u32 barrier) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) barrier_arrive(barrier);
 }
 
 INLINE Ticket read_ticket(u32 at) {
@@ -145,62 +159,56 @@ INLINE void write_rows(const float (&acc)[WIDTH / 2], int group, const Job& job,
   }
 }
 
-INLINE void compute(u32 shared, int group, const Params& p) {
-#if TURNS
-  const auto take_turn = [=] { named_sync(TURN_BARRIER + group, 256); };
-  const auto pass_turn = [=] { named_arrive(TURN_BARRIER + 1 - group, 256); };
-#else
-  const auto take_turn = [=] {};
-  const auto pass_turn = [=] {};
-#endif
-  if (group == 1) pass_turn();
+// Weigh the next tile of keys. Unless it is the FIRST, multiply the previous tile's values meanwhile.
+template <bool FIRST, bool PARTIAL>
+INLINE void step(Rows& rows, Slot& slot, u32 shared, Turns& turns, const Job& job, const Params& p) {
+  const Slot previous = slot;
+  if (!FIRST) slot.advance();
+  barrier_wait(slot.at(shared + K_FULL), slot.parity);
+  rows.issue_scores(slot.tile(shared + K_AT));
+  const Ticket ticket = read_ticket(slot.at(shared + TICKET_AT));
+  if (!FIRST) {
+    barrier_wait(previous.at(shared + V_FULL), previous.parity);
+    rows.issue_values(previous.tile(shared + V_AT));
+  }
+  rows.await_scores<FIRST ? 0 : 1>();
+  release(slot.at(shared + K_FREE));
+  rows.weigh<PARTIAL>(job, ticket, p);
+  if (!FIRST) {
+    rows.await_values();
+    release(previous.at(shared + V_FREE));
+  }
+  turns.take();
+  if (!FIRST) rows.fold();
+  rows.convert_weights<PARTIAL>(turns);
+}
+
+INLINE Job read_job(u32 at) {
+  // Taking each field from one lane tells the compiler that the whole warp agrees on it.
+  const auto uniform = [](u32 x) { return __shfl_sync(ALL_LANES, (int)x, 0); };
+  const uint4 x = load_shared4(at);
+  return {uniform(x.x), uniform(x.y), uniform(x.z), uniform(x.w), uniform(load_shared2(at + 16).x)};
+}
+
+INLINE void compute(u32 shared, int warp, const Params& p) {
+  const int group = warp / 4 - 1;
+  Turns turns = {shared + TURNS_AT + (warp - 4) * 8, 1u - group};
   Slot slot;
   for (u32 parity = 0;; parity ^= 1) {
     barrier_wait(shared + Q_FULL, parity);
-    const uint4 fields = load_shared4(shared + JOB_AT);
-    const Job job = {__shfl_sync(ALL_LANES, (int)fields.x, 0), __shfl_sync(ALL_LANES, (int)fields.y, 0),
-                     __shfl_sync(ALL_LANES, (int)fields.z, 0), __shfl_sync(ALL_LANES, (int)fields.w, 0)};
+    const Job job = read_job(shared + JOB_AT);
     if (job.tiles < 0) break;
     Rows rows;
     rows.start(shared, group, job, p);
-    fence_async();
     release(shared + Q_FREE);
 
     if (job.tiles > 0) {
-      barrier_wait(slot.at(shared + K_FULL), slot.parity);
-      take_turn();
-      rows.issue_scores(slot.tile(shared + K_AT));
-      pass_turn();
-      const Ticket ticket = read_ticket(slot.at(shared + TICKET_AT));
-      rows.await_scores<0>();
-      release(slot.at(shared + K_FREE));
-      rows.weigh(job, ticket, p);
-      rows.hand_over();
-
-      // Each round multiplies this tile's keys and the previous tile's values.
-      _Pragma("unroll 1") for (int left = job.tiles - 1; left > 0; left--) {
-        const Slot previous = slot;
-        slot.advance();
-        barrier_wait(slot.at(shared + K_FULL), slot.parity);
-        take_turn();
-        rows.issue_scores(slot.tile(shared + K_AT));
-#if TURNS == 2
-        pass_turn();
-#endif
-        barrier_wait(previous.at(shared + V_FULL), previous.parity);
-        rows.issue_values(previous.tile(shared + V_AT));
-#if TURNS == 1
-        pass_turn();
-#endif
-        const Ticket ticket = read_ticket(slot.at(shared + TICKET_AT));
-        rows.await_scores<1>();
-        release(slot.at(shared + K_FREE));
-        rows.weigh(job, ticket, p);
-        rows.await_values();
-        release(previous.at(shared + V_FREE));
-        rows.fold();
-        rows.hand_over();
-      }
+      if (job.partial > 0) step<true, true>(rows, slot, shared, turns, job, p);
+      else step<true, false>(rows, slot, shared, turns, job, p);
+      ROLLED for (int left = job.partial - 1; left > 0; left--)
+        step<false, true>(rows, slot, shared, turns, job, p);
+      ROLLED for (int left = job.tiles - max(job.partial, 1); left > 0; left--)
+        step<false, false>(rows, slot, shared, turns, job, p);
 
       barrier_wait(slot.at(shared + V_FULL), slot.parity);
       rows.issue_values(slot.tile(shared + V_AT));
@@ -212,16 +220,17 @@ INLINE void compute(u32 shared, int group, const Params& p) {
     rows.normalise(job, p);
     write_rows(rows.acc, group, job, p);
   }
-  if (group == 0) take_turn();  // the last pass, which no round took
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1)
 attend(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
        const __grid_constant__ TensorMap v, const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) unsigned char memory[];
-  const u32 shared = __cvta_generic_to_shared(memory);
+  // The shuffle keeps the address in a register, where it would be worked out again at each use.
+  const u32 shared = __shfl_sync(ALL_LANES, (u32)__cvta_generic_to_shared(memory), 0);
   if (threadIdx.x == 0) {
     barrier_init(shared + Q_FULL, 1), barrier_init(shared + Q_FREE, 8);
+    for (int i = 0; i < 8; i++) barrier_init(shared + TURNS_AT + 8 * i, 1);
     for (u32 at = shared; at < shared + STAGES * SLOT_BYTES; at += SLOT_BYTES) {
       barrier_init(at + K_FULL, 1), barrier_init(at + K_FREE, 8);
       barrier_init(at + V_FULL, 1), barrier_init(at + V_FREE, 8);
@@ -232,10 +241,10 @@ attend(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
 
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(504 - 2 * REGS));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (warp == 0) feed(shared, q, k, v, p);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGS));
-    compute(shared, warp / 4 - 1, p);
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    compute(shared, warp, p);
   }
 }

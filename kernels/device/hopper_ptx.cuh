@@ -7,6 +7,7 @@ typedef long long i64;
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define ALL_LANES 0xFFFFFFFFu
 
 #if BF16
@@ -37,14 +38,6 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
       "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
       "@!done bra again;}" ::"r"(barrier), "r"(parity)
       : "memory");
-}
-
-INLINE void named_sync(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
-INLINE void named_arrive(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 // Order ordinary shared-memory accesses before those of the copy engine and the tensor cores.
@@ -233,13 +226,3 @@ PRODUCT(multiply_values, float, 32, "m64n64k16." FLOATS, ", 1, 1, 1", "=f", "+f"
 PRODUCT(multiply_keys, int, 64, "m64n128k32.s32.s8.s8", "", "=r", "+r")
 PRODUCT(multiply_values, int, 64, "m64n128k32.s32.u8.u8", "", "=r", "+r")
 PRODUCT(multiply_values, int, 32, "m64n64k32.s32.u8.u8", "", "=r", "+r")
-
-// The same with a in shared memory.
-INLINE void multiply_keys(int (&d)[64], u64 a, u64 b, bool add) {
-  if (add)
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" FIRST64 "}, %64, %65, 1;"
-                 : EACH64("+r") : "l"(a), "l"(b));
-  else
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" FIRST64 "}, %64, %65, 0;"
-                 : EACH64("=r") : "l"(a), "l"(b));
-}

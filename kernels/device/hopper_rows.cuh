@@ -20,7 +20,7 @@ INLINE void row_maxima(const T (&x)[64], T (&maxima)[2]) {
 // Scale the scores of a partial tile and add the key bias, or else hide the keys past the end.
 INLINE void mask_scores(float (&scores)[64], const float (&scale)[2], float (&maxima)[2],
                         const Job& job, const Ticket& ticket, const Params& p) {
-  const int first = ticket.partial_tile * TILE + threadIdx.x % 4 * 2;
+  const int first = ticket.tile * TILE + threadIdx.x % 4 * 2;
   if (p.bias) {
     const float* bias = p.bias + job.batch * p.bias_batch + job.head * p.bias_head + first;
     UNROLL for (int i = 0; i < 64; i += 4) {
@@ -79,9 +79,10 @@ struct Rows {
   INLINE void await_values() { products_wait<0>(acc); }
 
   // Runs while the previous tile's values are still being multiplied.
+  template <bool PARTIAL>
   INLINE void weigh(const Job& job, const Ticket& ticket, const Params& p) {
     float scale = p.scale, maxima[2];
-    if (ticket.partial_tile >= 0) {
+    if (PARTIAL) {
       mask_scores(scores, {scale, scale}, maxima, job, ticket, p);
       scale = 1;
     } else {
@@ -103,7 +104,8 @@ struct Rows {
 
   INLINE void fold() {}  // the tensor cores add straight into `acc`
 
-  INLINE void hand_over() {
+  template <bool PARTIAL>
+  INLINE void convert_weights(Turns&) {
     UNROLL for (int i = 0; i < 32; i++)
       weights[i / 4][i % 4] = pack_elements(scores[2 * i], scores[2 * i + 1]);
     if (__any_sync(ALL_LANES, decay[0] != 1 || decay[1] != 1)) {
@@ -126,14 +128,12 @@ struct Rows {
 // tile's product is then an integer below 2^23, whose bits are also the float product * 2^-149.
 // One multiply-add therefore converts it, scales it and adds it to the running sum.
 struct Rows {
+  static constexpr int BALANCE = 1, VALUE_MEAN = 2, VALUE_SPREAD = 3;  // as in common.py
   static constexpr float SLACK = 16;  // as above; only fp32 has to hold it here
   static constexpr float LOG2_255 = 7.994353436858858f;
   static constexpr float BOOST = 0x1p60f, UNBOOST = 0x1p89f;  // together 2^149
 
-#if Q_REGS
-  u32 q[WIDTH / 32][4];
-#endif
-  u32 queries, weights[TILE / 32][4];
+  u32 q[WIDTH / 32][4], weights[TILE / 32][4];
   int dots[64], product[WIDTH / 2];
   float scores[64], acc[WIDTH / 2], total[2], offsets[2], top[2], q_scale[2];
   float scale[2], maxima[2], value_step, share[2];
@@ -147,10 +147,6 @@ struct Rows {
     const int quad = threadIdx.x % 4;
     const int first_row = group * 64 + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
     const float4* balance = (const float4*)statistics(BALANCE, job, p) + quad;
-    queries = shared + Q8_AT + group * 64 * WIDTH;
-#if !Q_REGS
-    named_sync(GROUP_BARRIER + group, 128);  // no warp is still multiplying the last queries
-#endif
     UNROLL for (int row = 0; row < 2; row++) {
       float x[WIDTH / 16][4];
       int largest = 0;  // compared as bits, which keeps a NaN
@@ -166,33 +162,18 @@ struct Rows {
       const float step = __int_as_float(quad_max(largest)) * (1.f / 127);
       const float by = __fdividef(1, max(step, 1e-37f));
       q_scale[row] = step * p.scale;
-      UNROLL for (int i = 0; i < WIDTH / 16; i++) {
-        const u32 bytes = pack_signed(x[i][0] * by, x[i][1] * by, x[i][2] * by, x[i][3] * by);
-#if Q_REGS
-        q[i / 2][i % 2 * 2 + row] = bytes;
-#else
-        const u32 offset = (first_row + 8 * row) * WIDTH + i * 16 + quad * 4;
-        store_shared(shared + Q8_AT + swizzled<WIDTH>(offset), bytes);
-#endif
-      }
+      UNROLL for (int i = 0; i < WIDTH / 16; i++)
+        q[i / 2][i % 2 * 2 + row] = pack_signed(x[i][0] * by, x[i][1] * by, x[i][2] * by, x[i][3] * by);
       total[row] = offsets[row] = share[row] = 0, top[row] = LOWEST;
     }
     UNROLL for (int i = 0; i < WIDTH / 2; i++) acc[i] = 0;
-#if !Q_REGS
-    fence_async();
-    named_sync(GROUP_BARRIER + group, 128);
-#endif
   }
 
   INLINE void issue_scores(u32 keys) {
     pin(weights);
     products_begin();
     UNROLL for (int i = 0; i < WIDTH / 32; i++)
-#if Q_REGS
       multiply_keys(dots, q[i], operand<WIDTH>(keys + i * 32), i > 0);
-#else
-      multiply_keys(dots, operand<WIDTH>(queries + i * 32), operand<WIDTH>(keys + i * 32), i > 0);
-#endif
     products_commit();
   }
 
@@ -208,23 +189,18 @@ struct Rows {
   INLINE void await_scores() { products_wait<PENDING>(dots); }
   INLINE void await_values() { products_wait<0>(product); }
 
-  INLINE void exponentiate() {
-    UNROLL for (int i = 0; i < 64; i++)
-      scores[i] = power_of_two(fmaf(scores[i], scale[row_of(i)], LOG2_255 - maxima[row_of(i)]));
-  }
-
   // Runs while the previous tile's values are still being multiplied.
+  template <bool PARTIAL>
   INLINE void weigh(const Job& job, const Ticket& ticket, const Params& p) {
     UNROLL for (int row = 0; row < 2; row++) scale[row] = q_scale[row] * ticket.key_step;
     value_step = ticket.value_step;
-    if (ticket.partial_tile >= 0) {
+    if (PARTIAL) {
       UNROLL for (int i = 0; i < 64; i++) scores[i] = dots[i];
       mask_scores(scores, scale, maxima, job, ticket, p);
       scale[0] = scale[1] = 1;
     } else {
       int highest[2];
       row_maxima(dots, highest);
-      UNROLL for (int i = 0; i < 64; i++) scores[i] = dots[i];
       UNROLL for (int row = 0; row < 2; row++) maxima[row] = highest[row] * scale[row];
     }
     if (__any_sync(ALL_LANES, maxima[0] > top[0] + SLACK || maxima[1] > top[1] + SLACK)) {
@@ -237,10 +213,6 @@ struct Rows {
       }
       UNROLL for (int i = 0; i < WIDTH / 2; i++) acc[i] *= decay[row_of(i)];
     }
-#if EARLY_EXP
-    exponentiate();
-    pin(scores);
-#endif
   }
 
   INLINE void fold() {
@@ -248,22 +220,26 @@ struct Rows {
       acc[i] = fmaf(__int_as_float(product[i]), share[row_of(i)], acc[i]);
   }
 
-  INLINE void hand_over() {
-#if !EARLY_EXP
-    exponentiate();
-#endif
-    UNROLL for (int row = 0; row < 2; row++) {
-      u32 sum = 0;
-      UNROLL for (int i = 0; i < TILE / 16; i++) {
-        const float* x = scores + 8 * i + 2 * row;
-        const u32 bytes = pack_unsigned(x[0], x[1], x[4], x[5]);
-        weights[i / 2][i % 2 * 2 + row] = bytes;
-        sum = add_bytes(bytes, sum);
+  template <bool PARTIAL>
+  INLINE void convert_weights(Turns& turns) {
+    u32 sums[2] = {};
+    UNROLL for (int i = 0; i < 16; i++) {
+      const int row = i % 2, first = i / 2 * 8 + 2 * row;
+      float x[4];
+      UNROLL for (int j = 0; j < 4; j++) {
+        const int at = first + j / 2 * 4 + j % 2;
+        const float score = PARTIAL ? scores[at] : dots[at];
+        x[j] = power_of_two(fmaf(score, scale[row], LOG2_255 - maxima[row]));
       }
+      weights[i / 4][i % 4] = pack_unsigned(x[0], x[1], x[2], x[3]);
+      sums[row] = add_bytes(weights[i / 4][i % 4], sums[row]);
+      if (i == 11) turns.pass_after(sums[0] | sums[1]);  // early, to hide the hand-over's delay
+    }
+    UNROLL for (int row = 0; row < 2; row++) {
       const float weight = power_of_two(maxima[row] - top[row]);
       share[row] = weight * value_step * BOOST;
-      total[row] = fmaf(weight, sum, total[row]);
-      offsets[row] = fmaf(share[row], __uint_as_float(sum * 128), offsets[row]);
+      total[row] = fmaf(weight, sums[row], total[row]);
+      offsets[row] = fmaf(share[row], __uint_as_float(sums[row] * 128), offsets[row]);
     }
   }
 

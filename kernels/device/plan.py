@@ -20,7 +20,9 @@ def classify_tiles(
     columns = program % key_tiles * TILE_K + tl.arange(0, TILE_K)
     offsets = tl.minimum(rows, queries - 1)[:, None] * mask_row
     offsets += tl.minimum(columns, keys - 1)[None, :] * mask_key
-    bias = log2_bias(tl.load(mask + pair // heads * mask_batch + pair % heads * mask_head + offsets))
+    bias = log2_bias(
+        tl.load(mask + pair // heads * mask_batch + pair % heads * mask_head + offsets)
+    )
     each = tl.where(bias == 0, OPEN, tl.where(bias == -float("inf"), HIDDEN, PARTIAL))
     lowest = tl.min(each)
     tl.store(states + program, tl.where(lowest == tl.max(each), lowest, PARTIAL).to(tl.int8))

@@ -65,9 +65,7 @@ def channel_statistics(
 
 
 @triton.jit
-def _to_int8(
-    x: tl.tensor, live: tl.tensor, mean: tl.tensor, spread: tl.tensor
-) -> tl.tuple:
+def _to_int8(x: tl.tensor, live: tl.tensor, mean: tl.tensor, spread: tl.tensor) -> tl.tuple:
     """A tile's (x - mean) / spread as int32 in [-127, 127], and the size of one step."""
     x = (x.to(tl.float32) - tl.load(mean)[None, :]) * (1.0 / tl.load(spread))[None, :]
     x = tl.where(live[:, None], x, 0.0)

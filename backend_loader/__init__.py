@@ -1,0 +1,1 @@
+"""Find, load and probe the backends. Each has a file here; `catalogue` lists them."""

@@ -1,0 +1,21 @@
+"""Every backend, in the order in which those of one dropdown value are tried."""
+
+from ..core.device import Device
+from .base import Backend
+from .bundled import Hopper, Triton
+from .flash import Flash2, Flash3, Flash4
+from .kitchen import Kitchen
+from .pytorch import Chunked, Cudnn, Fused
+from .sage import Sage, Sage3
+from .sparge import Sparge
+
+BACKENDS: tuple[type[Backend], ...] = (
+    Hopper, Triton, Sparge, Sage3, Sage, Flash4, Flash3, Flash2, Kitchen, Cudnn, Fused, Chunked,
+)  # fmt: skip
+BY_TITLE = {backend.title: backend for backend in BACKENDS}
+
+
+def backends_for(device: Device) -> list[type[Backend]]:
+    """The backends worth naming on this device: variants for other hardware are left out."""
+    variants = (Hopper, Sage3, Flash3, Cudnn)
+    return [backend for backend in BACKENDS if backend not in variants or backend.supports(device)]

@@ -1,0 +1,123 @@
+"""FlashAttention 2, 3 and 4 (Dao et al.)."""
+
+import importlib
+import sys
+from collections.abc import Container, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.call import Call
+from ..core.choices import Choice
+from ..core.device import Device
+from ..kernels.operands import aligned
+from . import refuse
+from .base import Backend, package_paths
+from .versions import version_of
+
+
+class _Flash(Backend):
+    choice = Choice.FLASH
+    instructions = "https://github.com/Dao-AILab/flash-attention"
+    probe_tolerance = 0.01
+    dims: Container[int] = range(8, 257, 8)
+
+    def __init__(self, device: Device, package: ModuleType) -> None:
+        super().__init__(device, package)
+        self._attend = package.flash_attn_func
+
+    def objections(self, call: Call) -> Iterator[str]:
+        yield from refuse.beyond(call, self.dims)
+        yield from refuse.masks(call)
+        yield from refuse.uneven_causal(call)
+        yield from refuse.odd_scale(call)
+        if not self.skips_blocks:
+            yield from refuse.patterns(call)
+
+    def run(self, call: Call, **options: Any) -> Tensor:
+        q, k, v = (aligned(x).transpose(1, 2) for x in (call.q, call.k, call.v))
+        # By keyword, since the fourth positional argument differs in every version.
+        result = self._attend(q, k, v, softmax_scale=call.scale, causal=call.causal, **options)
+        out: Tensor = result[0] if isinstance(result, tuple) else result
+        return out.transpose(1, 2)
+
+
+class Flash2(_Flash):
+    title = "Flash 2"
+    module = "flash_attn"
+    distributions = ("flash_attn",)
+    hardware = "an NVIDIA GPU from the RTX 30 series on, or an AMD one with a ROCm build"
+
+    @classmethod
+    def installed(cls) -> bool:
+        # Version 4 alone makes `flash_attn` an empty namespace.
+        return any((path / "__init__.py").exists() for path in package_paths(cls.module))
+
+    @classmethod
+    def supports(cls, device: Device) -> bool:
+        return device.sm >= 80 or device.is_amd
+
+
+class Flash3(_Flash):
+    title = "Flash 3"
+    module = "flash_attn_3"
+    distributions = ("flash_attn_3",)
+    hardware = "an H100 or H200"
+
+    def __init__(self, device: Device, package: ModuleType) -> None:
+        try:
+            interface = importlib.import_module("flash_attn_3.flash_attn_interface")
+        except ModuleNotFoundError:  # older releases keep it at the top level
+            interface = importlib.import_module("flash_attn_interface")
+        super().__init__(device, interface)
+
+    @classmethod
+    def supports(cls, device: Device) -> bool:
+        return device.sm == 90
+
+
+class Flash4(_Flash):
+    title = "Flash 4"
+    module = "flash_attn.cute"
+    distributions = ("flash-attn-4",)
+    skips_blocks = True
+
+    def __init__(self, device: Device, package: ModuleType) -> None:
+        super().__init__(device, package)
+        if device.sm != 90:
+            self.dims = range(8, 129, 8)
+        self._block_size = (256, 128) if 100 <= device.sm < 120 else (128, 128)
+
+    @classmethod
+    def installed(cls) -> bool:
+        # Version 2 carries an early draft in the same folder.
+        present = any((path / "cute").is_dir() for path in package_paths(cls.module))
+        return present and (version_of(cls.distributions) is not None or not Flash2.installed())
+
+    @classmethod
+    def requirement(cls, device: Device) -> str | None:
+        if sys.platform != "linux" or Flash2.installed():  # it would overwrite files of version 2
+            return None
+        extra = "[cu13]" if str(torch.version.cuda).startswith("13") else ""
+        return f"flash-attn-4{extra}>=4.0.0b1"
+
+    def objections(self, call: Call) -> Iterator[str]:
+        yield from super().objections(call)
+        yield from refuse.blocks_not_of(call, self._block_size)
+        if call.pattern is not None and (call.causal or call.dim > 128):
+            yield "skips blocks only without causality, at head dims to 128"
+
+    def run(self, call: Call, **options: Any) -> Tensor:
+        if (blocks := call.blocks()) is None:
+            return super().run(call)
+        kept = blocks.split(self._block_size, call.queries, call.keys)
+        counts = kept.sum(3, dtype=torch.int32)
+        # In rising order: only a list's last block is checked against the end of the keys.
+        indices = kept.byte().argsort(dim=3, descending=True, stable=True).int().contiguous()
+        sparsity = importlib.import_module(f"{self.module}.block_sparsity")
+        lists = sparsity.BlockSparseTensorsTorch(
+            torch.zeros_like(counts), indices, counts, indices, block_size=self._block_size
+        )
+        return super().run(call, block_sparse_tensors=lists, pack_gqa=False)

@@ -1,0 +1,77 @@
+"""comfy-kitchen, which ships with ComfyUI: INT8 attention and Sol-Attn."""
+
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..core.call import Call
+from ..core.choices import Choice, Quality
+from ..core.device import Device
+from ..core.problem import Kind, Unusable
+from ..kernels.operands import aligned
+from . import refuse
+from .base import Backend
+
+
+class Kitchen(Backend):
+    title = "Kitchen"
+    choice = Choice.KITCHEN
+    module = "comfy_kitchen"
+    distributions = ("comfy-kitchen",)
+    instructions = "https://github.com/Comfy-Org/comfy-kitchen"
+    hardware = "an NVIDIA GPU from the RTX 20 series on, or an AMD one from RDNA3 on"
+    always_quantises = True
+    skips_blocks = True
+
+    def __init__(self, device: Device, package: ModuleType) -> None:
+        super().__init__(device, package)
+        if not hasattr(package, "int8_attention"):
+            raise Unusable(
+                Kind.NO_KERNEL,
+                "this version has no attention kernels",
+                "Update ComfyUI and its requirements, which pin the version of comfy-kitchen.",
+            )
+        if not package.int8_attention_is_available(torch.device(device.where)):
+            raise Unusable(
+                Kind.NO_KERNEL,
+                f"its compiled kernels did not load for {device}",
+                "On NVIDIA they need driver 580 or newer and a torch built for CUDA 13.",
+            )
+
+    @classmethod
+    def supports(cls, device: Device) -> bool:
+        return device.sm >= 75 or device.is_amd
+
+    def objections(self, call: Call) -> Iterator[str]:
+        yield from refuse.stricter_than(call, Quality.HIGH)
+        yield from refuse.causal(call)
+        yield from refuse.odd_scale(call)
+        yield from refuse.wide_offsets(call)
+        if call.pattern is None:
+            yield from refuse.beyond(call, range(8, 257, 8), (*refuse.HALF, torch.float32))
+            return
+        if call.binding:
+            yield "picks its own blocks, and takes no pattern"
+        # Asked at each call: ComfyUI switches these kernels off on some builds of torch.
+        available = getattr(self.package, "sol_attn_is_available", None)
+        if available is None or not available(call.q.device, call.dim):
+            yield f"has no sparse kernel switched on for head dim {call.dim}"
+        yield from refuse.beyond(call, [call.dim])
+        yield from refuse.masks(call)
+        if call.queries != call.keys:
+            yield "skips blocks only with as many keys as queries"
+
+    def run(self, call: Call) -> Tensor:
+        out: Tensor
+        if call.pattern is None:
+            q, k, v = (aligned(x) for x in (call.q, call.k, call.v))
+            out = self.package.int8_attention(q, k, v, scale=call.scale, attn_mask=call.mask)
+            return out
+        q, k, v = (aligned(x).transpose(1, 2) for x in (call.q, *call.ungrouped()))
+        out = self.package.sol_attn(q, k, v, scale=call.scale, topk_ratio=call.pattern.density)
+        return out.transpose(1, 2)
+
+    def label(self, call: Call) -> str:
+        return "Kitchen INT8" if call.pattern is None else "Kitchen Sol"

@@ -1,0 +1,95 @@
+"""PyTorch's own kernels, and the plain version that serves whatever no kernel does."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..core.call import Call
+from ..core.choices import Choice
+from ..core.device import Device
+from ..kernels import reference
+from . import refuse
+from .base import Backend
+
+_CAN_USE = {
+    SDPBackend.CUDNN_ATTENTION: cuda.can_use_cudnn_attention,
+    SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention,
+    SDPBackend.EFFICIENT_ATTENTION: cuda.can_use_efficient_attention,
+}
+
+
+class _Torch(Backend):
+    choice = Choice.PYTORCH
+    module = "torch"
+    distributions = ("torch",)
+    instructions = "https://pytorch.org/get-started/locally/"
+    probe_tolerance: ClassVar[float | None] = None
+
+    @classmethod
+    def supports(cls, device: Device) -> bool:
+        return True
+
+
+class Fused(_Torch):
+    """The flash or memory-efficient kernel on a GPU, and PyTorch's own pick elsewhere."""
+
+    title = "PyTorch"
+    kernels: tuple[SDPBackend, ...] = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
+
+    def objections(self, call: Call) -> Iterator[str]:
+        yield from refuse.patterns(call)
+        yield from refuse.odd_scale(call)
+        if call.mask is not None and call.causal:
+            yield "cannot combine a mask with causality"
+        if call.mask is not None and call.mask.dtype not in (torch.bool, call.q.dtype):
+            yield "would have to round the mask to the dtype of q"
+        if call.q.is_cuda:
+            # Grouped heads are judged by one of each group, and repeated if no kernel takes them.
+            one_each = slice(None, None, call.group)
+            mask = None if call.mask is None else call.mask[:, one_each]
+            if not self._usable(call.q[:, one_each], call, mask):
+                yield "has no fused kernel for this call"
+
+    def run(self, call: Call) -> Tensor:
+        k, v = call.k, call.v
+        if call.group > 1 and not (call.q.is_cuda and self._usable(call.q, call, call.mask)):
+            k, v = call.ungrouped()
+        with sdpa_kernel(list(self.kernels)) if call.q.is_cuda else contextlib.nullcontext():
+            return F.scaled_dot_product_attention(
+                call.q, k, v, call.mask,
+                is_causal=call.causal, scale=call.scale, enable_gqa=k.shape[1] != call.heads,
+            )  # fmt: skip
+
+    def _usable(self, q: Tensor, call: Call, mask: Tensor | None) -> bool:
+        grouped = q.shape[1] != call.k.shape[1]
+        params = cuda.SDPAParams(q, call.k, call.v, mask, 0.0, call.causal, grouped)
+        return any(_CAN_USE[kernel](params) for kernel in self.kernels)
+
+
+class Cudnn(Fused):
+    title = "PyTorch cuDNN"
+    kernels = (SDPBackend.CUDNN_ATTENTION,)
+    probe_tolerance = 0.01
+
+    @classmethod
+    def supports(cls, device: Device) -> bool:
+        return device.sm >= 80
+
+
+class Chunked(_Torch):
+    title = "PyTorch chunked"
+    skips_blocks = True
+
+    def objections(self, call: Call) -> Iterator[str]:
+        # A GPU spends longer gathering the kept blocks than it saves on the others.
+        if call.pattern is not None and not call.binding and self.device.arch != "cpu":
+            yield "cannot skip blocks any faster than it computes them"
+
+    def run(self, call: Call) -> Tensor:
+        return reference.attend(call)

@@ -1,0 +1,79 @@
+"""Objections that several backends share. Each yields a phrase, or nothing if the call is fine."""
+
+from collections.abc import Container, Iterator
+
+import torch
+
+from ..core.call import Call
+from ..core.choices import Quality
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+def beyond(
+    call: Call, dims: Container[int], dtypes: Container[torch.dtype] = HALF
+) -> Iterator[str]:
+    """The limits of every inference kernel."""
+    if call.q.dtype not in dtypes:
+        yield f"has no kernel for {str(call.q.dtype).removeprefix('torch.')}"
+    if call.dim not in dims:
+        yield f"has no kernel for head dim {call.dim}"
+    if call.needs_grad:
+        yield "computes no gradients"
+
+
+def stricter_than(call: Call, quality: Quality) -> Iterator[str]:
+    """For a backend whose arithmetic is just accurate enough for `quality`."""
+    if call.quality is Quality.EXACT:
+        yield "quantises, and the call must be exact"
+    elif call.quality.ceiling < quality.ceiling:
+        yield f"is not accurate enough for quality '{call.quality.value}'"
+
+
+def masks(call: Call) -> Iterator[str]:
+    if call.mask is not None:
+        yield "cannot apply a mask"
+
+
+def patterns(call: Call) -> Iterator[str]:
+    if call.pattern is not None:
+        yield "cannot skip blocks"
+
+
+def causal(call: Call) -> Iterator[str]:
+    if call.causal:
+        yield "has no causal mode"
+
+
+def uneven_causal(call: Call) -> Iterator[str]:
+    """Kernels disagree on where the diagonal starts when the matrix is not square."""
+    if call.causal and call.queries != call.keys:
+        yield "is causal only with as many keys as queries"
+
+
+def odd_scale(call: Call) -> Iterator[str]:
+    """Most kernels find the highest score before they scale it."""
+    if call.scale <= 0:
+        yield "needs a positive scale"
+
+
+def blocks_not_of(call: Call, size: tuple[int, int]) -> Iterator[str]:
+    if call.pattern and (
+        call.pattern.block_size[0] % size[0] or call.pattern.block_size[1] % size[1]
+    ):
+        yield f"needs block sides that are multiples of {size[0]} and {size[1]}"
+
+
+def wide_offsets(call: Call) -> Iterator[str]:
+    """For kernels that address memory with 32 bits, and silently wrap round beyond that."""
+    for x in (call.q, call.k, call.v):
+        span = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        if max(span, x.numel()) >= 1 << 31:
+            yield "cannot address tensors this large"
+            return
+
+
+def graph_capture(call: Call) -> Iterator[str]:
+    """For kernels that launch on the default stream, whichever one is current."""
+    if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
+        yield "cannot be captured in a CUDA graph"

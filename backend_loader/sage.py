@@ -1,0 +1,125 @@
+"""SageAttention 1, 2 and 3 (Zhang et al.)."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from types import ModuleType
+
+from torch import Tensor
+
+from ..core.call import Call
+from ..core.choices import Choice, Quality
+from ..core.device import Device
+from ..core.problem import Kind, Unusable
+from ..kernels.operands import aligned
+from . import refuse
+from .adapt import with_small_values
+from .base import Backend
+
+#: The extension that Sage 2 uses on each architecture. sm86 runs its Triton kernel instead.
+_EXTENSION = {80: 80, 86: None, 89: 89, 90: 90, 120: 89, 121: 89}
+
+
+class Sage(Backend):
+    """Versions 1 and 2, which share a name and an entry point."""
+
+    title = "Sage"
+    choice = Choice.SAGE
+    module = "sageattention"
+    distributions = ("sageattention",)
+    instructions = "https://github.com/thu-ml/SageAttention"
+    hardware = "an NVIDIA GPU from the RTX 30 series on; version 1 also runs on some AMD cards"
+    always_quantises = True
+
+    def __init__(self, device: Device, package: ModuleType) -> None:
+        super().__init__(device, package)
+        self._attend = package.sageattn
+        self._version = 2 if hasattr(package, "sageattn_qk_int8_pv_fp8_cuda") else 1
+        self._fp8 = self._version == 2 and device.sm >= 89
+        if self._version == 1:
+            return
+        if device.sm not in _EXTENSION:
+            raise Unusable(
+                Kind.NO_KERNEL, f"Sage 2 has none for {device}", "Choose another backend."
+            )
+        extension = _EXTENSION[device.sm]
+        core = importlib.import_module(f"{self.module}.core")
+        if extension and not getattr(core, f"SM{extension}_ENABLED", True):
+            # Sage swallowed the error that tells a broken extension from a missing one.
+            with contextlib.suppress(ModuleNotFoundError):
+                importlib.import_module(f"{self.module}._qattn_sm{extension}")
+            raise Unusable(
+                Kind.NO_KERNEL, f"this build lacks the sm{extension} kernel for {device}"
+            )
+
+    @classmethod
+    def supports(cls, device: Device) -> bool:
+        return device.sm >= 80 or device.is_amd
+
+    @classmethod
+    def requirement(cls, device: Device) -> str | None:
+        return "sageattention==1.0.6"  # the newest that PyPI has
+
+    def objections(self, call: Call) -> Iterator[str]:
+        yield from refuse.stricter_than(call, Quality.BALANCED if self._fp8 else Quality.HIGH)
+        yield from refuse.beyond(call, (64, 96, 128) if self._version == 1 else range(129))
+        yield from refuse.masks(call)
+        yield from refuse.patterns(call)
+        yield from refuse.uneven_causal(call)
+        yield from refuse.odd_scale(call)
+        yield from refuse.wide_offsets(call)
+        yield from refuse.graph_capture(call)
+        # Version 1 counts the padding of its last 64 keys as keys, which shrinks the output by
+        # at most padding / keys.
+        if self._version == 1 and not call.causal and -call.keys % 64 > 0.005 * call.keys:
+            yield "miscounts short key sequences that are no multiple of 64"
+
+    def run(self, call: Call) -> Tensor:
+        q, k, v = (x if x.shape[3] % 8 else aligned(x) for x in (call.q, call.k, call.v))
+        options = {"tensor_layout": "HND", "is_causal": call.causal, "sm_scale": call.scale}
+        if self._version == 1:  # it would centre the caller's keys in place
+            k, options["smooth_k"] = k - k.mean(2, keepdim=True), False
+        if self._fp8:  # these kernels scale v themselves
+            out: Tensor = self._attend(q, k, v, **options)
+            return out
+        return with_small_values(v, lambda v: self._attend(q, k, v, **options))
+
+    def label(self, call: Call) -> str:
+        return f"Sage {self._version}"
+
+
+class Sage3(Backend):
+    title = "Sage 3"
+    choice = Choice.SAGE
+    module = "sageattn3"
+    distributions = ("sageattn3",)
+    instructions = "https://github.com/thu-ml/SageAttention/tree/main/sageattention3_blackwell"
+    hardware = "an RTX 50 series GPU"
+    always_quantises = True
+    probe_tolerance = 0.3  # four bits, on noise
+
+    def __init__(self, device: Device, package: ModuleType) -> None:
+        super().__init__(device, package)
+        self._attend = package.sageattn3_blackwell
+
+    @classmethod
+    def supports(cls, device: Device) -> bool:
+        return device.sm in (120, 121)
+
+    def objections(self, call: Call) -> Iterator[str]:
+        yield from refuse.stricter_than(call, Quality.FAST)
+        yield from refuse.beyond(call, (64, 128))
+        yield from refuse.masks(call)
+        yield from refuse.patterns(call)
+        yield from refuse.uneven_causal(call)
+        yield from refuse.graph_capture(call)
+        # Its table of corrections has 32-bit strides.
+        if call.q.shape[0] * call.heads * (call.queries // 128 + 1) * (call.keys + 128) >= 1 << 31:
+            yield "cannot address tensors this large"
+
+    def run(self, call: Call) -> Tensor:
+        # It takes no scale, and centres the keys in place.
+        k, v = call.ungrouped()
+        q = call.q * (call.scale * call.dim**0.5)
+        out: Tensor = self._attend(q, k.clone(), v, is_causal=call.causal)
+        return out

@@ -1,0 +1,85 @@
+"""SpargeAttn (Zhang et al.), upstream or woct0rdho's fork."""
+
+import importlib
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..core.blocks import cdiv
+from ..core.call import Call
+from ..core.choices import Choice, Quality
+from ..core.device import Device
+from ..core.problem import Kind, Unusable
+from . import refuse
+from .adapt import with_small_values
+from .base import Backend
+
+#: The kernel module that serves each architecture.
+_KERNEL = {80: 80, 86: 80, 87: 80, 89: 89, 90: 90, 100: 89, 120: 89, 121: 89}
+#: Upstream has one module for all three, and this function tells whether each is in it.
+_UPSTREAM = {
+    80: "qk_int8_sv_f16_accum_f16_block_sparse_attn_inst_buf_with_pv_threshold",
+    89: "qk_int8_sv_f8_accum_f32_block_sparse_attn_inst_buf_fuse_v_scale_with_pv_threshold",
+    90: "qk_int8_sv_f8_accum_f32_block_sparse_attn_inst_buf_fuse_v_scale_with_pv_threshold_sm90",
+}
+#: Sparge skips a tile whose scores are this far below the maximum. No tile may be skipped.
+_NEVER = 1e6
+
+
+class Sparge(Backend):
+    title = "Sparge"
+    choice = Choice.SPARGE
+    module = "spas_sage_attn"
+    distributions = ("spas_sage_attn",)
+    instructions = "https://github.com/thu-ml/SpargeAttn"
+    always_quantises = True
+    skips_blocks = True
+
+    def __init__(self, device: Device, package: ModuleType) -> None:
+        super().__init__(device, package)
+        self._attend = package.block_sparse_sage2_attn_cuda
+        kernel = _KERNEL[device.sm]
+        core = importlib.import_module(f"{self.module}.core")
+        # The fork has a flag for each module, whether it is an extension or lives in torch.ops.
+        present = getattr(core, f"SM{kernel}_ENABLED", None)
+        if present is None:
+            present = hasattr(getattr(package, "_qattn", None), _UPSTREAM[kernel])
+        if not present:
+            raise Unusable(Kind.NO_KERNEL, f"this build lacks the sm{kernel} kernel for {device}")
+        self._block_size = (64, 128) if kernel == 90 else (128, 64)
+        self._quality = Quality.HIGH if kernel == 80 else Quality.BALANCED  # fp16 or FP8 values
+
+    @classmethod
+    def supports(cls, device: Device) -> bool:
+        return device.sm in _KERNEL
+
+    def objections(self, call: Call) -> Iterator[str]:
+        # A pattern's own error dwarfs that of FP8, so there quality only has to allow 8 bits.
+        yield from refuse.stricter_than(call, Quality.HIGH if call.pattern else self._quality)
+        yield from refuse.beyond(call, (64, 128))
+        yield from refuse.masks(call)
+        yield from refuse.causal(call)
+        yield from refuse.odd_scale(call)
+        yield from refuse.blocks_not_of(call, self._block_size)
+        yield from refuse.wide_offsets(call)
+        yield from refuse.graph_capture(call)
+        if call.queries < 128:
+            yield "needs at least 128 queries"
+
+    def run(self, call: Call) -> Tensor:
+        block_q, block_k = self._block_size
+        shape = (*call.q.shape[:2], cdiv(call.queries, block_q), cdiv(call.keys, block_k))
+        kept = call.q.new_ones(shape, dtype=torch.bool)
+        blocks = call.blocks(fused=call.q.is_cuda)  # Sparge needs Triton, so Triton works
+        if blocks is not None:
+            kept &= blocks.split(self._block_size, call.queries, call.keys)
+        empty = ~kept.any(3)
+        kept[..., 0] |= empty  # the kernel would leave such a row uninitialised
+        k, v = call.ungrouped()
+        options = {"mask_id": kept, "scale": call.scale, "pvthreshd": _NEVER}
+        out = with_small_values(v, lambda v: self._attend(call.q, k, v, **options))
+        if blocks is not None:
+            out.masked_fill_(empty.repeat_interleave(block_q, 2)[:, :, : call.queries, None], 0)
+        return out

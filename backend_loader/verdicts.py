@@ -1,0 +1,63 @@
+"""Probe a backend in a child process, and remember the verdict on disk."""
+
+import json
+import logging
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from ..core import cache
+from ..core.device import Device
+from ..core.problem import Kind, Problem
+from .base import Backend, package_paths
+from .bundled import Triton
+from .child import run_in_child
+from .probe import probe
+from .remedies import out_of_memory
+from .versions import version_of
+
+#: Generous, since the first probe of a backend compiles its kernels.
+TIME_LIMIT = 180.0
+_ROOT = Path(__file__).resolve().parents[1]
+
+
+def verdict(backend: type[Backend], device: Device, afresh: bool = False) -> Problem | None:
+    """What is wrong with an installed backend, if anything."""
+    key = _key(backend, device)
+    if not afresh and (stored := cache.read("verdict", key)) is not None:
+        return Problem.from_json(json.loads(stored))
+    logging.getLogger("attention_pilot").info("Attention Pilot: testing %s...", backend.title)
+    outcome = run_in_child(probe, TIME_LIMIT, title=backend.title, device=asdict(device))
+    problem = Problem.from_json(outcome.result)
+    if outcome.failure:
+        problem = Problem(Kind.BROKEN, f"its test {outcome.failure}", traceback=outcome.output)
+    if problem and "no kernel image" in problem.traceback:
+        problem = replace(problem, kind=Kind.NO_KERNEL, detail=f"this build is not for {device}")
+
+    # An exception can have a cause outside the key, such as a missing compiler or a full GPU, and
+    # costs little to meet again. A crash or a hang is remembered.
+    raised = problem is not None and problem.kind is Kind.BROKEN and not outcome.failure
+    if raised or (problem and out_of_memory(problem)):
+        cache.forget("verdict", key)
+    else:
+        cache.write("verdict", key, json.dumps(problem and problem.as_json()).encode())
+    return problem
+
+
+def _key(backend: type[Backend], device: Device) -> str:
+    # Builds of one version differ, so the package's own files count as well as its number.
+    folders = [*package_paths(backend.module), _ROOT / "backend_loader"]
+    folders += [_ROOT / "kernels", _ROOT / "kernels" / "device"]
+    versions = [version_of(backend.distributions), version_of(Triton.distributions)]
+    environment = [sys.version, torch.__version__, device.name, device.arch]
+    return repr([backend.title, environment, versions, [_stamps(folder) for folder in folders]])
+
+
+def _stamps(path: Path) -> list[tuple[str, int, int]]:
+    try:
+        files = [file for file in path.iterdir() if file.is_file()] if path.is_dir() else [path]
+        return sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+    except OSError:
+        return []

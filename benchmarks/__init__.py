@@ -1,0 +1,1 @@
+"""Benchmarks. `command` is `python -m attention_pilot bench`."""

@@ -1,0 +1,123 @@
+"""What `bench` measures. Each suite yields a title and a result for each contender."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..core.blocks import cdiv
+from ..core.call import checked_call
+from ..core.choices import Quality
+from ..kernels import reference
+from ..patterns import TopK
+from ..patterns.fixed import Fixed
+from . import contenders
+from .timing import Contender, Result, race
+
+#: Heads, tokens and head dim.
+SHAPES = {
+    "small": (12, 32_760, 128),  # Wan 1.3B at 480p
+    "large": (40, 75_600, 128),  # Wan 14B at 720p
+    "dim64": (24, 32_760, 64),
+    "flux": (24, 4_608, 128),
+    "sdxl": (20, 4_096, 64),
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    results: dict[str, Result]
+    q_bytes: int
+
+
+def dense(shape: str) -> Iterator[Table]:
+    q, k, v = _gaussian(*SHAPES[shape])
+    field = contenders.ours(q, k, v) | contenders.dense_peers(q, k, v)
+    yield Table(f"dense, {shape}", race(field, _judge(q, k, v)), q.nbytes)
+
+
+def sparse(shape: str) -> Iterator[Table]:
+    """Random masks of 128 x 128 blocks. The error is against the same mask: arithmetic only."""
+    q, k, v = _gaussian(*SHAPES[shape])
+    for density in (0.2, 0.1):
+        kept = _random_blocks(q, density)
+        field = contenders.ours(q, k, v, kept) | contenders.sparse_peers(q, k, v, kept)
+        yield Table(f"{density:.0%} mask, {shape}", race(field, _judge(q, k, v, kept)), q.nbytes)
+
+
+def padding(shape: str) -> Iterator[Table]:
+    """A tenth of the keys are padding. The lowest finite bias cannot be skipped, as -inf can."""
+    q, k, v = _gaussian(*SHAPES[shape])
+    right = torch.arange(k.shape[2], device=k.device) < 0.9 * k.shape[2]
+    masks: dict[str, Tensor | None] = {"no mask": None}
+    for side, live in (("left", right.flip(0)), ("right", right)):
+        masks[f"{side}, bool"] = live
+        for name, hidden in (("-inf", -torch.inf), ("lowest", torch.finfo(q.dtype).min)):
+            masks[f"{side}, {name}"] = torch.where(live, 0.0, hidden).to(q.dtype)
+    for precision, quality in contenders.PRECISIONS.items():
+        field: dict[str, Contender] = {
+            name: partial(contenders.bundled, q, k, v, quality, mask=mask)
+            for name, mask in masks.items()
+        }
+        results = race(field, lambda name, out: _judge(q, k, v, mask=masks[name])(name, out))
+        yield Table(f"key padding, {precision}, {shape}", results, q.nbytes)
+
+
+def scaling() -> Iterator[Table]:
+    """TopK at 10%, with its selection, as the sequence grows."""
+    for tokens in (30_000, 100_000, 300_000):
+        q, k, v = _gaussian(24, tokens, 128)
+        pattern = TopK(0.1)
+        blocks = pattern.select(checked_call(q, k, v), slice(0, 2), fused=False)
+        kept = 24 * int(blocks.kept[:, 0].sum())
+        run = partial(contenders.bundled, q, k, v, Quality.HIGH, pattern=pattern)
+        results = race({"Triton-sparse 8-bit": run}, _judge(q, k, v, blocks.kept))
+        yield Table(f"TopK 10%, 24 x {tokens} x 128, {kept} blocks kept", results, q.nbytes)
+
+
+def real(path: str) -> Iterator[Table]:
+    """Dense attention on recorded activations, every head judged."""
+    from safetensors.torch import load_file
+
+    q, k, v = (load_file(path, device="cuda")[name] for name in "qkv")
+    judge = _judge(q, k, v, heads=q.shape[1], bands=32)
+    q, k, v = (x.repeat(1, 3, 1, 1) for x in (q, k, v))
+    field = contenders.ours(q, k, v) | contenders.dense_peers(q, k, v)
+    yield Table("dense, real set", race(field, judge), q.nbytes)
+
+
+def _gaussian(heads: int, tokens: int, dim: int) -> list[Tensor]:
+    torch.manual_seed(0)
+    shape = (1, heads, tokens, dim)
+    return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
+
+
+def _random_blocks(q: Tensor, density: float) -> Tensor:
+    blocks = cdiv(q.shape[2], 128)
+    scores = torch.rand(1, q.shape[1], blocks, blocks, device=q.device)
+    return reference.keep_highest(scores, round(density * blocks))
+
+
+def _judge(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kept: Tensor | None = None,
+    mask: Tensor | None = None,
+    heads: int = 2,
+    bands: int = 4,
+) -> Callable[[str, Tensor], float]:
+    """The error against fp32 on a few bands of 128 queries, the first and the last among them."""
+    picked = torch.linspace(0, cdiv(q.shape[2], 128) - 1, bands, device=q.device).long()
+    rows = (picked[:, None] * 128 + torch.arange(128, device=q.device)).flatten()
+    rows = rows[rows < q.shape[2]]
+    call = checked_call(
+        *(x.float() for x in (q[:, :heads, rows], k[:, :heads], v[:, :heads])), mask=mask
+    )
+    if kept is not None:
+        call = replace(call, pattern=Fixed(call, kept[:, :heads, picked], (128, 128)))
+    exact = reference.attend(call)
+    return lambda _, out: reference.relative_error(out[:, :heads, rows], exact)

@@ -1,0 +1,1 @@
+"""Hand each call to the first backend that can serve it, and keep count of what ran."""

@@ -1,0 +1,70 @@
+"""The order in which backends are offered a call."""
+
+import functools
+
+from ..backend_loader.base import Backend
+from ..backend_loader.bundled import Hopper, Triton
+from ..backend_loader.catalogue import backends_for
+from ..backend_loader.flash import Flash2, Flash3, Flash4
+from ..backend_loader.kitchen import Kitchen
+from ..backend_loader.pytorch import Chunked, Cudnn, Fused
+from ..backend_loader.sage import Sage
+from ..backend_loader.sparge import Sparge
+from ..core.call import Call
+from ..core.choices import Choice
+from ..core.device import Device
+from ..kernels import tables
+
+Order = tuple[type[Backend], ...]
+
+
+def is_long(call: Call, device: Device) -> bool:
+    """Quantising, and launching several kernels, pays only above a few thousand tokens."""
+    return min(call.queries, call.keys) >= (8192 if _prefers_cudnn(device) else 4096)
+
+
+@functools.cache
+def order(
+    choice: Choice, device: Device, sparse: bool, long: bool, exact: bool, host_can_serve: bool
+) -> Order:
+    """The chosen backends, then their fallbacks. The host is ComfyUI's own function."""
+    torch_kernels: Order = (Cudnn, Fused) if _prefers_cudnn(device) else (Fused,)
+    chosen = tuple(backend for backend in backends_for(device) if backend.choice is choice)
+    if choice is Choice.PYTORCH:
+        chosen = torch_kernels
+    elif choice is Choice.SPARGE:
+        chosen += (Hopper, Triton)
+
+    rest: Order
+    if sparse:
+        rest = (Hopper, Triton, Flash4, Sparge, Kitchen, Chunked)
+    else:
+        rest = _long_dense(device, exact) if long else ()
+        # On other devices ComfyUI knows better whether PyTorch's kernels are safe and fast.
+        if not host_can_serve or device.sm or device.arch == "cpu":
+            rest += (*torch_kernels, Triton)
+        if not host_can_serve:
+            rest += (Chunked,)
+    rest = tuple(
+        backend
+        for backend in rest
+        if (device.is_gpu or backend.supports(device)) and not (exact and backend.always_quantises)
+    )
+    known = backends_for(device)
+    return tuple(backend for backend in dict.fromkeys(chosen + rest) if backend in known)
+
+
+def _long_dense(device: Device, exact: bool) -> Order:
+    """What should beat PyTorch's kernels on a long call. Only sm90's order is measured."""
+    if device.sm == 90:
+        return (Hopper, Flash4, Flash3) if exact else (Hopper, Sage, Flash4, Flash3)
+    if _prefers_cudnn(device):
+        return (Flash4,)
+    table = tables.architecture(device.arch)
+    ours: Order = (Triton,) if table and table.eight_bit and not exact else ()
+    return (*ours, Sage, Kitchen, Flash2)
+
+
+def _prefers_cudnn(device: Device) -> bool:
+    """Data-centre cards from Hopper on, whose newest instructions PyTorch's flash kernel lacks."""
+    return 90 <= device.sm < 120

@@ -1,0 +1,1 @@
+"""What `install.py` and `doctor` do. Nothing here runs inside ComfyUI."""

@@ -1,0 +1,55 @@
+"""Compile the bundled kernels ahead of the first render."""
+
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+
+import torch
+
+from ..backend_loader.bundled import Hopper, Triton
+from ..backend_loader.child import run_in_child
+from ..core.call import checked_call
+from ..core.choices import Quality
+from ..core.device import Device, on_device
+from ..patterns import TopK
+from .doctor import WORKERS
+
+TIME_LIMIT = 120.0
+#: The head dims of nearly all video and recent image models, the commonest first.
+_VARIANTS = list(itertools.product((128, 64), ("bfloat16", "float16")))
+
+
+def build(devices: list[Device]) -> None:
+    """Fill the compilers' caches. Whatever is left over compiles at its first use."""
+    usable = {device.arch: device for device in devices if Triton.supports(device)}
+    if not usable or not Triton.installed():
+        reason = "Triton is not installed" if usable else "there is no GPU that they run on"
+        print(f"No kernels to build: {reason}.")
+        return
+    jobs = list(itertools.product(usable.values(), _VARIANTS))
+    deadline, finished = time.monotonic() + TIME_LIMIT, itertools.count(1)
+
+    def one(job: tuple[Device, tuple[int, str]]) -> None:
+        device, (dim, dtype) = job
+        state = "left for its first use"
+        if (seconds := deadline - time.monotonic()) > 0:
+            outcome = run_in_child(_compile, seconds, device=asdict(device), dim=dim, dtype=dtype)
+            if not outcome.failure:
+                state = "built"
+            elif time.monotonic() < deadline:
+                state = "failed, see the report below"
+        print(f"  [{next(finished)}/{len(jobs)}] {device.arch}, {dtype}, head dim {dim}: {state}")
+
+    print(f"Building kernels ({TIME_LIMIT:.0f} s at most)...")
+    with ThreadPoolExecutor(WORKERS) as pool:
+        list(pool.map(one, jobs))
+
+
+def _compile(device: dict[str, str], dim: int, dtype: str) -> None:
+    target = Device(**device)
+    with on_device(torch.device(target.where)):
+        backend = (Hopper if Hopper.supports(target) else Triton).load(target)
+        x = torch.zeros(1, 2, 300, dim, dtype=getattr(torch, dtype), device=target.where)
+        for quality, pattern in itertools.product((Quality.HIGH, Quality.EXACT), (None, TopK(0.5))):
+            backend.run(replace(checked_call(x, x, x, quality=quality), pattern=pattern))

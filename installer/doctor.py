@@ -1,0 +1,98 @@
+"""The state of every backend on every device, as data and as text."""
+
+import os
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from ..backend_loader.base import Backend
+from ..backend_loader.bundled import Triton
+from ..backend_loader.catalogue import backends_for
+from ..backend_loader.loader import diagnose
+from ..backend_loader.pytorch import Chunked
+from ..backend_loader.versions import version_of
+from ..core.choices import Choice
+from ..core.device import Device, local_devices
+from ..dispatch.order import order
+
+#: Each child process holds a copy of torch and a GPU context.
+WORKERS = min(4, os.cpu_count() or 1)
+READY = "ready"
+
+
+def examine() -> dict[str, Any]:
+    """Probe everything afresh, and store the verdicts that ComfyUI will use."""
+    return {
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "rocm": torch.version.hip,
+        "triton": version_of(Triton.distributions),
+        "devices": [_examine_device(device) for device in local_devices()],
+    }
+
+
+def _examine_device(device: Device) -> dict[str, Any]:
+    backends = [backend for backend in backends_for(device) if backend is not Chunked]
+    with ThreadPoolExecutor(WORKERS) as pool:
+        problems = list(pool.map(lambda backend: diagnose(backend, device, afresh=True), backends))
+    ready = {each for each, problem in zip(backends, problems, strict=True) if problem is None}
+
+    def first_ready(choice: Choice) -> str:
+        offered = order(choice, device, False, True, False, True)
+        return next((each.title for each in offered if each in ready), "ComfyUI's own function")
+
+    def row(backend: type[Backend]) -> dict[str, Any]:
+        problem = problems[backends.index(backend)]
+        return {
+            "name": backend.title,
+            "choice": backend.choice.value,
+            "version": version_of(backend.distributions) if backend.installed() else None,
+            "state": problem.kind.value if problem else READY,
+            "detail": problem.detail if problem else "",
+            "remedy": problem.remedy if problem else "",
+            "traceback": problem.traceback if problem else "",
+            "runs_instead": first_ready(backend.choice) if problem else None,
+        }
+
+    return {
+        "device": device.where,
+        "name": device.name,
+        "arch": device.arch,
+        "auto": first_ready(Choice.AUTO),
+        "backends": [row(backend) for backend in backends],
+    }
+
+
+def render(report: dict[str, Any], tracebacks: bool = False) -> str:
+    lines = [
+        f"Python {report['python']}, torch {report['torch']}, "
+        f"Triton {report['triton'] or 'not installed'}, on {report['system']}"
+    ]
+    for device in report["devices"]:
+        rows = device["backends"]
+        table = [("Backend", "Package", "State", "Runs instead")]
+        table += [
+            (r["name"], r["version"] or "-", r["state"], r["runs_instead"] or "") for r in rows
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines += ["", f"{device['device']}: {device['name']} ({device['arch']})"]
+        lines += ["  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        lines.append(f"  Auto runs long calls on: {device['auto']}")
+        for row in rows:
+            if row["state"] != READY:
+                lines += _explain(row, tracebacks)
+    return "\n".join(lines)
+
+
+def _explain(row: dict[str, Any], tracebacks: bool) -> list[str]:
+    detail = f" ({row['detail']})" if row["detail"] else ""
+    lines = ["", f"{row['name']}: {row['state']}{detail}", f"  Fix: {row['remedy']}"]
+    if row["traceback"] and tracebacks:
+        lines += [f"  | {line}" for line in row["traceback"].splitlines()]
+    elif row["traceback"]:
+        lines.append("  Add --traceback to see the whole error.")
+    return lines

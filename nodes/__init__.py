@@ -1,0 +1,1 @@
+"""The ComfyUI side of the pack. Nothing outside this folder imports ComfyUI."""

@@ -1,0 +1,79 @@
+"""The Attention Pilot node."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..core.choices import Choice, Quality
+from .patch import patch
+from .settings import Settings
+
+
+class AttentionPilot(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        advanced: dict[str, Any] = {"optional": True, "advanced": True}
+        share: dict[str, Any] = {"min": 0.0, "max": 1.0, "step": 0.01, **advanced}
+        return io.Schema(
+            node_id="AttentionPilot",
+            display_name="Attention Pilot",
+            category="model/patch",
+            description="Runs this model's attention on a faster backend, and says what ran.",
+            search_aliases=["sage", "sparge", "flash", "sparse", "triton"],
+            inputs=[
+                io.Model.Input("model", tooltip="The model to speed up. Only a clone is patched."),
+                io.Combo.Input(
+                    "backend",
+                    options=[choice.value for choice in Choice],
+                    default=Choice.AUTO.value,
+                    tooltip="What computes attention. Triton-sparse is built in. A backend that "
+                    "is missing, or cannot serve a call, hands it on, and the console says why.",
+                ),
+                io.Combo.Input(
+                    "quality",
+                    options=[quality.value for quality in Quality],
+                    default=Quality.BALANCED.value,
+                    tooltip="exact: no quantisation. high: INT8. balanced: also FP8. fast: also "
+                    "FP4. Attention is sparse only if a density is set.",
+                ),
+                io.Float.Input(
+                    "density",
+                    default=Settings.density,
+                    tooltip="The share of attention blocks to compute: lower is faster and less "
+                    "faithful. 0 turns sparsity off.",
+                    **share,
+                ),
+                io.Float.Input(
+                    "sparse_start",
+                    default=Settings.sparse_start,
+                    tooltip="Sparsity begins this far into the noise schedule. The early steps "
+                    "set the composition, so they stay dense.",
+                    **share,
+                ),
+                io.Float.Input(
+                    "sparse_end",
+                    default=Settings.sparse_end,
+                    tooltip="Sparsity ends this far into the noise schedule.",
+                    **share,
+                ),
+                io.String.Input(
+                    "dense_layers",
+                    default=Settings.dense_layers,
+                    tooltip="Layers that are never sparse, counted from 0. Example: 0, 1, 28-29",
+                    **advanced,
+                ),
+                io.Int.Input(
+                    "min_tokens",
+                    default=Settings.min_tokens,
+                    min=0,
+                    max=1 << 24,
+                    tooltip="Calls with fewer queries or keys than this are never sparse.",
+                    **advanced,
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="Connect this to the sampler or guider.")],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, backend: str, quality: str, **advanced: Any) -> io.NodeOutput:
+        return io.NodeOutput(patch(model, Settings(backend, quality, **advanced)))

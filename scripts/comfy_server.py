@@ -1,0 +1,112 @@
+"""Run a real ComfyUI with the pack, in a scratch folder, and talk to it over HTTP."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from environment import ROOT
+
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass(frozen=True)
+class Server:
+    process: subprocess.Popen[bytes]
+    port: int
+    log_file: Path
+
+    def log(self) -> str:
+        return self.log_file.read_text("utf-8", errors="replace")
+
+    def request(self, path: str, body: Any = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"}
+        )
+        try:
+            with _DIRECT.open(request, timeout=60) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            raise RuntimeError(f"ComfyUI refused {path}: {error.read().decode()}") from None
+
+    def execute(self, workflow: dict[str, Any]) -> list[str]:
+        """Run a workflow in API format, and return what the pack logged meanwhile."""
+        seen = len(self.log())
+        job = self.request("/prompt", {"prompt": workflow})["prompt_id"]
+        status = self.wait_for(lambda: self.request(f"/history/{job}"), 900)[job]["status"]
+        if status["status_str"] != "success":
+            raise RuntimeError(f"The workflow failed:\n{self.log()[seen:]}")
+        lines = self.log()[seen:].splitlines()
+        return [
+            line[line.index("Attention Pilot") :] for line in lines if "Attention Pilot" in line
+        ]
+
+    def wait_for(self, answer: Callable[[], Any], seconds: float) -> Any:
+        deadline = time.monotonic() + seconds
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                if result := answer():
+                    return result
+            time.sleep(0.25)
+        raise RuntimeError(f"ComfyUI stopped or did not answer:\n{self.log()}")
+
+
+@contextlib.contextmanager
+def running(python: str, comfyui: Path, folder_name: str = "attention-pilot") -> Iterator[Server]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base:
+        custom_nodes = Path(base, "custom_nodes")
+        shutil.copytree(ROOT, custom_nodes / folder_name, ignore=shutil.ignore_patterns(".*"))
+        shutil.copy(ROOT / "scripts" / "weightless.py", custom_nodes)
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        command = [python, "-u", str(comfyui / "main.py"), "--listen", "127.0.0.1"]
+        command += ["--port", str(port), "--base-directory", base, "--disable-api-nodes"]
+        command += ["--disable-auto-launch", "--database-url", "sqlite:///:memory:"]
+        command += ["--front-end-root", base]  # only the API is used
+        command += [] if _has_gpu(python) else ["--cpu"]
+        log_file = Path(base, "log.txt")
+        with log_file.open("wb") as log:
+            process = subprocess.Popen(
+                command, cwd=comfyui, env=os.environ | {"PYTHONUTF8": "1"},
+                stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT,
+            )  # fmt: skip
+        try:
+            server = Server(process, port, log_file)
+            server.wait_for(lambda: server.request("/queue"), 300)
+            yield server
+        finally:
+            process.kill()
+            process.wait()
+
+
+def workflow(**node_inputs: Any) -> dict[str, Any]:
+    """Sample the weightless Wan model for five steps through the node."""
+    sampling: dict[str, Any] = {"seed": 0, "steps": 5, "cfg": 1.0, "denoise": 1.0}
+    sampling |= {"sampler_name": "euler", "scheduler": "simple"}
+    links = {"positive": ["wan", 1], "negative": ["wan", 1], "latent_image": ["wan", 2]}
+    return {
+        "wan": {"class_type": "WeightlessWan", "inputs": {}},
+        "pilot": {"class_type": "AttentionPilot", "inputs": {"model": ["wan", 0], **node_inputs}},
+        "sampler": {
+            "class_type": "KSampler",
+            "inputs": {"model": ["pilot", 0], **sampling, **links},
+        },
+        "result": {"class_type": "PreviewAny", "inputs": {"source": ["sampler", 0]}},
+    }
+
+
+def _has_gpu(python: str) -> bool:
+    check = "import torch as t; exit(not (t.cuda.is_available() or t.mps.is_available()))"
+    return subprocess.run([python, "-c", check]).returncode == 0

@@ -1,0 +1,104 @@
+"""Each adapter makes up for its package's quirks, or objects. The packages are stand-ins."""
+
+from dataclasses import replace
+
+import pytest
+import stand_ins
+import torch
+from oracle import error, exact, qkv, random_blocks
+from stand_ins import flash, gpu, sage, sparge
+
+from attention_pilot.backend_loader.catalogue import BY_TITLE
+from attention_pilot.core.call import checked_call
+from attention_pilot.core.choices import Quality
+from attention_pilot.patterns import TopK
+from attention_pilot.patterns.fixed import Fixed
+
+PACKAGES = {
+    "Sage 1": ("Sage", "sm86", "sageattention", stand_ins.SAGE_1),
+    "Sage 2": ("Sage", "sm89", "sageattention", sage()),
+    "Sage 3": ("Sage 3", "sm120", "sageattn3", stand_ins.SAGE_3),
+    "Sparge": ("Sparge", "sm89", "spas_sage_attn", sparge("fork", [89], (128, 64))),
+    "Sparge sm90": ("Sparge", "sm90", "spas_sage_attn", sparge("upstream", [90], (64, 128))),
+    "Flash 2": ("Flash 2", "sm86", "flash_attn", flash("dropout_p")),
+    "Flash 3": (
+        "Flash 3", "sm90", "flash_attn_3", {"flash_attn_interface.py": flash("softmax_scale")},
+    ),
+    "old Flash 3": (
+        "Flash 3", "sm90", "flash_attn_3",
+        {"_C.py": "", "../flash_attn_interface.py": flash("softmax_scale", "out, None")},
+    ),
+    "Flash 4": ("Flash 4", "sm90", "flash_attn", stand_ins.FLASH_4),
+    "Kitchen": ("Kitchen", "sm75", "comfy_kitchen", stand_ins.KITCHEN),
+}  # fmt: skip
+
+
+@pytest.fixture
+def load(site):
+    def load(name):
+        title, arch, package, files = PACKAGES[name]
+        site.add(package, files)
+        return BY_TITLE[title].load(gpu(arch))
+
+    return load
+
+
+def call(queries=320, keys=320, dtype=torch.bfloat16, **options):
+    q, k, v = qkv(queries, keys, heads=4, kv_heads=2, batch=2, dtype=dtype)
+    return checked_call(q, k + 1, v, **{"quality": Quality.FAST, "scale": 0.07, **options})
+
+
+def serves(backend, call, blocks=None):
+    """False if it objects. Otherwise the result must be right, and the inputs untouched."""
+    if any(backend.objections(call)):
+        return False
+    before = [x.clone() for x in (call.q, call.k, call.v)]
+    out = backend.run(call)
+    assert all(map(torch.equal, before, (call.q, call.k, call.v)))
+    assert error(out, exact(*before, call.mask, call.scale, call.causal, blocks)) < 0.01
+    return True
+
+
+@pytest.mark.parametrize("name", PACKAGES)
+def test_nothing_is_dropped(load, name):
+    backend = load(name)
+    assert serves(backend, call())
+    assert serves(backend, replace(call(), v=call().v * 1e5))
+    assert serves(backend, call(mask=torch.arange(320) < 100)) == (name == "Kitchen")
+    assert serves(backend, call(causal=True)) == name.startswith(("Sage", "Flash", "old"))
+    assert serves(backend, call(keys=77)) == (name != "Sage 1")
+    assert serves(backend, call(quality=Quality.EXACT)) == ("Flash" in name)
+    assert serves(backend, call(dtype=torch.float32)) == (name == "Kitchen")
+    assert not serves(backend, call(keys=384, causal=True))
+    assert serves(backend, call(scale=-0.1)) == (name == "Sage 3")
+
+
+@pytest.mark.parametrize("name", PACKAGES)
+def test_block_masks(load, name):
+    dense = call()
+    blocks = random_blocks(dense.q, dense.k, heads=1)
+    blocks[0, 0, 1] = False
+    sparse = replace(dense, pattern=Fixed(dense, blocks, (128, 128)))
+    assert serves(load(name), sparse, blocks) == (name in ("Sparge", "Sparge sm90", "Flash 4"))
+
+
+def test_kitchen_takes_a_density_but_no_pattern(load):
+    kitchen, sparse = load("Kitchen"), replace(call(), pattern=TopK(0.5))
+    assert not serves(kitchen, sparse)
+    assert serves(kitchen, replace(sparse, binding=False))
+
+
+@pytest.mark.parametrize(
+    ("name", "strictest"), [("Sage 1", "high"), ("Sage 2", "balanced"), ("Sage 3", "fast")]
+)
+def test_quality_limits_the_arithmetic(load, name, strictest):
+    backend = load(name)
+    served = [quality for quality in Quality if serves(backend, call(quality=quality))]
+    assert served[0].value == strictest
+
+
+@pytest.mark.parametrize("name", ["Sage 2", "Sparge", "Kitchen"])
+def test_32_bit_kernels_get_no_larger_tensor(load, name):
+    fused = torch.empty(1, 100_000, 3, 56, 128, dtype=torch.bfloat16, device="meta")
+    large = checked_call(*fused.permute(2, 0, 3, 1, 4), quality=Quality.FAST)
+    assert list(load(name).objections(large)) == ["cannot address tensors this large"]

@@ -1,0 +1,148 @@
+"""The public functions, on whatever device is here."""
+
+import pytest
+import torch
+from oracle import DEVICE, error, exact, qkv, random_blocks
+
+import attention_pilot as ap
+from attention_pilot.core.call import checked_call
+from attention_pilot.kernels import reference
+
+BACKENDS = ["auto", "sparge", "triton-sparse", "sage", "flash", "kitchen", "pytorch"]
+DTYPE = torch.float16 if DEVICE == "cuda" else torch.float32
+ROUNDING = 0.001 if DEVICE == "cuda" else 1e-5
+
+
+def inputs(*shape, **options):
+    return qkv(*shape, dtype=DTYPE, device=DEVICE, **options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", ["plain", "bool", "additive", "causal", "causal and mask"])
+def test_every_backend_name_gives_the_same_function(backend, case):
+    q, k, v = inputs(heads=4, kv_heads=2, batch=2)
+    options = {"scale": 0.2, "causal": "causal" in case}
+    if case in ("bool", "causal and mask"):
+        options["mask"] = torch.rand(2, 1, 150, 200, device=DEVICE) < 0.5
+        options["mask"][:, :, 5] = False
+    if case == "additive":
+        options["mask"] = torch.randn(4, 1, 200, device=DEVICE, dtype=DTYPE)
+    out = ap.attention(q, k, v, backend=backend, **options)
+    assert out.dtype == q.dtype
+    assert error(out, exact(q, k, v, **options)) < ROUNDING
+
+
+@pytest.mark.parametrize("block_size", [(128, 128), (64, 128), (16, 50), (1000, 1000)])
+@pytest.mark.parametrize("shared", [{}, {"heads": 1, "batch": 1}])
+def test_block_sparse_attention(block_size, shared):
+    q, k, v = inputs(300, 333, heads=4, kv_heads=2, batch=2)
+    blocks = random_blocks(q, k, block_size, **shared)
+    blocks[:, :, 0, 0], blocks[:, :, 1:2] = True, False
+    out = ap.block_sparse_attention(q, k, v, blocks, block_size=block_size, scale=0.1)
+    assert error(out, exact(q, k, v, scale=0.1, blocks=blocks, block_size=block_size)) < ROUNDING
+    assert not out[:, :, block_size[0] : 2 * block_size[0]].any()
+
+
+@pytest.mark.parametrize(("density", "count"), [(0.01, 1), (0.4, 2), (0.5, 3), (1, 5)])
+@pytest.mark.parametrize("scale", [0.125, -0.125])
+def test_top_k_keeps_the_blocks_with_the_highest_pooled_scores(density, count, scale):
+    q, k, v = inputs(300, 600, heads=4, kv_heads=2)
+    pooled = [torch.stack([b.double().mean(2) for b in x.split(128, 2)], 2) for x in (q, k)]
+    scores = pooled[0] @ pooled[1].repeat_interleave(2, 1).mT * scale
+    blocks = scores >= scores.topk(count).values[..., -1:]
+    out = ap.attention(q, k, v, pattern=ap.patterns.TopK(density), scale=scale)
+    assert error(out, exact(q, k, v, scale=scale, blocks=blocks)) < ROUNDING
+
+
+def test_top_k_spends_nothing_on_hidden_blocks():
+    q, k, v = inputs(256, 512)
+    k[:, :, 256:] += 3 * q.mean()  # the hidden blocks would score highest
+    pattern, mask = ap.patterns.TopK(0.5), torch.arange(512, device=DEVICE) < 256
+    for hiding in ({"mask": mask}, {"mask": mask.expand(256, -1).clone()}, {"causal": True}):
+        out = ap.attention(q, k, v, pattern=pattern, **hiding)
+        assert error(out, exact(q, k, v, **hiding)) < ROUNDING
+
+
+def test_the_reference_works_in_chunks(monkeypatch):
+    monkeypatch.setattr(reference, "_SCORES_AT_ONCE", 5000)
+    q, k, v = qkv(dtype=torch.float64)
+    options = {"mask": torch.randn(150, 200), "causal": True}
+    out = reference.attend(checked_call(q, k, v, **options))
+    assert error(out, exact(q, k, v, **options)) < 1e-12
+
+
+def test_gradients_flow():
+    q, k, v = inputs(130, 260)
+    q.requires_grad_()
+    blocks = random_blocks(q, k, density=0.7)
+    out = ap.block_sparse_attention(q, k, v, blocks, backend="triton-sparse")
+    (found,) = torch.autograd.grad(out.sum(), q)
+    blocks[..., 0] |= ~blocks.any(3)  # the oracle has no gradient through an empty row
+    (expected,) = torch.autograd.grad(exact(q, k, v, blocks=blocks).sum(), q)
+    assert error(found, expected * out.detach().any(3, keepdim=True)) < ROUNDING
+
+
+@pytest.mark.parametrize("shape", [{"queries": 0}, {"keys": 0}, {"batch": 0}])
+def test_empty_inputs(shape):
+    q, k, v = inputs(**shape)
+    assert torch.equal(ap.attention(q, k, v), torch.zeros_like(q))
+
+
+@pytest.mark.parametrize("name", ["TRITON-SPARSE", "triton_sparse", "Triton sparse", " PyTorch "])
+def test_names_are_read_leniently(name):
+    q, k, v = inputs()
+    assert error(ap.attention(q, k, v, backend=name, quality="Exact"), exact(q, k, v)) < ROUNDING
+
+
+Q, K, V = qkv(4, 6, 8)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"backend": "xformers"}, "Auto, Sparge, Triton-sparse, Sage, Flash, Kitchen, PyTorch"),
+        ({"backend": None}, "Unknown backend None"),
+        ({"quality": "best"}, "exact, high, balanced, fast"),
+        ({"q": Q[0]}, r"q must have the shape \[batch, heads, tokens, dim\], not \[2, 4, 8\]"),
+        ({"k": K.numpy()}, "k must be a tensor, not ndarray"),
+        ({"v": V.half()}, "share a dtype"),
+        ({"q": Q.int(), "k": K.int(), "v": V.int()}, "not torch.int32"),
+        ({"v": V.to("meta")}, "share a device"),
+        ({"v": V[:, :, :5]}, "k and v must share a shape"),
+        ({"q": Q.repeat(2, 1, 1, 1)}, "batch size 2"),
+        ({"q": Q[..., :4]}, "head dim"),
+        ({"q": Q.repeat(1, 2, 1, 1)[:, :3]}, "3 heads must be a multiple of k's 2"),
+        ({"mask": torch.ones(4, 5)}, r"\[4, 5\] does not broadcast"),
+        ({"mask": torch.ones(1, 1, 1, 4, 6)}, "does not broadcast"),
+        ({"mask": torch.ones(4, 6, dtype=torch.int64)}, "bool or floating point"),
+        ({"mask": torch.ones(4, 6, device="meta")}, "device meta"),
+        ({"scale": float("nan")}, "finite number"),
+        ({"scale": "0.1"}, "finite number"),
+        ({"pattern": 0.2}, "patterns.TopK"),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    with pytest.raises(ValueError, match=message):
+        ap.attention(**{"q": Q, "k": K, "v": V, **changes})
+
+
+@pytest.mark.parametrize(
+    ("blocks", "block_size", "message"),
+    [
+        (torch.ones(1, 1, 1, 1), (128, 128), "bool tensor, not torch.float32"),
+        (torch.ones(1, 1, 2, 2).bool(), (2, 2), r"\[1 or 1, 2 or 1, 2, 3\]"),
+        (torch.ones(1, 3, 1, 1).bool(), (128, 128), "must have the shape"),
+        (torch.ones(1, 1).bool(), (128, 128), "must have the shape"),
+        (torch.ones(1, 1, 1, 1).bool(), 128, "two positive integers"),
+        (torch.ones(1, 1, 1, 1).bool(), (0, 64), "two positive integers"),
+    ],
+)
+def test_bad_block_masks_are_named(blocks, block_size, message):
+    with pytest.raises(ValueError, match=message):
+        ap.block_sparse_attention(Q, K, V, blocks, block_size=block_size)
+
+
+@pytest.mark.parametrize("density", [0, -0.1, 20, float("nan"), "0.2", None])
+def test_bad_densities_are_named(density):
+    with pytest.raises(ValueError, match="density must be above 0 and at most 1"):
+        ap.patterns.TopK(density)

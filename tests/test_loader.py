@@ -1,0 +1,211 @@
+"""The loader tells its four problems apart, through real child processes and stand-in packages."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import stand_ins
+import torch
+from stand_ins import gpu, sage
+
+from attention_pilot.backend_loader import loader, remedies, verdicts
+from attention_pilot.backend_loader.bundled import Triton
+from attention_pilot.backend_loader.flash import Flash2, Flash4
+from attention_pilot.backend_loader.sage import Sage
+from attention_pilot.backend_loader.sparge import Sparge
+from attention_pilot.core import cache, device
+from attention_pilot.core.problem import Kind, Problem, Unusable
+
+RTX_4090 = gpu("sm89")
+
+
+@pytest.fixture
+def children(monkeypatch):
+    """The child processes started so far."""
+    started, run = [], verdicts.run_in_child
+    monkeypatch.setattr(verdicts, "run_in_child", lambda *a, **k: started.append(k) or run(*a, **k))
+    return started
+
+
+def test_not_installed(site, children):
+    problem = loader.load(Sparge, RTX_4090)
+    assert problem.kind is Kind.MISSING
+    assert "github.com/thu-ml/SpargeAttn" in problem.remedy
+    assert sys.executable in problem.remedy and "--add" in problem.remedy
+    assert "pip install" not in problem.remedy  # PyPI does not have it
+    assert not children
+
+
+@pytest.mark.parametrize(
+    ("code", "detail"),
+    [
+        (
+            "raise OSError('DLL load failed:\\n\\x1b[1m_fused')",
+            "OSError: DLL load failed: [1m_fused",
+        ),
+        ("raise SystemExit(3)", "SystemExit: 3"),
+        ("", "has no attribute 'sageattn'"),
+    ],
+)
+def test_import_fails(site, code, detail):
+    site.add("sageattention", code, version="2.2.0+torch2.9")
+    problem = loader.load(Sage, RTX_4090)
+    assert problem.kind is Kind.BROKEN
+    assert detail in problem.detail
+    assert "2.2.0+torch2.9" in problem.remedy
+    assert f"torch {torch.__version__.partition('+')[0]}" in problem.remedy
+    assert "Traceback" in problem.traceback
+    assert "sageattention" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("body", "detail"),
+    [
+        ("return attend(q, k, v, None, is_causal)", "error"),  # drops the scale
+        ("return attend(q, k, v, sm_scale) * torch.nan", "error nan"),
+        ("return attend(q, k, v, sm_scale).roll(int(not q.is_contiguous()), 2)", "error"),
+        ("return attend(q, k[:, :, :128], v[:, :, :128], sm_scale)", "error"),  # drops the tail
+        ("return attend(q, k.sub_(1), v, sm_scale)", "overwrote its inputs"),
+        ("return attend(q, k, v, sm_scale)[0]", "of shape"),
+    ],
+)
+def test_wrong_values(site, body, detail):
+    site.add("sageattention", sage(body))
+    problem = loader.load(Sage, RTX_4090)
+    assert problem.kind is Kind.WRONG
+    assert detail in problem.detail
+
+
+def test_a_build_that_ends_the_process_is_probed_once(site, children):
+    site.add("sageattention", sage("import os; os._exit(7)"))
+    problem = loader.diagnose(Sage, RTX_4090)
+    assert (problem.kind, problem.detail) == (Kind.BROKEN, "its test ended the process with code 7")
+    assert loader.diagnose(Sage, RTX_4090) == problem
+    assert len(children) == 1
+
+
+def test_a_build_that_hangs(site, monkeypatch):
+    monkeypatch.setattr(verdicts, "TIME_LIMIT", 4)
+    site.add("sageattention", "import time; time.sleep(600)")
+    assert loader.load(Sage, RTX_4090).detail == "its test did not finish in 4 s"
+
+
+def test_a_build_for_another_gpu(site):
+    message = "CUDA error: no kernel image is available for execution on the device"
+    site.add("sageattention", sage(f"print({message!r}, flush=True); import os; os._exit(1)"))
+    assert loader.load(Sage, RTX_4090).kind is Kind.NO_KERNEL
+
+
+def test_sage_without_the_extension_blames_the_build(site):
+    site.add("sageattention", sage(sm89=False))
+    problem = loader.load(Sage, gpu("sm120"))
+    assert problem.kind is Kind.NO_KERNEL
+    assert "this build lacks the sm89 kernel" in problem.detail
+    assert "--add" in problem.remedy
+    assert Sage.load(gpu("sm86")).label(None) == "Sage 2"
+
+
+def test_sage_hides_no_import_error(site):
+    site.add("sageattention", sage(sm89=False) | {"_qattn_sm89.py": "raise ImportError('symbol')"})
+    with pytest.raises(ImportError, match="symbol"):
+        Sage.load(RTX_4090)
+
+
+@pytest.mark.parametrize("layout", ["upstream", "fork", "abi3"])
+@pytest.mark.parametrize(("arch", "needs"), [("sm86", 80), ("sm120", 89), ("sm90", 90)])
+def test_sparge_layouts(site, layout, arch, needs):
+    site.add("spas_sage_attn", stand_ins.sparge(layout, [needs], None))
+    assert isinstance(Sparge.load(gpu(arch)), Sparge)
+    site.add("spas_sage_attn", stand_ins.sparge(layout, {80, 89, 90} - {needs}, None))
+    with pytest.raises(Unusable, match=f"lacks the sm{needs} kernel"):
+        Sparge.load(gpu(arch))
+
+
+def test_an_amd_card_is_not_taken_for_an_nvidia_one(site, monkeypatch, children):
+    card = SimpleNamespace(name="Radeon RX 9070", major=12, minor=0, gcnArchName="gfx1201:xnack-")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    radeon = device._describe_gpu.__wrapped__(0)
+    assert (radeon.arch, radeon.sm) == ("gfx1201", 0)
+    assert "NVIDIA" in loader.diagnose(Sparge, radeon).remedy
+    site.add("spas_sage_attn", stand_ins.sparge("fork", [89], None))
+    assert loader.diagnose(Sparge, radeon).kind is Kind.NO_KERNEL
+    assert Triton.supports(radeon) and not children
+
+
+def test_turing_is_declined_before_anything_compiles(site, children):
+    assert loader.load(Triton, gpu("sm75")).kind is Kind.NO_KERNEL
+    assert not children
+
+
+def test_an_old_triton_is_declined():
+    with pytest.raises(Unusable, match=r"Triton 3\.2\.0 is older than 3\.3"):
+        Triton(gpu("sm120"), SimpleNamespace(__version__="3.2.0"))
+
+
+def test_flash_4_does_not_pass_for_flash_2(site):
+    site.add("flash_attn", stand_ins.FLASH_4)
+    assert Flash4.installed() and not Flash2.installed()
+
+
+def test_verdicts_are_kept_by_gpu_and_build(site, children):
+    site.add("sageattention", sage())
+    assert isinstance(loader.load(Sage, RTX_4090), Sage)
+    assert loader.diagnose(Sage, RTX_4090) is None
+    assert len(children) == 1
+    assert loader.diagnose(Sage, gpu("sm100")).kind is Kind.NO_KERNEL
+    site.add("sageattention", sage("return q"))  # another build, under the same version
+    assert loader.diagnose(Sage, RTX_4090).kind is Kind.WRONG
+    assert len(children) == 3
+
+
+def test_a_full_gpu_is_not_held_against_a_backend(site, tmp_path):
+    (full := tmp_path / "full").touch()
+    fail = f"import os\n    if os.path.exists({str(full)!r}): raise torch.OutOfMemoryError('CUDA out of memory')"  # noqa: E501
+    site.add("sageattention", sage(f"{fail}\n    return attend(q, k, v, sm_scale, is_causal)"))
+    assert "Free some GPU memory" in loader.load(Sage, RTX_4090).remedy
+    full.unlink()
+    loader.retry_after_out_of_memory()
+    assert isinstance(loader.load(Sage, RTX_4090), Sage)
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xff\xfe\x00", b"null", b"0123\nnull"])
+def test_a_damaged_cache_reads_as_empty(fresh, damage):
+    cache.write("verdict", "key", b"[1]")
+    assert cache.read("verdict", "key") == b"[1]"
+    (file,) = cache.folder().iterdir()
+    file.write_bytes(damage)
+    assert cache.read("verdict", "key") is None
+
+
+def test_an_unwritable_cache_is_harmless(site, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ATTENTION_PILOT_CACHE", str(tmp_path / "file" / "cache"))
+    site.add("sageattention", sage())
+    assert isinstance(loader.load(Sage, RTX_4090), Sage)
+
+
+@pytest.mark.parametrize(
+    ("platform", "failure", "advice"),
+    [
+        ("linux", "fatal error: Python.h: No such file", "-dev"),
+        ("win32", "include file 'Python.h' not found", "'include' and 'libs'"),
+        ("linux", "RuntimeError: Failed to find C compiler.", "gcc"),
+        ("win32", "RuntimeError: Failed to find C compiler.", "triton-windows"),
+        ("win32", "[WinError 206] The filename or extension is too long", "TRITON_CACHE_DIR"),
+        ("linux", "ModuleNotFoundError: No module named 'triton'", "It needs Triton. Run: "),
+        ("win32", "ImportError: DLL load failed", "woct0rdho/SageAttention/releases"),
+    ],
+)
+def test_remedies_name_the_real_obstacle(monkeypatch, platform, failure, advice):
+    monkeypatch.setattr(remedies, "sys", SimpleNamespace(**{**vars(sys), "platform": platform}))
+    assert advice in remedies.for_failure(Sage, RTX_4090, Problem(Kind.BROKEN, failure))
+
+
+@pytest.mark.parametrize(
+    ("platform", "typed"),
+    [("linux", "'/a b/python' --add 'x>=1'"), ("win32", '"/a b/python" --add "x>=1"')],
+)
+def test_commands_are_quoted_for_the_shell(monkeypatch, platform, typed):
+    monkeypatch.setattr(remedies, "sys", SimpleNamespace(platform=platform))
+    assert remedies.quoted(["/a b/python", "--add", "x>=1"]) == typed

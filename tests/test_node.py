@@ -1,0 +1,243 @@
+"""The node inside real ComfyUI code: its attention wrapper, its sampler and a tiny Wan."""
+
+import logging
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from oracle import error, exact, qkv
+
+from attention_pilot.backend_loader.pytorch import Fused
+from attention_pilot.core.choices import Quality
+from attention_pilot.dispatch import dispatcher
+from attention_pilot.nodes.settings import parse_layers
+
+pytestmark = pytest.mark.xdist_group("comfyui")
+SLOT = "optimized_attention_override"
+
+
+@pytest.fixture(scope="module")
+def comfy(comfyui):
+    sys.path.insert(0, str(comfyui))
+    import comfy.cli_args
+
+    comfy.cli_args.args.cpu = True
+    import comfy.ldm.modules.attention
+    import comfy.sample
+    import comfy.samplers
+
+    return comfy
+
+
+@pytest.fixture(scope="module")
+def wan(comfy):
+    import weightless
+
+    return weightless.wan(heads=2, layers=3, head_dim=32)
+
+
+@pytest.fixture
+def node(comfy, wan):
+    from attention_pilot.nodes.attention_pilot import AttentionPilot
+
+    def node(model=wan, backend="Auto", quality="balanced", **advanced):
+        return AttentionPilot.execute(model, backend, quality, **advanced)[0]
+
+    return node
+
+
+@pytest.fixture
+def sample(comfy, caplog):
+    """Samples 384 tokens, and returns the latent and the run's summary."""
+    import weightless
+
+    caplog.set_level(logging.INFO, "attention_pilot")
+
+    @torch.inference_mode()
+    def sample(model, steps=5, sampler="euler", cfg=1.0, **options):
+        latent, text = weightless.latent(9, 128, 256), weightless.conditioning(20)
+        caplog.clear()
+        out = comfy.sample.sample(
+            model, comfy.sample.prepare_noise(latent, 0), steps, cfg, sampler, "simple",
+            text, weightless.conditioning(23), latent, disable_pbar=True, **options,
+        )  # fmt: skip
+        lines = [line for line in caplog.messages if line.startswith("Attention Pilot (")]
+        assert len(lines) <= 1
+        return out, "".join(lines)
+
+    return sample
+
+
+@pytest.fixture
+def offered(monkeypatch):
+    """The calls that reach the dispatcher."""
+    calls, attend = [], dispatcher.attend
+    monkeypatch.setattr(
+        dispatcher, "attend", lambda call, *a, **k: calls.append(call) or attend(call, *a, **k)
+    )
+    return calls
+
+
+def options_of(model):
+    return model.model_options["transformer_options"]
+
+
+def merged(x):
+    return x.transpose(1, 2).flatten(2)
+
+
+@pytest.mark.parametrize("skip_reshape", [False, True])
+@pytest.mark.parametrize("skip_output_reshape", [False, True])
+@pytest.mark.parametrize("mask_shape", [None, (30, 50), (2, 30, 50), (2, 1, 50), (2, 4, 30, 50)])
+@pytest.mark.parametrize("additive", [False, True])
+def test_the_hook_agrees_with_comfyui(
+    comfy, node, skip_reshape, skip_output_reshape, mask_shape, additive
+):
+    tensors = qkv(30, 50, 16, heads=4, kv_heads=2, batch=2)
+    tensors = tensors if skip_reshape else [merged(x) for x in tensors]
+    mask = mask_shape and (torch.randn(mask_shape) if additive else torch.rand(mask_shape) < 0.7)
+    layout = {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
+    keywords = {**layout, "scale": 0.4, "enable_gqa": True, "from_the_future": 1}
+    attention, options = comfy.ldm.modules.attention.attention_pytorch, options_of(node())
+    out = attention(*tensors, 4, mask, transformer_options=options, **keywords)
+    torch.testing.assert_close(out, attention(*tensors, 4, mask, **keywords))
+    assert options[SLOT].run.report.calls == {"PyTorch": 1}
+
+
+@pytest.mark.parametrize(
+    "demand", [{"low_precision_attention": False}, {"attn_precision": torch.float32}]
+)
+def test_a_model_can_forbid_approximation(node, offered, demand):
+    override = options_of(node(quality="fast", density=0.1, min_tokens=0))[SLOT]
+    q, k, v = qkv(300, 300)
+    layout = {"heads": 2, "skip_reshape": True, "skip_output_reshape": True}
+    assert error(override(None, q, k, v, **layout, **demand), exact(q, k, v)) < 1e-5
+    assert error(override(None, q, k, v, **layout), exact(q, k, v)) > 0.1
+    assert [(call.quality, call.pattern is None) for call in offered] == [
+        (Quality.EXACT, True),
+        (Quality.FAST, False),
+    ]
+
+
+def test_a_call_that_nothing_serves_reaches_comfyui_whole(node):
+    q, k, _ = (merged(x) for x in qkv())
+    args, kwargs = (q, k, k[..., :64], 2, None), {"_inside_attn_wrapper": True, "func": "new"}
+    override = options_of(node())[SLOT]
+    assert override(lambda *a, **k: (a, k), *args, **kwargs) == (args, kwargs)
+    assert "ComfyUI's own function x1" in override.run.summary()
+    assert "k and v must share a shape" in override.run.summary()
+
+
+def test_exact_matches_the_unpatched_model_which_stays_unpatched(wan, node, sample):
+    stock, _ = sample(wan)
+    patched, summary = sample(node(quality="exact"))
+    torch.testing.assert_close(patched, stock, atol=1e-4, rtol=1e-4)
+    assert summary == "Attention Pilot (Auto, exact): PyTorch x30. No fallbacks."
+    again, summary = sample(wan)
+    assert torch.equal(again, stock) and not summary and SLOT not in options_of(wan)
+
+
+def test_the_summary_says_that_sparsity_needs_a_density(node, sample):
+    model = node()
+    for _ in range(2):  # each run is counted by itself
+        assert sample(model)[1].endswith(
+            "PyTorch x30. No fallbacks. Nothing ran sparse: that needs a density between 0 and 1."
+        )
+
+
+@pytest.mark.parametrize(
+    ("settings", "sampling", "sparse_by_evaluation"),
+    [
+        ({}, {}, [0, 3, 3, 3, 3]),
+        ({}, {"steps": 10}, [0, 0] + [3] * 8),
+        ({"sparse_start": 0.0, "sparse_end": 0.6}, {}, [3, 3, 3, 0, 0]),
+        ({"dense_layers": "0, 2"}, {}, [0, 1, 1, 1, 1]),
+        ({"min_tokens": 385}, {}, [0] * 5),
+        ({"density": 1.0}, {}, [0] * 5),
+        ({}, {"start_step": 3}, [3, 3]),  # the second of two samplers
+        ({}, {"steps": 3, "sampler": "heun"}, [0, 3, 3, 3, 3]),
+        ({"dense_layers": "1"}, {"steps": 2, "cfg": 3.0}, [0, 0, 2, 2]),
+    ],
+)
+def test_which_calls_are_sparse(node, sample, offered, settings, sampling, sparse_by_evaluation):
+    out, summary = sample(node(**{"density": 0.3, "min_tokens": 384, **settings}), **sampling)
+    sparse = [call.pattern is not None for call in offered]
+    assert [sum(sparse[i : i + 6]) for i in range(0, len(sparse), 6)] == sparse_by_evaluation
+    assert not any(sparse[1::2])  # cross-attention
+    assert (f"at 30% density x{sum(sparse)}" in summary) == any(sparse)
+    assert out.isfinite().all()
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_layers_are_counted_through_the_whole_model(node, offered, numbered):
+    override = options_of(node(density=0.5, min_tokens=0, dense_layers="1-2"))[SLOT]
+    for _ in range(2):
+        options = {"sigmas": torch.tensor([0.5])}
+        for kind, index, total in [("double", 0, 2), ("double", 1, 2), ("single", 0, 2),
+                                   ("single", 1, 2)]:  # fmt: skip
+            if numbered:
+                options |= {"block_type": kind, "block_index": index, "total_blocks": total}
+            override(None, *qkv(), 2, skip_reshape=True, transformer_options=options)
+    assert [call.pattern is None for call in offered] == [False, True, True, False] * 2
+
+
+def test_a_missing_backend_does_not_stop_the_render(wan, node, sample, site):
+    out, summary = sample(node(backend="Sparge"))
+    torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
+    assert "Fallbacks: Sparge: not installed x30" in summary
+
+
+def test_the_last_resort_is_the_override_that_was_there_before(wan, node, sample, monkeypatch):
+    monkeypatch.setattr(Fused, "run", lambda self, call: 1 / 0)
+    model, seen = wan.clone(), []
+    options_of(model)[SLOT] = lambda func, *a, **k: seen.append(1) or func(*a, **k)
+    out, summary = sample(node(node(model, "Sage"), quality="exact"))
+    assert torch.equal(out, sample(wan)[0]) and len(seen) == 30
+    assert summary.startswith("Attention Pilot (Auto, exact): ComfyUI's own function x30.")
+
+
+def test_the_summary_warns_when_the_hook_was_taken(node, sample):
+    model = node()
+    options_of(model)[SLOT] = lambda func, *a, **k: func(*a, **k)
+    assert "No attention call was seen." in sample(model)[1]
+
+
+def test_a_cancel_passes_through(comfy, node, sample):
+    def cancel(*_):
+        raise comfy.model_management.InterruptProcessingException
+
+    model = node()
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        sample(model, callback=cancel)
+    assert "PyTorch x30" in sample(model)[1]
+
+
+def test_sigma_is_read_once_a_pass(node):
+    reads = []
+    options = {"sigmas": SimpleNamespace(max=lambda: reads.append(1) or 0.5)}
+    override = options_of(node(density=0.5, min_tokens=0))[SLOT]
+    for _ in range(3):
+        override(None, *qkv(), 2, skip_reshape=True, transformer_options=dict(options))
+    assert len(reads) == 1
+
+
+@pytest.mark.parametrize("text", ["0,2-4", " 0 ; 2 - 4, ", "0 2\u20134", "[0, 2, 3, 4]", "0\n2-4"])
+def test_layer_lists_as_people_type_them(text):
+    assert [layer for part in parse_layers(text) for layer in part] == [0, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"dense_layers": "0, first"}, "dense_layers: 'first'"),
+        ({"dense_layers": "5-2"}, "dense_layers: '5-2'"),
+        ({"dense_layers": "0, -1"}, "dense_layers: '-1'"),
+        ({"dense_layers": "0 -1"}, "dense_layers: '-1'"),
+        ({"density": 20}, "density must be from 0 to 1"),
+        ({"sparse_start": 0.9, "sparse_end": 0.5}, "is after sparse_end"),
+    ],
+)
+def test_bad_settings_stop_at_the_node(node, settings, message):
+    with pytest.raises(ValueError, match=message):
+        node(**settings)

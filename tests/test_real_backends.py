@@ -1,0 +1,109 @@
+"""Every backend that is installed, for real, on the GPU. The others are skipped by name."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from oracle import error, exact, qkv, random_blocks
+
+import attention_pilot as ap
+from attention_pilot.backend_loader import loader
+from attention_pilot.backend_loader.catalogue import BACKENDS
+from attention_pilot.core.call import checked_call
+from attention_pilot.core.choices import Quality
+from attention_pilot.core.device import local_devices
+from attention_pilot.core.problem import Kind, Problem
+from attention_pilot.patterns.fixed import Fixed
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(
+    params=[pytest.param(each, marks=pytest.mark.xdist_group(each.title)) for each in BACKENDS],
+    ids=lambda backend: backend.title,
+)
+def backend(request):
+    loaded = loader.load(request.param, local_devices()[0])
+    if isinstance(loaded, Problem) and loaded.kind in (Kind.MISSING, Kind.NO_KERNEL):
+        pytest.skip(f"{request.param.title}: {loaded}")
+    assert not isinstance(loaded, Problem), f"{loaded}\n{loaded.traceback}"
+    return loaded
+
+
+def call(queries=2100, keys=2111, dim=128, **options):
+    q, k, v = qkv(queries, keys, dim, 4, 2, 2, torch.bfloat16, "cuda")
+    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k + 2, v))
+    return checked_call(q, k, v, **{"quality": Quality.FAST, "scale": 0.07, **options})
+
+
+def check(backend, call, blocks=None):
+    if objection := next(backend.objections(call), None):
+        pytest.skip(f"{backend.title} {objection}")
+    before = [x.clone() for x in (call.q, call.k, call.v)]
+    out = backend.run(call)
+    assert all(map(torch.equal, before, (call.q, call.k, call.v)))
+    assert out.dtype == call.q.dtype
+    strictest = next(q for q in Quality if not any(backend.objections(replace(call, quality=q))))
+    bound = 0.02 if "8-bit" in backend.label(call) else max(strictest.ceiling, 0.005)
+    if call.pattern and backend.always_quantises:
+        bound = Quality.BALANCED.ceiling
+    assert error(out, exact(*before, call.mask, call.scale, call.causal, blocks)) < bound
+
+
+def test_dense(backend):
+    assert not any(backend.objections(call()))
+    check(backend, call())
+
+
+def test_an_unusual_head_dim(backend):
+    check(backend, call(dim=80))
+
+
+def test_cross_attention(backend):
+    check(backend, call(keys=77))
+
+
+def test_causal(backend):
+    check(backend, call(keys=2100, causal=True))
+
+
+@pytest.mark.parametrize("rows", [1, 2100])
+@pytest.mark.parametrize("additive", [False, True])
+def test_masks(backend, rows, additive):
+    mask = torch.rand(2, 1, rows, 2111, device="cuda") < 0.6
+    mask[:, :, 5:6] = False
+    check(backend, call(mask=torch.where(mask, 0, -torch.inf).bfloat16() if additive else mask))
+
+
+def test_values_beyond_fp16(backend):
+    ordinary = call()
+    check(backend, replace(ordinary, v=ordinary.v * 1e5))
+
+
+@pytest.mark.parametrize("shared", [{}, {"heads": 1, "batch": 1}])
+def test_block_masks(backend, shared):
+    dense = call()
+    blocks = random_blocks(dense.q, dense.k, **shared)
+    blocks[:, :, 3] = False
+    check(backend, replace(dense, pattern=Fixed(dense, blocks, (128, 128))), blocks)
+
+
+def test_a_density(backend):
+    """Each query's weight lies in its own 128 keys, so any sound selection keeps those."""
+    dense = call(2048, 2048)
+    topic = torch.randn(16, 128, device="cuda").repeat_interleave(128, 0).bfloat16()
+    dense = replace(dense, q=dense.q * 0.5 + topic * 1.5, k=dense.k * 0.5 + topic)
+    sparse = replace(dense, pattern=ap.patterns.TopK(0.25), binding=False)
+    check(backend, sparse)
+
+
+def test_a_warm_call_never_waits_for_the_gpu():
+    q, k, v = qkv(9000, 9000, 128, dtype=torch.bfloat16, device="cuda")
+    options = {"quality": "balanced", "pattern": ap.patterns.TopK(0.2), "report": ap.Report()}
+    ap.attention(q, k, v, **options)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ap.attention(q, k, v, **options)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert options["report"].summary().endswith("8-bit at 20% density x2. No fallbacks.")
