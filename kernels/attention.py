@@ -27,7 +27,9 @@ class Engine(Protocol):
 
 
 def uses_eight_bit(engine: Engine, call: Call) -> bool:
-    return call.quality is not Quality.EXACT and engine.has_eight_bit(call.dim)
+    # The 8-bit kernel has no registers left for a mask with an entry for every score.
+    fits = call.mask is None or call.masks_keys_only
+    return fits and call.quality is not Quality.EXACT and engine.has_eight_bit(call.dim)
 
 
 def attend(engine: Engine, call: Call) -> Tensor:

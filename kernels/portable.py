@@ -32,7 +32,7 @@ class Portable:
         scales: tuple[Tensor | None, ...] = (None, None, None)
         if eight_bit:
             int8 = quantise(call, bias, tile.keys, unsigned_values=False)
-            k, v, scales = int8.k8, int8.v8, (int8.statistics, int8.steps, int8.value_sums)
+            k, v, scales = int8.k8, int8.v8, (int8.statistics, int8.steps, int8.offsets)
         launch(
             attend_tiles, call.q.shape[0] * call.heads * cdiv(call.queries, tile.queries),
             *rows(call.q), *rows(k), *rows(v), *rows(out),

@@ -30,7 +30,9 @@ class Quantised:
     v8: Tensor  # [batch, kv_heads, tiles * width, tile]
     steps: Tensor  # [batch, kv_heads, tiles, 2]: of k, of v
     statistics: Tensor  # [batch, kv_heads, 4, width]
-    value_sums: Tensor | None  # [batch, kv_heads, tiles, width]; None if v8 is unsigned, plus 128
+    #: [batch, kv_heads, tiles, width]: 128 times each channel's sum over the tile, plus MAGIC_BITS.
+    #: None when v8 is stored unsigned, with 128 added.
+    offsets: Tensor | None
 
 
 def quantise(call: Call, bias: Tensor | None, tile: int, unsigned_values: bool) -> Quantised:
@@ -56,7 +58,7 @@ def quantise(call: Call, bias: Tensor | None, tile: int, unsigned_values: bool) 
     )  # fmt: skip
     launch(
         quantise_tiles, batch * kv_heads * tiles,
-        *inputs, result.k8, result.v8, result.steps, result.value_sums, kv_heads, call.keys,
+        *inputs, result.k8, result.v8, result.steps, result.offsets, kv_heads, call.keys,
         DIM=call.dim, WIDTH=width, TILE=tile, num_warps=8,
     )  # fmt: skip
     return result

@@ -60,7 +60,8 @@ ARCHITECTURES = {
     "sm100": Architecture(
         232_448, {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 32, 8, 2)}, {}
     ),
-    "sm120": _GEFORCE,
+    # With three stages, sm120's compiler spills registers at head dim 128.
+    "sm120": replace(_GEFORCE, eight_bit={**_GEFORCE.eight_bit, 128: Tile(128, 64, 8, 4)}),
     # RDNA3 multiplies INT8 no faster than fp16.
     "gfx1100": Architecture(
         65_536, {64: Tile(64, 32, 4, 1), 128: Tile(64, 32, 4, 1), 256: Tile(64, 16, 4, 1)}, {}

@@ -88,7 +88,7 @@ def table(arch):
             attend(arch, "plain", dim, eight_bit)
         if entries:
             attend(arch, "padded", 128, eight_bit, mask=torch.ones(300, dtype=torch.bool))
-            attend(arch, "masked", 128, eight_bit, mask=torch.zeros(300, 300))
+    attend(arch, "masked", 128, False, mask=torch.zeros(300, 300))
 
 
 def lengths(arch):

@@ -25,7 +25,8 @@ from attention_pilot.kernels.tables import ARCHITECTURES, architecture
 ARCH = local_devices()[0].arch
 BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)  # the interpreter gets bf16 wrong
 ENGINES = [
-    "geforce",
+    "sm89",  # and sm86, which shares its settings
+    pytest.param("sm120", marks=pytest.mark.gpu),
     pytest.param("native", marks=pytest.mark.gpu),
     pytest.param("hopper", marks=pytest.mark.gpu),
 ]
@@ -39,7 +40,7 @@ class Kernel:
         if name == "hopper":
             self.engine = Hopper()
         else:
-            self.engine = Portable(architecture(ARCH if name == "native" else "sm89"))
+            self.engine = Portable(architecture(ARCH if name == "native" else name))
 
     def portable_only(self):
         if self.name == "hopper":

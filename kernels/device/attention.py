@@ -61,11 +61,11 @@ def _tile_16bit(
 @triton.jit
 def _tile_8bit(
     state: tl.tuple, q: tl.tensor, scale: tl.tensor, tile: tl.tensor, operands: tl.tuple,
-    limits: tl.tuple, bias: tl.tensor, mask: tl.tensor, TILE_K: tl.constexpr, PARTIAL: tl.constexpr,
+    limits: tl.tuple, bias: tl.tensor, TILE_K: tl.constexpr, PARTIAL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Weights are 0..255 relative to the tile's own maximum, so faint tiles keep their detail."""
     acc, total, top = state
-    k8, v8, steps, value_sums = operands
+    k8, v8, steps, offsets = operands
     TILE_Q: tl.constexpr = q.shape[0]
     WIDTH: tl.constexpr = q.shape[1]
     within, channels = tl.arange(0, TILE_K), tl.arange(0, WIDTH)
@@ -74,7 +74,7 @@ def _tile_8bit(
     keys = tl.load(k8 + start + within[None, :] * WIDTH + channels[:, None])
     scores = (tl.dot(q, keys, out_dtype=tl.int32) + MAGIC_BITS).to(tl.float32, bitcast=True)
     if PARTIAL:
-        scores = _apply_masks((scores - MAGIC) * scale[:, None], tile * TILE_K, limits, bias, mask)
+        scores = _apply_masks((scores - MAGIC) * scale[:, None], tile * TILE_K, limits, bias, None)
         tile_top = tl.maximum(tl.max(scores, 1), LOWEST)
         weights = tl.exp2(scores - tile_top[:, None] + LOG2_255)
         tile_top += 0.0 * scale  # a NaN in the inputs must reach the output
@@ -83,13 +83,13 @@ def _tile_8bit(
         weights = tl.exp2((scores - highest[:, None]) * scale[:, None] + LOG2_255)
         tile_top = (highest - MAGIC) * scale
 
-    # Triton multiplies signed bytes only, so weights go in less 128 and the sums make up for it.
+    # Triton multiplies signed bytes only, so weights go in less 128 and an offset makes up for it.
     weights = rounded(weights - 128)
     weight_sum = (tl.sum(weights, 1) + 128 * TILE_K).to(tl.float32)
     weights = weights.to(tl.int8).reshape(TILE_Q, TILE_K // 16, 2, 4, 2)
     weights = weights.permute(0, 1, 3, 2, 4).reshape(TILE_Q, TILE_K)
     values = tl.load(v8 + start + within[:, None] + channels[None, :] * TILE_K)
-    offset = tl.load(value_sums + tile * WIDTH + channels) * 128 + MAGIC_BITS
+    offset = tl.load(offsets + tile * WIDTH + channels)
     product = tl.dot(weights, values, out_dtype=tl.int32) + offset[None, :]
     product = product.to(tl.float32, bitcast=True) - MAGIC
 
@@ -108,12 +108,12 @@ def attend_tiles(
     mask: tl.tensor, mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
     mask_key: tl.int64, bias: tl.tensor, bias_batch: tl.int64, bias_head: tl.int64,
     counts: tl.tensor, indices: tl.tensor, list_batch: tl.int64, list_head: tl.int64,
-    list_row: tl.int64, statistics: tl.tensor, steps: tl.tensor, value_sums: tl.tensor,
+    list_row: tl.int64, statistics: tl.tensor, steps: tl.tensor, offsets: tl.tensor,
     heads: tl.int32, group: tl.int32, queries: tl.int32, keys: tl.int32,
     causal: tl.int32, scale: tl.float32,
     DIM: tl.constexpr, WIDTH: tl.constexpr, TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program a tile of queries. With `statistics`, k and v are INT8 tiles.
+    """One program a tile of queries. With `statistics`, k and v are INT8 tiles and `mask` is None.
 
     Strides of q, k, v and out count 8 elements, which tells the compiler that rows are aligned.
     `scale` is in log2 units, and not negative.
@@ -136,7 +136,7 @@ def attend_tiles(
         scale *= q_step
         before = (pair // group).to(tl.int64) * key_tiles
         start = before * (TILE_K * WIDTH)
-        operands = (k + start, v + start, steps + before * 2, value_sums + before * WIDTH)
+        operands = (k + start, v + start, steps + before * 2, offsets + before * WIDTH)
 
     if bias is not None:
         bias += batch * bias_batch + head * bias_head
@@ -159,7 +159,7 @@ def attend_tiles(
             state = _tile_16bit(state, q, scale, tile, operands, limits, bias, mask, DIM, TILE_K,
                                 True)  # fmt: skip
         else:
-            state = _tile_8bit(state, q, scale, tile, operands, limits, bias, mask, TILE_K, True)
+            state = _tile_8bit(state, q, scale, tile, operands, limits, bias, TILE_K, True)
     # The list is read one tile ahead, or the compiler would spend a pipeline stage on it.
     upcoming = tl.load(indices)
     for place in range(opened):
@@ -169,7 +169,7 @@ def attend_tiles(
             state = _tile_16bit(state, q, scale, tile, operands, limits, None, None, DIM, TILE_K,
                                 False)  # fmt: skip
         else:
-            state = _tile_8bit(state, q, scale, tile, operands, limits, None, None, TILE_K, False)
+            state = _tile_8bit(state, q, scale, tile, operands, limits, None, TILE_K, False)
 
     acc, total, _ = state
     result = acc * (1.0 / tl.where(total == 0, 1.0, total))[:, None]

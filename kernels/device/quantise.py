@@ -7,7 +7,17 @@ outlier channels between q and k follows SmoothQuant (Xiao et al.).
 import triton
 import triton.language as tl
 
-from .common import BALANCE, KEY_MEAN, VALUE_MEAN, VALUE_SPREAD, kernel, largest, load_rows, rounded
+from .common import (
+    BALANCE,
+    KEY_MEAN,
+    MAGIC_BITS,
+    VALUE_MEAN,
+    VALUE_SPREAD,
+    kernel,
+    largest,
+    load_rows,
+    rounded,
+)
 
 
 @triton.jit
@@ -78,7 +88,7 @@ def quantise_tiles(
     k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
     v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
     bias: tl.tensor, bias_batch: tl.int64, statistics: tl.tensor,
-    k8: tl.tensor, v8: tl.tensor, steps: tl.tensor, value_sums: tl.tensor,
+    k8: tl.tensor, v8: tl.tensor, steps: tl.tensor, offsets: tl.tensor,
     kv_heads: tl.int32, keys: tl.int32,
     DIM: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -106,9 +116,9 @@ def quantise_tiles(
         live &= tl.load(bias + batch * bias_batch + rows) != -float("inf")
     x = load_rows(v, batch * v_batch + head * v_head + rows * v_row, live, DIM, WIDTH)
     x, step = _to_int8(x, live, row + VALUE_MEAN * WIDTH, row + VALUE_SPREAD * WIDTH)
-    if value_sums is None:
+    if offsets is None:
         x += 128
     else:
-        tl.store(value_sums + program * WIDTH + channels, tl.sum(x, 0))
+        tl.store(offsets + program * WIDTH + channels, tl.sum(x, 0) * 128 + MAGIC_BITS)
     tl.store(v8 + tile + within[:, None] + channels[None, :] * TILE, x.to(tl.int8))
     tl.store(steps + program * 2 + 1, step)
