@@ -11,7 +11,6 @@ from ..core.blocks import cdiv
 from ..core.call import checked_call
 from ..core.choices import Quality
 from ..kernels import reference
-from ..patterns import TopK
 from ..patterns.fixed import Fixed
 from . import contenders
 from .timing import Contender, Result, race
@@ -49,7 +48,7 @@ def sparse(shape: str) -> Iterator[Table]:
 
 
 def padding(shape: str) -> Iterator[Table]:
-    """A tenth of the keys are padding. The lowest finite bias cannot be skipped, as -inf can."""
+    """A tenth of the keys are padding."""
     q, k, v = _gaussian(*SHAPES[shape])
     right = torch.arange(k.shape[2], device=k.device) < 0.9 * k.shape[2]
     masks: dict[str, Tensor | None] = {"no mask": None}
@@ -67,15 +66,16 @@ def padding(shape: str) -> Iterator[Table]:
 
 
 def scaling() -> Iterator[Table]:
-    """TopK at 10%, with its selection, as the sequence grows."""
+    """A random 10% mask, as the sequence grows."""
     for tokens in (30_000, 100_000, 300_000):
         q, k, v = _gaussian(24, tokens, 128)
-        pattern = TopK(0.1)
-        blocks = pattern.select(checked_call(q, k, v), slice(0, 2), fused=False)
-        kept = 24 * int(blocks.kept[:, 0].sum())
-        run = partial(contenders.bundled, q, k, v, Quality.HIGH, pattern=pattern)
-        results = race({"Triton-sparse 8-bit": run}, _judge(q, k, v, blocks.kept))
-        yield Table(f"TopK 10%, 24 x {tokens} x 128, {kept} blocks kept", results, q.nbytes)
+        kept = _random_blocks(q, 0.1)
+        field: dict[str, Contender] = {
+            f"Triton-sparse {name}": partial(contenders.bundled, q, k, v, quality, block_mask=kept)
+            for name, quality in contenders.PRECISIONS.items()
+        }
+        title = f"24 x {tokens} x 128, {int(kept.sum())} blocks kept"
+        yield Table(title, race(field, _judge(q, k, v, kept)), q.nbytes)
 
 
 def real(path: str) -> Iterator[Table]:

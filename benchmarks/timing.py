@@ -1,5 +1,7 @@
 """Time whole calls side by side."""
 
+import math
+import random
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +13,9 @@ from ..core.problem import one_line
 
 Contender = Callable[[], Tensor]
 _ROUNDS = 3
-_MILLISECONDS_A_ROUND = 120
+#: A GPU at its power limit sets its clocks by the recent past, so each contender first runs
+#: untimed for as long again. Otherwise it would inherit the clocks of the one before it.
+_MILLISECONDS_A_ROUND = 200
 
 
 @dataclass(frozen=True)
@@ -24,29 +28,30 @@ class Result:
 def race(
     contenders: dict[str, Contender], error_of: Callable[[str, Tensor], float]
 ) -> dict[str, Result]:
-    """The median of a few rounds, taken in turn so that all meet the same heat and clocks."""
+    """The median of a few rounds, each in another order."""
     checks, repeats = {}, {}
     for name, contender in contenders.items():
         try:
             error = error_of(name, contender())  # this call also compiles
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
-            repeats[name] = max(1, round(_MILLISECONDS_A_ROUND / _time(contender, 1)))
+            repeats[name] = math.ceil(_MILLISECONDS_A_ROUND / _time(contender, 1))
             checks[name] = (error, torch.cuda.max_memory_allocated() - before)
         except Exception as failure:
             print(f"  {name} is left out: {one_line(failure)}")
-    rounds = [
-        {name: _time(contenders[name], repeats[name]) for name in checks} for _ in range(_ROUNDS)
-    ]
-    return {
-        name: Result(statistics.median(times[name] for times in rounds), *checks[name])
-        for name in checks
-    }
+    times: dict[str, list[float]] = {name: [] for name in checks}
+    shuffler = random.Random(0)
+    for _ in range(_ROUNDS):
+        for name in shuffler.sample(list(checks), len(checks)):
+            times[name].append(_time(contenders[name], repeats[name], untimed=repeats[name]))
+    return {name: Result(statistics.median(times[name]), *checks[name]) for name in checks}
 
 
-def _time(contender: Contender, repeats: int) -> float:
+def _time(contender: Contender, repeats: int, untimed: int = 0) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
+    for _ in range(untimed):
+        contender()
     start.record()
     for _ in range(repeats):
         contender()

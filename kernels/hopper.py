@@ -15,10 +15,10 @@ from .device.common import LOG2_E
 from .operands import optional
 from .plan import key_bias, plan
 from .quantise import quantise
-from .tables import ARCHITECTURES, HOPPER_TILE, padded_dim
+from .tables import HOPPER_TILE, padded_dim
 
 _THREADS = 384
-_SHARED_BYTES = ARCHITECTURES["sm90"].shared_memory
+_STAGES = 3
 
 
 class _Params(ctypes.Structure):  # mirrors `Params` in device/hopper.cu
@@ -35,18 +35,22 @@ class _Params(ctypes.Structure):  # mirrors `Params` in device/hopper.cu
 
 def defines(dtype: torch.dtype, width: int, eight_bit: bool) -> dict[str, int]:
     """What `device/hopper.cu` is compiled with."""
+    tile_bytes = HOPPER_TILE * width * (1 if eight_bit else 2)
+    # Queries, the ring, statistics and barriers, and no more: the rest serves as the L1 cache.
+    shared = 2 * HOPPER_TILE * width + 2 * _STAGES * tile_bytes + eight_bit * 32 * width + 512
     return {
         "BF16": int(dtype == torch.bfloat16),
         "WIDTH": width,
         "EIGHT_BIT": int(eight_bit),
-        "SHARED_BYTES": _SHARED_BYTES,
+        "STAGES": _STAGES,
+        "SHARED_BYTES": shared,
     }
 
 
 @functools.cache
 def _kernel(device: torch.device, dtype: torch.dtype, width: int, eight_bit: bool) -> Kernel:
-    image = nvrtc.cubin("hopper.cu", "sm_90a", defines(dtype, width, eight_bit))
-    return Kernel(image, "attend", _SHARED_BYTES)
+    settings = defines(dtype, width, eight_bit)
+    return Kernel(nvrtc.cubin("hopper.cu", "sm_90a", settings), "attend", settings["SHARED_BYTES"])
 
 
 class Hopper:
@@ -58,9 +62,13 @@ class Hopper:
     def run(self, call: Call, blocks: BlockMask | None, eight_bit: bool, out: Tensor) -> None:
         jobs_drawn = call.q.new_zeros(1, dtype=torch.int32)
         width, tile = padded_dim(call.dim), HOPPER_TILE
-        bias = key_bias(call, tile)
+        bias = key_bias(call, blocks, tile)
         every_tile = blocks is None and bias is None  # then the kernel needs no list
-        tiles = (None, None, 0, 0, 0) if every_tile else plan(call, blocks, tile, tile).arguments()
+        tiles = (
+            (None, None, 0, 0, 0)
+            if every_tile
+            else plan(call, blocks, bias, tile, tile).arguments()
+        )
         scales: tuple[Tensor | None, ...] = (None, None)
         if eight_bit:
             int8 = quantise(call, bias, tile, unsigned_values=True)

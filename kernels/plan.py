@@ -13,6 +13,10 @@ from .device.plan import classify_tiles, list_tiles
 from .operands import launch, optional, strides
 from .reference import additive
 
+#: No score makes up for a bias this far below another, so such padding is skipped like -inf.
+#: Models write it as their dtype's lowest value, which is -65504 or less.
+_OUT_OF_REACH = 60_000
+
 
 @dataclass(frozen=True)
 class TileList:
@@ -26,19 +30,24 @@ class TileList:
         return self.counts, self.indices, *(stride // 2 for stride in strides(self.counts)[:3])
 
 
-def key_bias(call: Call, tile_k: int) -> Tensor | None:
+def key_bias(call: Call, blocks: BlockMask | None, tile_k: int) -> Tensor | None:
     """A mask that is the same for every query, as fp32 in log2 units, padded to whole tiles."""
     if call.mask is None or not call.masks_keys_only:
         return None
     bias = additive(call.mask[:, :, 0])
     if call.mask.dtype != torch.bool:
+        if blocks is None and not call.causal:  # so every query sees the key with the top bias
+            bias = bias.masked_fill(bias < bias.amax(2, keepdim=True) - _OUT_OF_REACH, -torch.inf)
         bias = torch.where(bias.isinf(), bias, bias.clamp_min(LOWEST_BIAS.value) * LOG2_E.value)
     return F.pad(bias, (0, -call.keys % tile_k), value=-torch.inf).contiguous()
 
 
-def plan(call: Call, blocks: BlockMask | None, tile_q: int, tile_k: int) -> TileList:
+def plan(
+    call: Call, blocks: BlockMask | None, bias: Tensor | None, tile_q: int, tile_k: int
+) -> TileList:
     kept = None if blocks is None else blocks.kept
-    states = None if call.mask is None else _classify(call.mask, tile_q, tile_k)
+    mask = call.mask if bias is None else bias[:, :, None, : call.keys]
+    states = None if mask is None else _classify(mask, tile_q, tile_k)
     sources = [x for x in (kept, states) if x is not None]
     batch, heads, rows = (max((x.shape[axis] for x in sources), default=1) for axis in range(3))
     if call.causal or rows > 1:

@@ -27,7 +27,7 @@ class Portable:
         tile = tile.within(blocks.block_size if blocks else None)
         if call.mask is not None and not call.masks_keys_only:
             tile = tile.with_room_for_a_mask()
-        bias = key_bias(call, tile.keys)
+        bias = key_bias(call, blocks, tile.keys)
         k, v = call.k, call.v
         scales: tuple[Tensor | None, ...] = (None, None, None)
         if eight_bit:
@@ -37,7 +37,7 @@ class Portable:
             attend_tiles, call.q.shape[0] * call.heads * cdiv(call.queries, tile.queries),
             *rows(call.q), *rows(k), *rows(v), *rows(out),
             *optional(call.mask if bias is None else None, 4), *optional(bias, 2),
-            *plan(call, blocks, tile.queries, tile.keys).arguments(), *scales,
+            *plan(call, blocks, bias, tile.queries, tile.keys).arguments(), *scales,
             call.heads, call.group, call.queries, call.keys, int(call.causal),
             call.scale * LOG2_E.value,
             DIM=call.dim, WIDTH=width, TILE_Q=tile.queries, TILE_K=tile.keys,

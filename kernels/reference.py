@@ -86,7 +86,9 @@ def _masked(scores: Tensor, call: Call, rows: slice, keys: Tensor) -> Tensor:
 
 def additive(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """A bool or additive mask as an additive one."""
-    return (torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask).to(dtype)
+    if mask.dtype != torch.bool:
+        return mask.to(dtype)
+    return torch.full(mask.shape, -torch.inf, dtype=dtype, device=mask.device).masked_fill_(mask, 0)
 
 
 def block_bias(call: Call, block_size: tuple[int, int]) -> Tensor | None:

@@ -24,6 +24,13 @@ def wan(heads: int, layers: int, head_dim: int = 128, ffn: int | None = None) ->
     )
     config.set_inference_dtype(torch.float32 if device.type == "cpu" else torch.float16, None)
     model = config.get_model({}, device=device)
+    for layer in model.diffusion_model.modules():
+        # With dynamic VRAM, ComfyUI leaves these empty until a checkpoint is loaded.
+        if isinstance(layer, torch.nn.Linear) and layer.weight is None:
+            real = torch.nn.Linear(
+                layer.in_features, layer.out_features, device=device, dtype=model.get_dtype()
+            ).requires_grad_(False)
+            layer.weight, layer.bias = real.weight, real.bias
     generator = torch.Generator(device).manual_seed(0)
     for name, parameter in model.diffusion_model.named_parameters():
         if "norm" in name and name.endswith("weight"):

@@ -18,7 +18,7 @@ from attention_pilot.patterns.fixed import Fixed
 pytest.importorskip("triton")
 from attention_pilot.kernels import attention, reference, selection
 from attention_pilot.kernels.hopper import Hopper
-from attention_pilot.kernels.plan import plan
+from attention_pilot.kernels.plan import key_bias, plan
 from attention_pilot.kernels.portable import Portable
 from attention_pilot.kernels.tables import ARCHITECTURES, architecture
 
@@ -160,6 +160,19 @@ def test_key_padding(kernel, side, hidden):
     kernel.check(q, k, v, mask=mask if hidden is None else torch.where(mask, 0.0, hidden))
 
 
+@pytest.mark.parametrize("hidden", [-65504.0, torch.finfo(torch.float32).min])
+def test_finite_padding_is_skipped_only_beside_a_real_key(kernel, hidden):
+    q, k, v = inputs(70, 256, batch=2)
+    mask = torch.full((2, 1, 1, 256), hidden, device=DEVICE)
+    mask[0, :, :, :128] = 0
+    call = checked_call(q, k, v, mask=mask)
+    assert plan(call, None, key_bias(call, None, 128), 128, 128).counts.tolist() == [
+        [[[1, 0]]],
+        [[[0, 2]]],
+    ]
+    assert error(kernel(q, k, v, mask=mask), exact(q, k, v, mask=mask)) < 0.02
+
+
 def test_padding_may_hold_anything(kernel):
     q, k, v = inputs(70, 300)
     k[:, :, 150:], v[:, :, 150:] = 900, -9000
@@ -204,7 +217,7 @@ def test_hidden_tiles_are_not_visited():
     q, k, v = inputs(384, 384)
     mask = torch.ones(384, 384, dtype=torch.bool, device=DEVICE)
     mask[256:, :128] = False
-    tiles = plan(checked_call(q, k, v, mask=mask, causal=True), None, 128, 128)
+    tiles = plan(checked_call(q, k, v, mask=mask, causal=True), None, None, 128, 128)
     assert tiles.counts.tolist() == [[[[0, 1], [1, 1], [1, 1]]]]
     assert tiles.indices[0, 0, 2, [0, -1]].tolist() == [1, 2]
 

@@ -138,6 +138,14 @@ def test_exact_matches_the_unpatched_model_which_stays_unpatched(wan, node, samp
     assert torch.equal(again, stock) and not summary and SLOT not in options_of(wan)
 
 
+def test_the_demo_model_is_whole_under_dynamic_vram(comfy, monkeypatch):
+    import weightless
+
+    eager = weightless.wan(1, 1).model.state_dict()
+    monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
+    torch.testing.assert_close(weightless.wan(1, 1).model.state_dict(), eager)
+
+
 def test_the_summary_says_that_sparsity_needs_a_density(node, sample):
     model = node()
     for _ in range(2):  # each run is counted by itself

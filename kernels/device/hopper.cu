@@ -1,4 +1,5 @@
-// Block-sparse attention for Hopper. hopper.py defines BF16, WIDTH, EIGHT_BIT and SHARED_BYTES.
+// Block-sparse attention for Hopper. hopper.py defines BF16, WIDTH, EIGHT_BIT, STAGES and
+// SHARED_BYTES.
 //
 // One thread block lives on each multiprocessor and draws jobs, 128 queries each, from a counter,
 // so rows of unequal length balance themselves. One warp feeds tiles into a ring in shared memory
@@ -11,13 +12,14 @@ constexpr int TILE = 128;
 constexpr int SLAB = TILE * 128;  // bytes of 64 16-bit channels of a tile
 constexpr int Q_BYTES = TILE * WIDTH * 2;
 constexpr int KV_BYTES = TILE * WIDTH * (EIGHT_BIT ? 1 : 2);
-constexpr int STAGES = KV_BYTES > 16384 ? 3 : 4;
+constexpr int STATISTICS_BYTES = EIGHT_BIT ? 4 * WIDTH * 4 : 0;
 
 // Shared memory. A ring slot's barriers and ticket lie together, SLOT_BYTES from the next slot's.
 constexpr int Q_AT = 0;
 constexpr int K_AT = Q_AT + Q_BYTES;
 constexpr int V_AT = K_AT + STAGES * KV_BYTES;
-constexpr int TURNS_AT = V_AT + STAGES * KV_BYTES;
+constexpr int STATISTICS_AT = V_AT + STAGES * KV_BYTES;  // this job's and the next one's
+constexpr int TURNS_AT = STATISTICS_AT + 2 * STATISTICS_BYTES;
 constexpr int Q_FULL = TURNS_AT + 64, Q_FREE = Q_FULL + 8, JOB_AT = Q_FULL + 16;
 constexpr int K_FULL = Q_FULL + 48, K_FREE = K_FULL + 8, V_FULL = K_FULL + 16, V_FREE = K_FULL + 24;
 constexpr int TICKET_AT = K_FULL + 32, SLOT_BYTES = 48;
@@ -40,6 +42,7 @@ struct Params {  // mirrored in hopper.py
 struct Job {
   int batch, head, first_row, tiles;  // tiles < 0: no job is left
   int partial;                        // this many of the tiles, the first, need masking
+  u32 statistics;                     // in shared memory
 };
 
 struct Ticket {
@@ -79,14 +82,13 @@ struct Turns {
 #include "hopper_rows.cuh"
 
 INLINE void copy_rows(u32 target, const TensorMap& map, u32 barrier, int row, int head, int batch) {
-  barrier_expect(barrier, Q_BYTES);
   UNROLL for (int i = 0; i < WIDTH / 64; i++)
     copy_box(target + i * SLAB, map, barrier, 64 * i, row, head, batch);
 }
 
 INLINE void copy_tile(u32 target, const TensorMap& map, u32 barrier, int row, int head, int batch) {
-  if (!EIGHT_BIT) return copy_rows(target, map, barrier, row, head, batch);
   barrier_expect(barrier, KV_BYTES);
+  if (!EIGHT_BIT) return copy_rows(target, map, barrier, row, head, batch);
   copy_box(target, map, barrier, 0, row, head, batch);
 }
 
@@ -111,7 +113,11 @@ INLINE void feed(u32 shared, const TensorMap& q, const TensorMap& k, const Tenso
     if (lane == 0) {
       store_shared4(shared + JOB_AT, batch, head, row * TILE, tiles);
       store_shared(shared + JOB_AT + 16, partial);
+      barrier_expect(shared + Q_FULL, Q_BYTES + STATISTICS_BYTES);
       copy_rows(shared + Q_AT, q, shared + Q_FULL, row * TILE, head, batch);
+      if (EIGHT_BIT)
+        copy_bytes(shared + STATISTICS_AT + (parity ^ 1) * STATISTICS_BYTES,
+                   p.statistics + pair / p.group * 4 * WIDTH, STATISTICS_BYTES, shared + Q_FULL);
     }
     const int kv_head = (u32)head / p.group;
     for (int first = 0; first < tiles; first += 32) {
@@ -139,7 +145,7 @@ INLINE void feed(u32 shared, const TensorMap& q, const TensorMap& k, const Tenso
 }
 
 INLINE Ticket read_ticket(u32 at) {
-  const uint4 x = load_shared4(at);
+  const uint4 x = load_shared<uint4>(at);
   return {__uint_as_float(x.x), __uint_as_float(x.y), (int)x.z};
 }
 
@@ -183,11 +189,13 @@ INLINE void step(Rows& rows, Slot& slot, u32 shared, Turns& turns, const Job& jo
   rows.convert_weights<PARTIAL>(turns);
 }
 
-INLINE Job read_job(u32 at) {
+INLINE Job read_job(u32 shared, u32 parity) {
   // Taking each field from one lane tells the compiler that the whole warp agrees on it.
   const auto uniform = [](u32 x) { return __shfl_sync(ALL_LANES, (int)x, 0); };
-  const uint4 x = load_shared4(at);
-  return {uniform(x.x), uniform(x.y), uniform(x.z), uniform(x.w), uniform(load_shared2(at + 16).x)};
+  const uint4 x = load_shared<uint4>(shared + JOB_AT);
+  return {uniform(x.x), uniform(x.y), uniform(x.z), uniform(x.w),
+          uniform(load_shared<u32>(shared + JOB_AT + 16)),
+          shared + STATISTICS_AT + parity * STATISTICS_BYTES};
 }
 
 INLINE void compute(u32 shared, int warp, const Params& p) {
@@ -196,11 +204,11 @@ INLINE void compute(u32 shared, int warp, const Params& p) {
   Slot slot;
   for (u32 parity = 0;; parity ^= 1) {
     barrier_wait(shared + Q_FULL, parity);
-    const Job job = read_job(shared + JOB_AT);
+    const Job job = read_job(shared, parity);
     if (job.tiles < 0) break;
     Rows rows;
     rows.start(shared, group, job, p);
-    release(shared + Q_FREE);
+    barrier_arrive(shared + Q_FREE);
 
     if (job.tiles > 0) {
       if (job.partial > 0) step<true, true>(rows, slot, shared, turns, job, p);
@@ -217,7 +225,7 @@ INLINE void compute(u32 shared, int warp, const Params& p) {
       rows.fold();
       slot.advance();
     }
-    rows.normalise(job, p);
+    rows.normalise(job);
     write_rows(rows.acc, group, job, p);
   }
 }
@@ -229,7 +237,7 @@ attend(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
   // The shuffle keeps the address in a register, where it would be worked out again at each use.
   const u32 shared = __shfl_sync(ALL_LANES, (u32)__cvta_generic_to_shared(memory), 0);
   if (threadIdx.x == 0) {
-    barrier_init(shared + Q_FULL, 1), barrier_init(shared + Q_FREE, 8);
+    barrier_init(shared + Q_FULL, 1), barrier_init(shared + Q_FREE, 256);
     for (int i = 0; i < 8; i++) barrier_init(shared + TURNS_AT + 8 * i, 1);
     for (u32 at = shared; at < shared + STAGES * SLOT_BYTES; at += SLOT_BYTES) {
       barrier_init(at + K_FULL, 1), barrier_init(at + K_FREE, 8);

@@ -57,25 +57,23 @@ INLINE void copy_box(u32 target, const TensorMap& map, u32 barrier, int x, int y
       : "memory");
 }
 
+INLINE void copy_bytes(u32 target, const void* source, int bytes, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          target),
+      "l"(source), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
 // Where the copy engine puts byte `offset` of a tile whose rows are 64 or 128 bytes long.
 template <int ROW_BYTES>
 INLINE u32 swizzled(u32 offset) {
   return offset ^ ((offset >> 3) & (ROW_BYTES - 16));
 }
 
-INLINE uint2 load_shared2(u32 at) {
-  uint2 x;
-  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "r"(at) : "memory");
-  return x;
-}
-
-INLINE uint4 load_shared4(u32 at) {
-  uint4 x;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-               : "r"(at)
-               : "memory");
-  return x;
+template <typename T>
+INLINE T load_shared(u32 at) {
+  return *(const T*)__cvta_shared_to_generic(at);
 }
 
 INLINE void store_shared(u32 at, u32 x) {

@@ -113,7 +113,7 @@ struct Rows {
     }
   }
 
-  INLINE void normalise(const Job&, const Params&) {
+  INLINE void normalise(const Job&) {
     UNROLL for (int row = 0; row < 2; row++) {
       total[row] = quad_sum(total[row]);
       total[row] = total[row] == 0 ? 0 : 1 / total[row];
@@ -138,23 +138,23 @@ struct Rows {
   float scores[64], acc[WIDTH / 2], total[2], offsets[2], top[2], q_scale[2];
   float scale[2], maxima[2], value_step, share[2];
 
-  INLINE const float* statistics(int row, const Job& job, const Params& p) {
-    return p.statistics + ((job.batch * p.heads + job.head) / p.group * 4 + row) * WIDTH;
+  template <typename T>
+  INLINE T statistic(const Job& job, int row, int channel) {
+    return load_shared<T>(job.statistics + (row * WIDTH + channel) * 4);
   }
 
   // Balance and quantise the queries, each row with its own step.
   INLINE void start(u32 shared, int group, const Job& job, const Params& p) {
     const int quad = threadIdx.x % 4;
     const int first_row = group * 64 + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-    const float4* balance = (const float4*)statistics(BALANCE, job, p) + quad;
     UNROLL for (int row = 0; row < 2; row++) {
       float x[WIDTH / 16][4];
       int largest = 0;  // compared as bits, which keeps a NaN
       UNROLL for (int i = 0; i < WIDTH / 16; i++) {
         const u32 offset = (first_row + 8 * row) * 128 + i % 4 * 32 + quad * 8;
-        const uint2 raw = load_shared2(shared + Q_AT + i / 4 * SLAB + swizzled<128>(offset));
+        const uint2 raw = load_shared<uint2>(shared + Q_AT + i / 4 * SLAB + swizzled<128>(offset));
         const float2 low = unpack_elements(raw.x), high = unpack_elements(raw.y);
-        const float4 by = __ldg(balance + 4 * i);
+        const float4 by = statistic<float4>(job, BALANCE, 16 * i + 4 * quad);
         x[i][0] = low.x * by.x, x[i][1] = low.y * by.y;
         x[i][2] = high.x * by.z, x[i][3] = high.y * by.w;
         UNROLL for (int j = 0; j < 4; j++) largest = max(largest, __float_as_int(x[i][j]) & ~(1 << 31));
@@ -243,16 +243,15 @@ struct Rows {
     }
   }
 
-  INLINE void normalise(const Job& job, const Params& p) {
+  INLINE void normalise(const Job& job) {
     UNROLL for (int row = 0; row < 2; row++) {
       offsets[row] = quad_sum(offsets[row]);
       total[row] = quad_sum(total[row]);
       total[row] = total[row] == 0 ? 0 : __fdividef(UNBOOST, total[row]);
     }
-    const float2* spreads = (const float2*)statistics(VALUE_SPREAD, job, p) + threadIdx.x % 4;
-    const float2* means = (const float2*)statistics(VALUE_MEAN, job, p) + threadIdx.x % 4;
     UNROLL for (int i = 0; i < WIDTH / 2; i += 4) {
-      const float2 spread = __ldg(spreads + i), mean = __ldg(means + i);
+      const float2 spread = statistic<float2>(job, VALUE_SPREAD, 2 * i + threadIdx.x % 4 * 2);
+      const float2 mean = statistic<float2>(job, VALUE_MEAN, 2 * i + threadIdx.x % 4 * 2);
       UNROLL for (int j = i; j < i + 4; j++) {
         const float x = (acc[j] - offsets[row_of(j)]) * total[row_of(j)];
         const float restored = j % 2 ? fmaf(x, spread.y, mean.y) : fmaf(x, spread.x, mean.x);
