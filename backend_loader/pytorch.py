@@ -60,7 +60,7 @@ class Fused(_Torch):
         k, v = call.k, call.v
         if call.group > 1 and not (call.q.is_cuda and self._usable(call.q, call, call.mask)):
             k, v = call.ungrouped()
-        # For cuDNN, PyTorch would hide keys with a finite bias, and a row that sees none goes wrong.
+        # Given a bool mask, cuDNN gets a finite bias, and a row that sees no key comes out wrong.
         mask = None if call.mask is None else reference.additive(call.mask, call.q.dtype)
         with sdpa_kernel(list(self.kernels)) if call.q.is_cuda else contextlib.nullcontext():
             return F.scaled_dot_product_attention(

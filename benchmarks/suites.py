@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..core.blocks import cdiv
 from ..core.call import checked_call
-from ..core.choices import Quality
 from ..kernels import reference
 from ..patterns.fixed import Fixed
 from . import contenders

@@ -144,9 +144,16 @@ INLINE void feed(u32 shared, const TensorMap& q, const TensorMap& k, const Tenso
   }
 }
 
+// Lane 0's value. It also tells the compiler that the whole warp agrees on it.
+INLINE int uniform(u32 x) { return __shfl_sync(ALL_LANES, x, 0); }
+
+// Only the lane that releases the slot reads it, so the barrier orders every access to it.
+template <bool PARTIAL>
 INLINE Ticket read_ticket(u32 at) {
-  const uint4 x = load_shared<uint4>(at);
-  return {__uint_as_float(x.x), __uint_as_float(x.y), (int)x.z};
+  uint4 x = {};
+  if (threadIdx.x % 32 == 0) x = load_shared<uint4>(at);
+  return {EIGHT_BIT ? __int_as_float(uniform(x.x)) : 0, EIGHT_BIT ? __int_as_float(uniform(x.y)) : 0,
+          PARTIAL ? uniform(x.z) : 0};
 }
 
 INLINE void write_rows(const float (&acc)[WIDTH / 2], int group, const Job& job, const Params& p) {
@@ -172,7 +179,7 @@ INLINE void step(Rows& rows, Slot& slot, u32 shared, Turns& turns, const Job& jo
   if (!FIRST) slot.advance();
   barrier_wait(slot.at(shared + K_FULL), slot.parity);
   rows.issue_scores(slot.tile(shared + K_AT));
-  const Ticket ticket = read_ticket(slot.at(shared + TICKET_AT));
+  const Ticket ticket = read_ticket<PARTIAL>(slot.at(shared + TICKET_AT));
   if (!FIRST) {
     barrier_wait(previous.at(shared + V_FULL), previous.parity);
     rows.issue_values(previous.tile(shared + V_AT));
@@ -190,8 +197,6 @@ INLINE void step(Rows& rows, Slot& slot, u32 shared, Turns& turns, const Job& jo
 }
 
 INLINE Job read_job(u32 shared, u32 parity) {
-  // Taking each field from one lane tells the compiler that the whole warp agrees on it.
-  const auto uniform = [](u32 x) { return __shfl_sync(ALL_LANES, (int)x, 0); };
   const uint4 x = load_shared<uint4>(shared + JOB_AT);
   return {uniform(x.x), uniform(x.y), uniform(x.z), uniform(x.w),
           uniform(load_shared<u32>(shared + JOB_AT + 16)),
