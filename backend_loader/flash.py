@@ -105,12 +105,13 @@ class Flash4(_Flash):
 
     def objections(self, call: Call) -> Iterator[str]:
         yield from super().objections(call)
+        yield from refuse.reordering(call)
         yield from refuse.blocks_not_of(call, self._block_size)
         if call.pattern is not None and (call.causal or call.dim > 128):
             yield "skips blocks only without causality, at head dims to 128"
 
     def run(self, call: Call, **options: Any) -> Tensor:
-        if (blocks := call.blocks()) is None:
+        if (blocks := call.arranged().blocks) is None:
             return super().run(call)
         kept = blocks.split(self._block_size, call.queries, call.keys)
         counts = kept.sum(3, dtype=torch.int32)

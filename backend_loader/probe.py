@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..core.blocks import BlockMask, cdiv
-from ..core.call import Call, Pattern, checked_call
+from ..core.call import Arranged, Call, Pattern, checked_call
 from ..core.choices import Quality
 from ..core.device import Device, on_device
 from ..core.problem import Kind, Problem, Unusable, one_line
@@ -22,11 +22,11 @@ class _Stripes(Pattern):
 
     block_size, density = (256, 128), None
 
-    def select(self, call: Call, heads: slice, fused: bool) -> BlockMask:
+    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
         shape = (1, 1, cdiv(call.queries, 256), cdiv(call.keys, 128))
         kept = call.q.new_zeros(shape, dtype=torch.bool)
         kept[:, :, ::2, ::2] = True
-        return BlockMask(kept, self.block_size)
+        return Arranged(call.for_heads(heads), BlockMask(kept, self.block_size))
 
 
 class _Nearly(Pattern):
@@ -34,9 +34,10 @@ class _Nearly(Pattern):
 
     block_size, density = (128, 128), 0.999
 
-    def select(self, call: Call, heads: slice, fused: bool) -> BlockMask:
+    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
         shape = (1, 1, cdiv(call.queries, 128), cdiv(call.keys, 128))
-        return BlockMask(call.q.new_ones(shape, dtype=torch.bool), self.block_size)
+        kept = call.q.new_ones(shape, dtype=torch.bool)
+        return Arranged(call.for_heads(heads), BlockMask(kept, self.block_size))
 
 
 def probe(title: str, device: dict[str, str]) -> dict[str, Any] | None:

@@ -40,6 +40,11 @@ def patterns(call: Call) -> Iterator[str]:
         yield "cannot skip blocks"
 
 
+def reordering(call: Call) -> Iterator[str]:
+    if call.pattern is not None and call.pattern.reorders:
+        yield "cannot add summaries of skipped blocks"
+
+
 def causal(call: Call) -> Iterator[str]:
     if call.causal:
         yield "has no causal mode"

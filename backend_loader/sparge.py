@@ -63,6 +63,7 @@ class Sparge(Backend):
         yield from refuse.causal(call)
         yield from refuse.odd_scale(call)
         yield from refuse.blocks_not_of(call, self._block_size)
+        yield from refuse.reordering(call)
         yield from refuse.wide_offsets(call)
         yield from refuse.graph_capture(call)
         if call.queries < 128:
@@ -72,7 +73,7 @@ class Sparge(Backend):
         block_q, block_k = self._block_size
         shape = (*call.q.shape[:2], cdiv(call.queries, block_q), cdiv(call.keys, block_k))
         kept = call.q.new_ones(shape, dtype=torch.bool)
-        blocks = call.blocks(fused=call.q.is_cuda)  # Sparge needs Triton, so Triton works
+        blocks = call.arranged(fused=call.q.is_cuda).blocks  # Sparge needs Triton, so Triton works
         if blocks is not None:
             kept &= blocks.split(self._block_size, call.queries, call.keys)
         empty = ~kept.any(3)

@@ -72,3 +72,4 @@ def _chosen(options: argparse.Namespace) -> Iterator[Callable[[], Iterator[Table
             yield suites.scaling
     if options.real_set:
         yield partial(suites.real, options.real_set)
+        yield partial(suites.real_sparse, options.real_set)

@@ -5,6 +5,7 @@ format. Ours is timed through the public function, which also turns the mask int
 """
 
 import importlib
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
@@ -28,6 +29,7 @@ from ..core.call import checked_call
 from ..core.choices import Quality
 from ..core.device import describe
 from ..dispatch.report import Report
+from ..patterns import Grouped, TopK
 from ..patterns.fixed import Fixed
 from .timing import Contender
 
@@ -102,6 +104,29 @@ def sparse_peers(q: Tensor, k: Tensor, v: Tensor, kept: Tensor) -> dict[str, Con
         )
         found[Flash4.title] = partial(_flash, flash, q, k, v, block_sparse_tensors=lists)
     return found
+
+
+def methods(q: Tensor, k: Tensor, v: Tensor, densities: tuple[float, ...]) -> dict[str, Contender]:
+    """Sparse methods that choose their own blocks, named "method, density"."""
+    by_density: dict[str, Callable[[float], Tensor]] = {
+        "Grouped": lambda d: bundled(q, k, v, Quality.HIGH, pattern=Grouped(d)),
+        "TopK": lambda d: bundled(q, k, v, Quality.HIGH, pattern=TopK(d)),
+    }
+    if sparge := _package(Sparge, q):
+        by_density["Sparge"] = lambda d: sparge.spas_sage2_attn_meansim_topk_cuda(q, k, v, topk=d)
+    if kitchen := _package(Kitchen, q):
+        tensors = [x.transpose(1, 2).contiguous() for x in (q, k, v)]
+
+        def sol(density: float, **options: int) -> Tensor:
+            out: Tensor = kitchen.sol_attn(*tensors, topk_ratio=density, **options)
+            return out.transpose(1, 2)
+
+        by_density |= {"Kitchen Sol": sol, "Kitchen Spark": partial(sol, key_order_from=0)}
+    return {
+        f"{name}, {density:.0%}": partial(run, density)
+        for name, run in by_density.items()
+        for density in densities
+    }
 
 
 def _flash(package: ModuleType, *qkv: Tensor, **options: Any) -> Tensor:

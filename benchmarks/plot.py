@@ -24,7 +24,20 @@ def draw_times(axes: Any, table: dict[str, Any]) -> None:
     axes.bar_label(bars, fmt="%.3g", padding=3)
     axes.set(title=table["title"], xlabel="ms a call (shorter is better)")
     axes.margins(x=0.15)
-    axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw_errors(axes: Any, table: dict[str, Any]) -> None:
+    """Error against time: a line for each method, whose results are named "method, density"."""
+    lines: dict[str, list[tuple[float, float]]] = {}
+    for name, result in table["results"].items():
+        point = (result["milliseconds"], result["error"])
+        lines.setdefault(name.partition(",")[0], []).append(point)
+    for name, points in lines.items():
+        axes.plot(*zip(*points, strict=True), "o-", label=name if points[1:] else f"{name}, dense")
+    axes.set(title=table["title"], xlabel="ms a call", ylabel="error", xscale="log", ylim=0)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_xticks([1, 2, 5, 10, 20, 50])
+    axes.legend(frameon=False)
 
 
 def main() -> None:
@@ -38,10 +51,15 @@ def main() -> None:
     if not tables:
         raise SystemExit(f"No table's title holds {options.only!r}.")
     figure, row = plt.subplots(
-        1, len(tables), figsize=(4.4 * len(tables), 3.6), layout="constrained", squeeze=False
+        1,
+        len(tables),
+        figsize=(max(7.5, 4.4 * len(tables)), 4),
+        layout="constrained",
+        squeeze=False,
     )
     for axes, table in zip(row[0], tables, strict=True):
-        draw_times(axes, table)
+        (draw_errors if table["title"].startswith("sparse methods") else draw_times)(axes, table)
+        axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(results["setting"])
     figure.savefig(options.picture, dpi=110)
 

@@ -79,13 +79,26 @@ def scaling() -> Iterator[Table]:
 
 def real(path: str) -> Iterator[Table]:
     """Dense attention on recorded activations, every head judged."""
+    q, k, v, judge = _real_set(path)
+    field = contenders.ours(q, k, v) | contenders.dense_peers(q, k, v)
+    yield Table("dense, real set", race(field, judge), q.nbytes)
+
+
+def real_sparse(path: str) -> Iterator[Table]:
+    """Each sparse method with its own selection, against exact dense attention."""
+    q, k, v, judge = _real_set(path)
+    field = contenders.methods(q, k, v, (0.1, 0.14, 0.2, 0.33, 0.4))
+    dense = contenders.dense_peers(q, k, v)
+    field = {name: run for name, run in dense.items() if name.startswith("Sage")} | field
+    yield Table("sparse methods, real set", race(field, judge), q.nbytes)
+
+
+def _real_set(path: str) -> tuple[Tensor, Tensor, Tensor, Callable[[str, Tensor], float]]:
     from safetensors.torch import load_file
 
     q, k, v = (load_file(path, device="cuda")[name] for name in "qkv")
     judge = _judge(q, k, v, heads=q.shape[1], bands=32)
-    q, k, v = (x.repeat(1, 3, 1, 1) for x in (q, k, v))
-    field = contenders.ours(q, k, v) | contenders.dense_peers(q, k, v)
-    yield Table("dense, real set", race(field, judge), q.nbytes)
+    return q.repeat(1, 3, 1, 1), k.repeat(1, 3, 1, 1), v.repeat(1, 3, 1, 1), judge
 
 
 def _gaussian(heads: int, tokens: int, dim: int) -> list[Tensor]:

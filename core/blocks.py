@@ -21,6 +21,8 @@ class BlockMask:
 
     kept: Tensor
     block_size: tuple[int, int]
+    #: fp32 [batch, heads, query blocks, n], added to the scores of the first n keys (whole blocks).
+    bias: Tensor | None = None
 
     def split(self, block_size: tuple[int, int], queries: int, keys: int) -> Tensor:
         """The same mask over smaller blocks, whose sides must divide this mask's."""

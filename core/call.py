@@ -20,10 +20,26 @@ class Pattern(ABC):
     block_size: tuple[int, int]
     #: The share of blocks kept, where that is known without looking at the data.
     density: float | None
+    #: Whether `arrange` changes the tokens, rather than only masking them.
+    reorders = False
+
+    def objection(self, call: "Call") -> str | None:
+        """Why the pattern does not apply to this call, which then runs dense."""
+        return None
 
     @abstractmethod
-    def select(self, call: "Call", heads: slice, fused: bool) -> BlockMask:
-        """The mask for these query heads. `fused` says that Triton kernels may be used."""
+    def arrange(self, call: "Call", heads: slice, fused: bool) -> "Arranged":
+        """What to compute for these query heads. `fused` says that Triton kernels may be used."""
+
+
+@dataclass(frozen=True)
+class Arranged:
+    """A call as a kernel takes it: plain tensors, and the blocks of them to compute."""
+
+    call: "Call"
+    blocks: BlockMask | None
+    #: [batch, heads, queries]: the row of the output that each query belongs in, if not its own.
+    order: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -74,11 +90,12 @@ class Call:
         tensors = (self.q, self.k, self.v, self.mask)
         return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
-    def blocks(self, heads: slice | None = None, fused: bool = False) -> BlockMask | None:
-        """What the pattern keeps for these query heads (default: all), or None when dense."""
+    def arranged(self, heads: slice | None = None, fused: bool = False) -> Arranged:
+        """What to compute for these query heads (default: all)."""
+        heads = heads or slice(0, self.heads)
         if self.pattern is None:
-            return None
-        return self.pattern.select(self, heads or slice(0, self.heads), fused)
+            return Arranged(self.for_heads(heads), None)
+        return self.pattern.arrange(self, heads, fused)
 
     def for_heads(self, heads: slice) -> "Call":
         """The dense call for these query heads, which must be whole groups."""

@@ -37,6 +37,9 @@ def attend(call: Call, choice: Choice, report: Report, host_can_serve: bool) -> 
     device = describe(call.q.device)
     passed: list[_Passed] = []
     notes: list[Fallback] = []
+    if call.pattern is not None and (objection := call.pattern.objection(call)):
+        notes.append(Fallback(type(call.pattern).__name__, objection))
+        call = replace(call, pattern=None)
     with on_device(call.q.device):
         served = _offer(call, choice, device, report, host_can_serve, passed)
         if served is None and call.pattern is not None and not call.binding:

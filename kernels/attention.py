@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..core.blocks import BlockMask, cdiv
-from ..core.call import Call
+from ..core.blocks import cdiv
+from ..core.call import Arranged, Call
 from ..core.choices import Quality
 from .operands import aligned
 from .tables import padded_dim
@@ -17,12 +17,14 @@ from .tables import padded_dim
 _SCRATCH_SHARE = 0.4
 #: ...but small calls are not split, since every launch ends with part of the GPU idle.
 _SCRATCH_FLOOR = 128 << 20
+#: Reordering copies q, k and v, and takes many launches, so it is allowed this many times more.
+_REORDERING_ALLOWANCE = 6
 
 
 class Engine(Protocol):
     def has_eight_bit(self, dim: int) -> bool: ...
 
-    def run(self, call: Call, blocks: BlockMask | None, eight_bit: bool, out: Tensor) -> None:
+    def run(self, work: Arranged, eight_bit: bool, out: Tensor) -> None:
         """Fill `out`. All tensors are 16-bit and aligned, and the scale is not negative."""
 
 
@@ -41,7 +43,7 @@ def attend(engine: Engine, call: Call) -> Tensor:
     eight_bit = uses_eight_bit(engine, call)
     out = ready.empty_output()
     for heads in _head_groups(call, eight_bit):
-        engine.run(ready.for_heads(heads), call.blocks(heads, fused=True), eight_bit, out[:, heads])
+        engine.run(ready.arranged(heads, fused=True), eight_bit, out[:, heads])
     return out[..., : call.dim].to(call.q.dtype)
 
 
@@ -53,6 +55,10 @@ def _head_groups(call: Call, eight_bit: bool) -> Iterator[slice]:
         blocks = cdiv(call.queries, min(block_q, 128)) * cdiv(call.keys, min(block_k, 128))
         per_kv_head += call.group * blocks * 5  # a byte of mask, and a score or an index
     allowed = max(_SCRATCH_FLOOR, int(_SCRATCH_SHARE * call.q.numel() * 2))
+    if call.pattern is not None and call.pattern.reorders:
+        per_kv_head = call.group * 10 * max(call.queries, call.keys) * padded_dim(call.dim)
+        per_kv_head += call.group * blocks * 48  # the summaries' bias, in two units
+        allowed *= _REORDERING_ALLOWANCE
     most = max(1, allowed // max(1, batch * per_kv_head))
     step = cdiv(kv_heads, cdiv(kv_heads, most)) * call.group
     for first in range(0, call.heads, step):

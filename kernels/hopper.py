@@ -7,12 +7,12 @@ from ctypes import c_float, c_int32, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from ..core.blocks import BlockMask, cdiv
-from ..core.call import Call
+from ..core.blocks import cdiv
+from ..core.call import Arranged
 from . import nvrtc
 from .cuda_driver import Kernel, tensor_map
 from .device.common import LOG2_E
-from .operands import optional
+from .operands import bias_arguments, optional
 from .plan import key_bias, plan
 from .quantise import quantise
 from .tables import HOPPER_TILE, padded_dim
@@ -25,6 +25,8 @@ class _Params(ctypes.Structure):  # mirrors `Params` in device/hopper.cu
     _fields_ = (
         ("out", c_void_p), ("out_batch", c_int64), ("out_head", c_int64), ("out_row", c_int64),
         ("bias", c_void_p), ("bias_batch", c_int64), ("bias_head", c_int64),
+        ("bias_row", c_int32), ("biased", c_int32),
+        ("order", c_void_p), ("order_batch", c_int64), ("order_head", c_int64),
         ("counts", c_void_p), ("indices", c_void_p),
         ("list_batch", c_int32), ("list_head", c_int32), ("list_row", c_int32),
         ("statistics", c_void_p), ("steps", c_void_p), ("jobs_drawn", c_void_p),
@@ -59,7 +61,8 @@ class Hopper:
     def has_eight_bit(self, dim: int) -> bool:
         return True
 
-    def run(self, call: Call, blocks: BlockMask | None, eight_bit: bool, out: Tensor) -> None:
+    def run(self, work: Arranged, eight_bit: bool, out: Tensor) -> None:
+        call, blocks = work.call, work.blocks
         jobs_drawn = call.q.new_zeros(1, dtype=torch.int32)
         width, tile = padded_dim(call.dim), HOPPER_TILE
         bias = key_bias(call, blocks, tile)
@@ -78,7 +81,8 @@ class Hopper:
             k, v = tensor_map(call.k, tile, 128), tensor_map(call.v, tile, 128)
         batch = call.q.shape[0]
         fields = (
-            *optional(out, 3), *optional(bias, 2), *tiles, *scales, jobs_drawn,
+            *optional(out, 3), *bias_arguments(bias), *optional(work.order, 2),
+            *tiles, *scales, jobs_drawn,
             batch, call.heads, call.group, call.queries, call.keys, call.dim,
             call.scale * LOG2_E.value,
         )  # fmt: skip

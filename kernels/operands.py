@@ -1,15 +1,10 @@
-"""Launch Triton kernels and hand tensors to them."""
+"""Hand tensors to the kernels."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-
-def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
-    # Fused multiply-adds are asked for by name, since Triton means to stop using them by default.
-    kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -30,6 +25,11 @@ def rows(x: Tensor) -> tuple[Tensor, int, int, int]:
     """An aligned tensor and its batch, head and row strides, in units of 8 elements."""
     batch, head, row = strides(x)[:3]
     return x, batch // 8, head // 8, row // 8
+
+
+def bias_arguments(bias: Tensor | None) -> tuple[Any, ...]:
+    """A `plan.key_bias`, its strides, and the number of keys that it covers."""
+    return (*optional(bias, 3), 0 if bias is None else bias.shape[3])
 
 
 def optional(x: Tensor | None, axes: int) -> tuple[Any, ...]:

@@ -10,7 +10,8 @@ from ..core.blocks import BlockMask, cdiv
 from ..core.call import Call
 from .device.common import LOG2_E, LOWEST_BIAS
 from .device.plan import classify_tiles, list_tiles
-from .operands import launch, optional, strides
+from .launcher import launch
+from .operands import optional, strides
 from .reference import additive
 
 #: No score makes up for a bias this far below another, so such padding is skipped like -inf.
@@ -31,13 +32,18 @@ class TileList:
 
 
 def key_bias(call: Call, blocks: BlockMask | None, tile_k: int) -> Tensor | None:
-    """A mask that is the same for every query, as fp32 in log2 units, padded to whole tiles."""
+    """What is added to the scores of the leading keys, in whole tiles, as fp32 in log2 units.
+
+    It is [batch|1, heads|1, query blocks|1, keys]: a pattern's bias, or a mask of keys alone.
+    """
+    if blocks is not None and blocks.bias is not None:
+        return blocks.bias * LOG2_E.value
     if call.mask is None or not call.masks_keys_only:
         return None
-    bias = additive(call.mask[:, :, 0])
+    bias = additive(call.mask)
     if call.mask.dtype != torch.bool:
         if blocks is None and not call.causal:  # so every query sees the key with the top bias
-            bias = bias.masked_fill(bias < bias.amax(2, keepdim=True) - _OUT_OF_REACH, -torch.inf)
+            bias = bias.masked_fill(bias < bias.amax(3, keepdim=True) - _OUT_OF_REACH, -torch.inf)
         bias = torch.where(bias.isinf(), bias, bias.clamp_min(LOWEST_BIAS.value) * LOG2_E.value)
     return F.pad(bias, (0, -call.keys % tile_k), value=-torch.inf).contiguous()
 
@@ -46,7 +52,8 @@ def plan(
     call: Call, blocks: BlockMask | None, bias: Tensor | None, tile_q: int, tile_k: int
 ) -> TileList:
     kept = None if blocks is None else blocks.kept
-    mask = call.mask if bias is None else bias[:, :, None, : call.keys]
+    mask = call.mask if bias is None or call.mask is None else bias[..., : call.keys]
+    biased = 0 if blocks is None or blocks.bias is None else blocks.bias.shape[3]
     states = None if mask is None else _classify(mask, tile_q, tile_k)
     sources = [x for x in (kept, states) if x is not None]
     batch, heads, rows = (max((x.shape[axis] for x in sources), default=1) for axis in range(3))
@@ -61,7 +68,8 @@ def plan(
         list_tiles, batch * heads * rows,
         *optional(kept, 4), *(blocks.block_size if blocks else (tile_q, tile_k)),
         *optional(states, 3), tiles.counts, tiles.indices,
-        heads, rows, call.keys, tile_q, tile_k, int(call.causal), CHUNK=256, num_warps=1,
+        heads, rows, call.keys, tile_q, tile_k, biased, int(call.causal),
+        CHUNK=256, num_warps=1,
     )  # fmt: skip
     return tiles
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..core.blocks import BlockMask, cdiv
-from ..core.call import Call
+from ..core.blocks import cdiv
+from ..core.call import Arranged
 from .device.attention import attend_tiles
 from .device.common import LOG2_E
-from .operands import launch, optional, rows
+from .launcher import launch
+from .operands import bias_arguments, optional, rows
 from .plan import key_bias, plan
 from .quantise import quantise
 from .tables import Architecture, padded_dim
@@ -21,7 +22,8 @@ class Portable:
     def has_eight_bit(self, dim: int) -> bool:
         return padded_dim(dim) in self.table.eight_bit
 
-    def run(self, call: Call, blocks: BlockMask | None, eight_bit: bool, out: Tensor) -> None:
+    def run(self, work: Arranged, eight_bit: bool, out: Tensor) -> None:
+        call, blocks = work.call, work.blocks
         width = padded_dim(call.dim)
         tile = (self.table.eight_bit if eight_bit else self.table.sixteen_bit)[width]
         tile = tile.within(blocks.block_size if blocks else None)
@@ -36,9 +38,11 @@ class Portable:
         launch(
             attend_tiles, call.q.shape[0] * call.heads * cdiv(call.queries, tile.queries),
             *rows(call.q), *rows(k), *rows(v), *rows(out),
-            *optional(call.mask if bias is None else None, 4), *optional(bias, 2),
+            *optional(call.mask if bias is None else None, 4),
+            *bias_arguments(bias), *optional(work.order, 2),
             *plan(call, blocks, bias, tile.queries, tile.keys).arguments(), *scales,
-            call.heads, call.group, call.queries, call.keys, int(call.causal),
+            call.heads, call.group, call.queries, call.keys,
+            blocks.block_size[0] if blocks else tile.queries, int(call.causal),
             call.scale * LOG2_E.value,
             DIM=call.dim, WIDTH=width, TILE_Q=tile.queries, TILE_K=tile.keys,
             num_warps=tile.warps, num_stages=tile.stages,

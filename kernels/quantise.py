@@ -8,7 +8,8 @@ from torch import Tensor
 from ..core.blocks import cdiv
 from ..core.call import Call
 from .device.quantise import channel_statistics, quantise_tiles
-from .operands import launch, optional, rows
+from .launcher import launch
+from .operands import optional, rows
 from .tables import padded_dim
 
 _SAMPLES = 256
@@ -49,7 +50,7 @@ def quantise(call: Call, bias: Tensor | None, tile: int, unsigned_values: bool) 
         new(torch.float32, 4, width),
         None if unsigned_values else new(torch.int32, tiles, width),
     )
-    padding = optional(bias if bias is not None and bias.shape[1] == 1 else None, 1)
+    padding = optional(bias if call.mask is not None and call.mask.shape[1] == 1 else None, 1)
     inputs = (*rows(call.k), *rows(call.v), *padding, result.statistics)
     launch(
         channel_statistics, batch * kv_heads,

@@ -12,7 +12,14 @@ _SCORES_AT_ONCE = 1 << 25
 
 def attend(call: Call) -> Tensor:
     """The call's result in fp32 arithmetic or better. A row that sees no key gives zeros."""
-    blocks = call.blocks()
+    arranged = call.arranged()
+    out = _attend(arranged.call, arranged.blocks)
+    if arranged.order is None:
+        return out
+    return call.empty_output().scatter_(2, arranged.order.long()[..., None].expand_as(out), out)
+
+
+def _attend(call: Call, blocks: BlockMask | None) -> Tensor:
     out = call.empty_output()
     k, v = call.ungrouped()
     step = max(1, _SCORES_AT_ONCE // (call.q.shape[0] * call.heads * call.keys))
@@ -21,11 +28,15 @@ def attend(call: Call) -> Tensor:
         last = min(first + band, call.queries)
         keys, live = _keys_of_band(call, blocks, first // band)
         band_k, band_v = (_widened(x if blocks is None else _take(x, keys)) for x in (k, v))
+        bias = additive(live)
+        if blocks is not None and blocks.bias is not None:
+            leading = F.pad(blocks.bias[:, :, first // band, None], (0, 1))  # and 0 for the rest
+            bias += leading.gather(3, keys.clamp_max(leading.shape[3] - 1))
         for start in range(first, last, step):
             rows = slice(start, min(start + step, last))
             with torch.autocast(call.q.device.type, enabled=False):
                 scores = _widened(call.q[:, :, rows]) @ band_k.mT * call.scale
-                scores = _masked(scores, call, rows, keys).masked_fill(~live, -torch.inf)
+                scores = _masked(scores, call, rows, keys) + bias
                 unseen = scores.amax(-1, keepdim=True) == -torch.inf
                 weights = scores.masked_fill(unseen, 0).softmax(-1)
                 out[:, :, rows] = (weights @ band_v).masked_fill(unseen, 0)

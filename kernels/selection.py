@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ..core.blocks import cdiv
 from .device.selection import mark_highest, pool_blocks
-from .operands import aligned, launch, rows
+from .launcher import launch
+from .operands import aligned, rows
 from .tables import padded_dim
 
 

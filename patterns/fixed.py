@@ -1,12 +1,11 @@
 """A block mask that the caller supplies."""
 
-from numbers import Integral
-
 import torch
 from torch import Tensor
 
 from ..core.blocks import BlockMask, cdiv, heads_of
-from ..core.call import Call, Pattern
+from ..core.call import Arranged, Call, Pattern
+from .checks import checked_block_size
 
 
 class Fixed(Pattern):
@@ -31,15 +30,6 @@ class Fixed(Pattern):
             )
         self._kept = kept.to(call.q.device)
 
-    def select(self, call: Call, heads: slice, fused: bool) -> BlockMask:
-        return BlockMask(heads_of(self._kept, heads), self.block_size)
-
-
-def checked_block_size(size: object) -> tuple[int, int]:
-    if (
-        not isinstance(size, tuple | list)
-        or len(size) != 2
-        or not all(isinstance(side, Integral) and int(side) > 0 for side in size)
-    ):
-        raise ValueError(f"block_size must be two positive integers (queries, keys), not {size!r}.")
-    return int(size[0]), int(size[1])
+    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
+        blocks = BlockMask(heads_of(self._kept, heads), self.block_size)
+        return Arranged(call.for_heads(heads), blocks)

@@ -1,17 +1,15 @@
 """Keep the highest-scoring blocks, as SpargeAttn (Zhang et al.) does in its top-k mode."""
 
-import math
 from dataclasses import dataclass
-from numbers import Real
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from ..core.blocks import BlockMask, cdiv
-from ..core.call import Call, Pattern
+from ..core.blocks import BlockMask
+from ..core.call import Arranged, Call, Pattern
 from ..kernels import reference
-from .fixed import checked_block_size
+from .checks import blocks_to_keep, check_density, checked_block_size
 
 
 @dataclass(frozen=True)
@@ -26,24 +24,20 @@ class TopK(Pattern):
     block_size: tuple[int, int] = (128, 128)
 
     def __post_init__(self) -> None:
-        number = isinstance(self.density, Real) and not isinstance(self.density, bool)
-        if not number or not 0 < self.density <= 1:
-            raise ValueError(f"density must be above 0 and at most 1, not {self.density!r}.")
+        check_density(self.density)
         object.__setattr__(self, "block_size", checked_block_size(self.block_size))
 
-    @torch.no_grad()
-    def select(self, call: Call, heads: slice, fused: bool) -> BlockMask:
+    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
         helpers: ModuleType = reference
         if fused:
             from ..kernels import selection as helpers
         part = call.for_heads(heads)
-        q_means: Tensor = helpers.block_means(part.q, self.block_size[0]) * call.scale
-        k_means: Tensor = helpers.block_means(part.k, self.block_size[1])
+        q_means: Tensor = helpers.block_means(part.q.detach(), self.block_size[0]) * call.scale
+        k_means: Tensor = helpers.block_means(part.k.detach(), self.block_size[1])
         with torch.autocast(call.q.device.type, enabled=False):
             scores = q_means.unflatten(1, (-1, call.group)).flatten(2, 3) @ k_means.mT
         scores = scores.view(*q_means.shape[:3], -1)
         if (bias := reference.block_bias(part, self.block_size)) is not None:
-            scores += bias
-        # Rounding first keeps 0.07 * 100 from counting as more than 7.
-        count = math.ceil(round(self.density * cdiv(call.keys, self.block_size[1]), 6))
-        return BlockMask(helpers.keep_highest(scores, max(1, count)), self.block_size)
+            scores += bias.detach()
+        kept = helpers.keep_highest(scores, blocks_to_keep(self.density, scores.shape[3]))
+        return Arranged(part, BlockMask(kept, self.block_size))

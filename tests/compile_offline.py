@@ -64,17 +64,17 @@ def resources(kernel):
     return found
 
 
-def attend(arch, name, dim, eight_bit, queries=300, keys=300, density=0.5, mask=None):
+def attend(arch, name, dim, eight_bit, queries=300, keys=300, density=0.5, mask=None, kind="TopK"):
+    from attention_pilot import patterns
     from attention_pilot.core.call import checked_call
     from attention_pilot.core.choices import Quality
     from attention_pilot.kernels import attention, portable, tables
-    from attention_pilot.patterns import TopK
 
     global variant
     variant = f"{name}, {'8' if eight_bit else '16'}-bit"
     q, k = (torch.zeros(1, 2, length, dim, dtype=torch.bfloat16) for length in (queries, keys))
     call = checked_call(q, k, k, quality=Quality.HIGH if eight_bit else Quality.EXACT, mask=mask)
-    pattern = TopK(density) if density else None
+    pattern = getattr(patterns, kind)(density) if density else None
     attention.attend(portable.Portable(tables.ARCHITECTURES[arch]), replace(call, pattern=pattern))
 
 
@@ -88,6 +88,7 @@ def table(arch):
             attend(arch, "plain", dim, eight_bit)
         if entries:
             attend(arch, "padded", 128, eight_bit, mask=torch.ones(300, dtype=torch.bool))
+            attend(arch, "grouped", 128, eight_bit, 5000, 5000, kind="Grouped")
     attend(arch, "masked", 128, False, mask=torch.zeros(300, 300))
 
 

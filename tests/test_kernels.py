@@ -119,9 +119,9 @@ def test_views_of_a_fused_projection_are_not_copied(kernel, monkeypatch):
     q, k, v = torch.randn(2, 140, 3, 2, 64, device=DEVICE).half().permute(2, 0, 3, 1, 4)
     run, seen = type(kernel.engine).run, []
 
-    def spy(self, call, *rest):
-        seen.extend(x.data_ptr() for x in (call.q, call.k, call.v))
-        run(self, call, *rest)
+    def spy(self, work, *rest):
+        seen.extend(x.data_ptr() for x in (work.call.q, work.call.k, work.call.v))
+        run(self, work, *rest)
 
     monkeypatch.setattr(type(kernel.engine), "run", spy)
     assert kernel.check(q, k, v).transpose(1, 2).is_contiguous()
@@ -293,7 +293,7 @@ def test_keep_highest(width, count):
 def test_top_k_is_the_same_fused(kernel):
     q, k, v = inputs(260, 500, heads=4, kv_heads=2)
     call = replace(checked_call(q, k, v, quality=kernel.quality), pattern=TopK(0.5))
-    expected = exact(q, k, v, blocks=call.blocks().kept)
+    expected = exact(q, k, v, blocks=call.arranged().blocks.kept)
     assert error(attention.attend(kernel.engine, call), expected) < 0.02
 
 

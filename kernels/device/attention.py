@@ -23,10 +23,13 @@ LOG2_255 = tl.constexpr(7.994353436858858)
 @triton.jit
 def _apply_masks(scores: tl.tensor, first: tl.tensor, limits: tl.tuple, bias: tl.tensor,
                  mask: tl.tensor) -> tl.tensor:  # fmt: skip
-    last_seen, keys, mask_rows, mask_key = limits
+    last_seen, keys, mask_rows, mask_key, biased = limits
     columns = first + tl.arange(0, scores.shape[1])
     if bias is not None:
-        scores += tl.load(bias + columns)[None, :]
+        if biased is None:
+            scores += tl.load(bias + columns)[None, :]
+        else:
+            scores += tl.load(bias + columns, first < biased, 0.0)[None, :]
     if mask is not None:
         offsets = mask_rows[:, None] + tl.minimum(columns, keys - 1)[None, :] * mask_key
         scores += log2_bias(tl.load(mask + offsets))
@@ -107,14 +110,17 @@ def attend_tiles(
     out: tl.tensor, out_batch: tl.int64, out_head: tl.int64, out_row: tl.int64,
     mask: tl.tensor, mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
     mask_key: tl.int64, bias: tl.tensor, bias_batch: tl.int64, bias_head: tl.int64,
+    bias_row: tl.int64, biased: tl.int32,
+    order: tl.tensor, order_batch: tl.int64, order_head: tl.int64,
     counts: tl.tensor, indices: tl.tensor, list_batch: tl.int64, list_head: tl.int64,
     list_row: tl.int64, statistics: tl.tensor, steps: tl.tensor, offsets: tl.tensor,
     heads: tl.int32, group: tl.int32, queries: tl.int32, keys: tl.int32,
-    causal: tl.int32, scale: tl.float32,
+    block_q: tl.int32, causal: tl.int32, scale: tl.float32,
     DIM: tl.constexpr, WIDTH: tl.constexpr, TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a tile of queries. With `statistics`, k and v are INT8 tiles and `mask` is None.
 
+    With `order`, `bias` has a row for each block of queries and covers the first `biased` keys.
     Strides of q, k, v and out count 8 elements, which tells the compiler that rows are aligned.
     `scale` is in log2 units, and not negative.
     """
@@ -140,8 +146,11 @@ def attend_tiles(
 
     if bias is not None:
         bias += batch * bias_batch + head * bias_head
+    if order is not None:
+        bias += row_tile * TILE_Q // block_q * bias_row
     mask_rows = batch * mask_batch + head * mask_head + tl.minimum(rows, queries - 1) * mask_row
-    limits = (tl.minimum(tl.where(causal != 0, rows, keys), keys - 1), keys, mask_rows, mask_key)
+    last_seen = tl.minimum(tl.where(causal != 0, rows, keys), keys - 1)
+    limits = (last_seen, keys, mask_rows, mask_key, None if order is None else biased)
 
     line = batch * list_batch + head * list_head + row_tile * list_row
     opened, partial = tl.load(counts + line * 2), tl.load(counts + line * 2 + 1)
@@ -177,5 +186,8 @@ def attend_tiles(
         result *= tl.load(statistics + VALUE_SPREAD * WIDTH)[None, :]
         result += tl.load(statistics + VALUE_MEAN * WIDTH)[None, :]
         result = tl.where(total[:, None] == 0, 0.0, result)
-    out += (batch * out_batch + head * out_head + rows * out_row)[:, None] * 8 + channels[None, :]
+    homes = rows
+    if order is not None:
+        homes = tl.load(order + batch * order_batch + head * order_head + rows, rows < queries, 0)
+    out += (batch * out_batch + head * out_head + homes * out_row)[:, None] * 8 + channels[None, :]
     tl.store(out, result, (rows < queries)[:, None] & (channels < DIM)[None, :])

@@ -25,7 +25,7 @@ def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, without the recompilation that Triton does for special integer values."""
     hints = function.__annotations__
     integers = [name for name, hint in hints.items() if hint is tl.int32 or hint is tl.int64]
-    unaligned = [name for name in hints if name in ("mask", "kept")]
+    unaligned = [name for name in hints if name in ("mask", "kept", "gain")]
     return triton.jit(function, do_not_specialize=integers + unaligned)
 
 
@@ -36,6 +36,12 @@ def load_rows(
     """[rows, WIDTH], zero where a row is not live or past DIM. Offsets count 8 elements."""
     channels = tl.arange(0, WIDTH)[None, :]
     return tl.load(x + offsets[:, None] * 8 + channels, live[:, None] & (channels < DIM), 0.0)
+
+
+@triton.jit
+def spread_out(tokens: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Rows to sample, in golden-ratio steps: even, and blind to any grid."""
+    return (((tl.arange(0, COUNT).to(tl.int64) * 2654435769) & 0xFFFFFFFF) * tokens) >> 32
 
 
 @triton.jit

@@ -30,6 +30,9 @@ struct Params {  // mirrored in hopper.py
   i64 out_batch, out_head, out_row;
   const float* bias;
   i64 bias_batch, bias_head;
+  int bias_row, biased;  // the stride between tiles of queries; the number of keys covered
+  const int* order;
+  i64 order_batch, order_head;
   const int *counts, *indices;
   u32 list_batch, list_head, list_row;
   const float* statistics;
@@ -160,7 +163,9 @@ INLINE void write_rows(const float (&acc)[WIDTH / 2], int group, const Job& job,
   const int quad = threadIdx.x % 4;
   UNROLL for (int half = 0; half < 2; half++) {
     const int row = job.first_row + group * 64 + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half;
-    unsigned short* out = p.out + job.batch * p.out_batch + job.head * p.out_head + row * p.out_row;
+    const bool moved = p.order && row < p.queries;
+    const int home = moved ? __ldg(p.order + job.batch * p.order_batch + job.head * p.order_head + row) : row;
+    unsigned short* out = p.out + job.batch * p.out_batch + job.head * p.out_head + home * p.out_row;
     UNROLL for (int first = 0; first < WIDTH; first += 32) {
       const float* x = acc + first / 2 + 2 * half;
       u32 pairs[4];

@@ -65,6 +65,8 @@ INLINE void copy_bytes(u32 target, const void* source, int bytes, u32 barrier) {
       : "memory");
 }
 
+INLINE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
+
 // Where the copy engine puts byte `offset` of a tile whose rows are 64 or 128 bytes long.
 template <int ROW_BYTES>
 INLINE u32 swizzled(u32 offset) {

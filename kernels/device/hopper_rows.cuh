@@ -21,8 +21,10 @@ INLINE void row_maxima(const T (&x)[64], T (&maxima)[2]) {
 INLINE void mask_scores(float (&scores)[64], const float (&scale)[2], float (&maxima)[2],
                         const Job& job, const Ticket& ticket, const Params& p) {
   const int first = ticket.tile * TILE + threadIdx.x % 4 * 2;
-  if (p.bias) {
-    const float* bias = p.bias + job.batch * p.bias_batch + job.head * p.bias_head + first;
+  if (ticket.tile * TILE < p.biased) {
+    const float* bias = p.bias + job.batch * p.bias_batch + job.head * p.bias_head +
+                        (i64)(job.first_row / TILE) * p.bias_row + first;
+    if ((ticket.tile + 1) * TILE < p.biased) prefetch(bias + TILE + threadIdx.x % 4 * 32);
     UNROLL for (int i = 0; i < 64; i += 4) {
       const float2 pair = __ldg((const float2*)(bias + 2 * i));
       UNROLL for (int j = i; j < i + 4; j++)

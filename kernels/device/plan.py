@@ -35,7 +35,7 @@ def list_tiles(
     states: tl.tensor, states_batch: tl.int64, states_head: tl.int64, states_row: tl.int64,
     counts: tl.tensor, indices: tl.tensor,
     heads: tl.int32, query_tiles: tl.int32, keys: tl.int32, tile_q: tl.int32, tile_k: tl.int32,
-    causal: tl.int32, CHUNK: tl.constexpr,
+    biased: tl.int32, causal: tl.int32, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a row of tiles. The layout is described at `kernels.plan.TileList`."""
     program = tl.program_id(0)
@@ -47,7 +47,8 @@ def list_tiles(
     for start in range(0, key_tiles, CHUNK):
         tiles = start + tl.arange(0, CHUNK)
         first, inside = tiles * tile_k, tiles < key_tiles
-        state = tl.where(inside, tl.where(first + tile_k <= keys, OPEN, PARTIAL), HIDDEN)
+        plain = (first >= biased) & (first + tile_k <= keys)
+        state = tl.where(inside, tl.where(plain, OPEN, PARTIAL), HIDDEN)
         if causal:
             state = tl.where(first + tile_k - 1 > row * tile_q, tl.minimum(state, PARTIAL), state)
             state = tl.where(first >= (row + 1) * tile_q, HIDDEN, state)

@@ -17,6 +17,7 @@ from .common import (
     largest,
     load_rows,
     rounded,
+    spread_out,
 )
 
 
@@ -52,12 +53,11 @@ def channel_statistics(
     """
     program = tl.program_id(0)
     batch, head = program // kv_heads, program % kv_heads
-    sample = tl.arange(0, SAMPLES).to(tl.int64)
-    spot = (sample * 2654435769) & 0xFFFFFFFF  # golden-ratio steps: even, and blind to any grid
-    rows = (spot * keys) >> 32
+    sample, rows = tl.arange(0, SAMPLES), spread_out(keys, SAMPLES)
     live = sample >= 0
     q_offsets = batch * q_batch + (head * group + sample % group) * q_head
-    x = load_rows(q, q_offsets + ((spot * queries) >> 32) * q_row, live, DIM, WIDTH).to(tl.float32)
+    q_offsets += spread_out(queries, SAMPLES) * q_row
+    x = load_rows(q, q_offsets, live, DIM, WIDTH).to(tl.float32)
     q_power = _relative(tl.sum(x * x, 0), 1 / 4096, DIM)
     if bias is not None:
         live = tl.load(bias + batch * bias_batch + rows) > -1000.0  # padding may hold anything

@@ -1,0 +1,159 @@
+"""`patterns.Grouped`: its definition, its fused twins, and the kernels that compute it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from oracle import DEVICE, error, exact, qkv
+from test_kernels import engine_name, kernel  # noqa: F401 (fixtures)
+
+import attention_pilot as ap
+from attention_pilot.core.call import checked_call
+from attention_pilot.kernels import attention, grouping, grouping_reference
+from attention_pilot.patterns import Grouped, TopK
+
+SIZES = [(300, 700), (1, 1), (129, 31), (513, 128)]
+
+
+def clustered(queries, keys, dim=64, heads=2, dtype=torch.float16, device=DEVICE, **options):
+    """Tokens of four topics in random order, where a query attends the keys of its topic."""
+    q, k, v = qkv(queries, keys, dim, heads, device=device, **options)
+    topics = torch.randn(4, dim, device=device) * torch.tensor([[1], [0.9], [0.8], [0.7]]).to(
+        device
+    )
+    q = q * 0.3 + topics[torch.randperm(queries) % 4]
+    k = k * 0.3 + topics[torch.randperm(keys) % 4] + 2
+    return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
+def by_definition(q, k, v, q_order, k_order, kept, tilt, scale):
+    """One head at a time, with no summary keys: a skipped run adds its weight and its value."""
+    out = torch.empty_like(q, dtype=torch.float64)
+    for b, h in torch.cartesian_prod(*map(torch.arange, q.shape[:2])).tolist():
+        kv = h // (q.shape[1] // k.shape[1])
+        queries = q[b, h, q_order[b, h]].double()
+        scores, values = [], []
+        for run, tokens in enumerate(k_order[b, h].split(32)):
+            run_k, run_v = k[b, kv, tokens].double(), v[b, kv, tokens].double()
+            whole = kept[b, h, :, run // 4].repeat_interleave(128)[: len(queries), None]
+            p = (run_k @ tilt[b, h].double()).softmax(0)
+            summary = queries @ (p @ run_k) * scale - (p * p.log()).sum()
+            scores.append((queries @ run_k.T * scale).masked_fill(~whole, -torch.inf))
+            scores.append(summary[:, None].masked_fill(whole, -torch.inf))
+            values += [run_v, (p @ run_v)[None]]
+        out[b, h, q_order[b, h]] = torch.cat(scores, 1).softmax(1) @ torch.cat(values)
+    return out
+
+
+def expected_for(call, fused):
+    helpers = grouping if fused else grouping_reference
+    q_side, k_side = helpers.sides(call.q, call.ungrouped()[0])
+    orders = helpers.orders(q_side, k_side)
+    blocks = call.arranged(fused=fused).blocks
+    kept = blocks.kept[..., blocks.bias.shape[3] // 128 :]
+    assert (kept.sum(3) == -(-kept.shape[3] * call.pattern.density // 1)).all()
+    tilt = q_side.mean * call.scale
+    return by_definition(call.q, call.k, call.v, *orders, kept, tilt, call.scale)
+
+
+@pytest.mark.parametrize(("queries", "keys"), SIZES)
+def test_the_plain_version_equals_the_definition(queries, keys):
+    q, k, v = clustered(queries, keys, 20, 4, torch.float32, "cpu", kv_heads=2, batch=2)
+    call = replace(checked_call(q, k, v, scale=0.3), pattern=Grouped(0.5))
+    out = ap.attention(q, k, v, scale=0.3, pattern=Grouped(0.5))
+    assert error(out, expected_for(call, fused=False)) < 1e-5
+
+
+@pytest.mark.parametrize(("queries", "keys"), SIZES[:3])
+def test_the_kernels_equal_the_definition(kernel, queries, keys):  # noqa: F811
+    q, k, v = clustered(queries, keys, 40, kv_heads=1, batch=2 if DEVICE == "cuda" else 1)
+    q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    call = replace(checked_call(q, k, v, quality=kernel.quality), pattern=Grouped(0.5))
+    out = attention.attend(kernel.engine, call)
+    # Summaries are rounded to the dtype of k, whose offset makes that the largest error in 16 bits.
+    bound = 0.005 if kernel.quality.value == "exact" else 0.02
+    assert error(out, expected_for(call, fused=True)) < bound
+
+
+@pytest.mark.parametrize("fill", [None, 0.0, torch.nan])
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(130, 300), pytest.param(30_001, 4500, marks=pytest.mark.gpu)]
+)
+def test_fused_orders_are_permutations_whatever_the_data(fill, queries, keys):
+    q, k, _ = clustered(queries, keys, heads=1)
+    if fill is not None:
+        q.fill_(fill), k.fill_(fill)
+    for order in grouping.orders(*grouping.sides(q, k)):
+        assert order.sort().values.tolist() == [[list(range(order.shape[2]))]]
+
+
+@pytest.mark.parametrize("helpers", [grouping, grouping_reference])
+def test_features_are_as_alike_as_the_scores_that_they_stand_for(helpers):
+    """128 tokens, nearly all sampled, whose channels fade in q and in k in different orders."""
+    q, k, _ = qkv(128, 128, 80, device=DEVICE)
+    fading = 0.93 ** torch.arange(80, device=DEVICE)
+    q, k = (q * fading + 1).half(), (k * fading[torch.randperm(80)] - 2).half()
+    sides = helpers.sides(q, k)
+    rows = grouping_reference.sample_rows(128, 128, q.device)
+    x, y = ((s.x[:, :, rows] - s.mean[:, :, None]) * s.gain[..., None, None] for s in sides)
+    for own, other, side in ((x, y, sides[0]), (y, x, sides[1])):
+        features, scores = own @ side.basis, own @ other.mT / 128**0.5
+        assert error(features @ features.mT, scores @ scores.mT) < 0.05
+
+
+def test_the_fused_helpers_equal_their_twins():
+    q, k, v = clustered(300, 700, 80)
+    q_side, k_side = grouping.sides(q, k)
+    q_order, k_order = grouping.orders(q_side, k_side)
+    tilt, results = q_side.mean * 0.1, []
+    for helpers in (grouping, grouping_reference):
+        queries = helpers.gather_queries(q, q_order)
+        keys = helpers.gather_keys(k, v, k_order, tilt)
+        errors = helpers.block_errors(queries, keys, tilt, k_side.mean, 0.1)
+        results.append({**vars(queries), **vars(keys), "errors": errors})
+    torch.testing.assert_close(*results, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_similar_tokens_end_up_together(fused):
+    q, k, _ = clustered(1024, 1024, heads=1)
+    helpers = grouping if fused else grouping_reference
+    orders = helpers.orders(*helpers.sides(q, k))
+    for x, order in zip((q, k), orders, strict=True):
+        tokens = x[0, 0].float()
+        within = tokens[order[0, 0]].view(8, 128, -1).var(1).sum(1).mean()
+        assert within < 0.4 * tokens.var(0).sum()
+
+
+def test_it_finds_structure_that_token_order_hides():
+    q, k, v = clustered(2048, 2048, dtype=torch.float32, device="cpu")
+    errors = [error(ap.attention(q, k, v, pattern=p(0.4)), exact(q, k, v)) for p in (Grouped, TopK)]
+    assert errors[0] < 0.1 * errors[1]
+
+
+def test_full_density_is_exact():
+    q, k, v = qkv(300, 500)
+    assert error(ap.attention(q, k, v, pattern=Grouped(1)), exact(q, k, v)) < 1e-5
+
+
+@pytest.mark.parametrize("options", [{"mask": torch.arange(500) < 200}, {"causal": True}])
+def test_a_masked_call_runs_dense_and_says_so(options):
+    q, k, v = qkv(300, 500)
+    out = ap.attention(q, k, v, pattern=Grouped(0.1), report=(report := ap.Report()), **options)
+    assert error(out, exact(q, k, v, **options)) < 1e-5
+    assert "Grouped: cannot reorder the tokens of a masked or causal call" in report.summary()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_long_call_repeats_exactly_and_never_waits_for_the_gpu(dim):
+    q, k, v = clustered(9000, 9100, dim, dtype=torch.bfloat16)
+    options = {"quality": "balanced", "pattern": Grouped(0.5), "report": ap.Report()}
+    first = ap.attention(q, k, v, **options)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = ap.attention(q, k, v, **options)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(first, second) and not options["report"].fallbacks
+    assert error(first, exact(q, k, v)) < 0.05
