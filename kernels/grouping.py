@@ -26,7 +26,7 @@ from .tables import padded_dim
 _PROJECTED_AT_ONCE = 64
 _ERRORS_AT_ONCE = 64
 #: Tokens at once, warps and pipeline stages, by the least size of the parts.
-_HALVING = [(12_000, (1024, 16, 1)), (3000, (256, 4, 1)), (129, (128, 2, 1)), (0, (64, 1, 1))]
+_HALVING = [(12_000, (256, 8, 3)), (3000, (256, 4, 3)), (129, (128, 2, 1)), (0, (64, 1, 1))]
 
 
 def sides(q: Tensor, k: Tensor) -> tuple[Side, Side]:
