@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .blocks import BlockMask, heads_of
 from .choices import Quality
+from .layout import Layout
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -30,6 +32,15 @@ class Pattern(ABC):
     @abstractmethod
     def arrange(self, call: "Call", heads: slice, fused: bool) -> "Arranged":
         """What to compute for these query heads. `fused` says that Triton kernels may be used."""
+
+    def for_heads(self, heads: slice) -> "Pattern":
+        """The pattern for a call of only these query heads. Per-head settings must follow."""
+        return self
+
+    def compute(self, call: "Call", attend: Callable[["Call"], Tensor]) -> Tensor:
+        """The call's result. A method that is more than a choice of blocks overrides this, and
+        has `attend` serve the calls that it is made of, on whichever backend suits each."""
+        return attend(call)
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,8 @@ class Call:
     binding: bool = True
     #: True when the caller wants the output laid out in memory as [batch, queries, heads, dim].
     tokens_first: bool = False
+    #: None when every token may be approximated.
+    layout: Layout | None = None
 
     @property
     def heads(self) -> int:
@@ -90,6 +103,16 @@ class Call:
         tensors = (self.q, self.k, self.v, self.mask)
         return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
+    @property
+    def protects(self) -> bool:
+        """Whether some tokens must not be approximated."""
+        return self.layout is not None and self.layout.tokens < max(self.queries, self.keys)
+
+    @property
+    def work(self) -> int:
+        """The multiply-adds of the dense scores."""
+        return self.q.numel() * self.keys
+
     def arranged(self, heads: slice | None = None, fused: bool = False) -> Arranged:
         """What to compute for these query heads (default: all)."""
         heads = heads or slice(0, self.heads)
@@ -104,6 +127,17 @@ class Call:
         return replace(
             self, q=self.q[:, heads], k=self.k[:, kv], v=self.v[:, kv], mask=mask, pattern=None
         )
+
+    def picking(self, heads: Sequence[int]) -> "Call":
+        """The dense call for any of the query heads, in rising order. It may hold copies."""
+        if len(heads) == self.heads:
+            return replace(self, pattern=None)
+        picked = torch.tensor(heads).to(self.q.device, non_blocking=True)
+        k, v = (x.index_select(1, picked // self.group) for x in (self.k, self.v))
+        mask = self.mask
+        if mask is not None and mask.shape[1] > 1:
+            mask = mask.index_select(1, picked)
+        return replace(self, q=self.q.index_select(1, picked), k=k, v=v, mask=mask, pattern=None)
 
     def ungrouped(self) -> tuple[Tensor, Tensor]:
         """k and v with one head for each query head."""

@@ -34,6 +34,18 @@ def attend(call: Call, choice: Choice, report: Report, host_can_serve: bool) -> 
     """The call's result. None, only if `host_can_serve`, means that the host must compute it."""
     if call.q.numel() == 0 or call.keys == 0:
         return call.empty_output().zero_()
+    if call.pattern is None or not call.binding or call.pattern.objection(call):
+        return _serve(call, choice, report, host_can_serve)
+
+    def serve(part: Call) -> Tensor:
+        out = _serve(part, choice, report, False)
+        assert out is not None
+        return out
+
+    return call.pattern.compute(call, serve)
+
+
+def _serve(call: Call, choice: Choice, report: Report, host_can_serve: bool) -> Tensor | None:
     device = describe(call.q.device)
     passed: list[_Passed] = []
     notes: list[Fallback] = []

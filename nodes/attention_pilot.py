@@ -5,6 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..core.choices import Choice, Quality
+from .method import METHOD, Method
 from .patch import patch
 from .settings import Settings
 
@@ -33,14 +34,15 @@ class AttentionPilot(io.ComfyNode):
                     "quality",
                     options=[quality.value for quality in Quality],
                     default=Quality.BALANCED.value,
-                    tooltip="exact: no quantisation. high: INT8. balanced: also FP8. fast: also "
-                    "FP4. Attention is sparse only if a density is set.",
+                    tooltip="The error allowed in each attention call, checked while sampling. "
+                    "exact: rounding only. high: 0.02, dense. balanced: 0.05. fast: 0.10. The last "
+                    "two go as sparse as that allows.",
                 ),
                 io.Float.Input(
                     "density",
                     default=Settings.density,
-                    tooltip="The share of attention blocks to compute: lower is faster and less "
-                    "faithful. 0 turns sparsity off.",
+                    tooltip="A fixed share of attention blocks to compute, whatever the error. "
+                    "0 lets quality decide, and 1 turns sparsity off.",
                     **share,
                 ),
                 io.Float.Input(
@@ -70,10 +72,18 @@ class AttentionPilot(io.ComfyNode):
                     tooltip="Calls with fewer queries or keys than this are never sparse.",
                     **advanced,
                 ),
+                io.Custom(METHOD).Input(
+                    "pattern",
+                    optional=True,
+                    tooltip="A published sparse method, for models made or tuned for it. It "
+                    "replaces density, and quality then decides only the arithmetic.",
+                ),
             ],
             outputs=[io.Model.Output(tooltip="Connect this to the sampler or guider.")],
         )
 
     @classmethod
-    def execute(cls, model: Any, backend: str, quality: str, **advanced: Any) -> io.NodeOutput:
-        return io.NodeOutput(patch(model, Settings(backend, quality, **advanced)))
+    def execute(
+        cls, model: Any, backend: str, quality: str, pattern: Method | None = None, **advanced: Any
+    ) -> io.NodeOutput:
+        return io.NodeOutput(patch(model, Settings(backend, quality, **advanced), pattern))

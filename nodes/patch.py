@@ -11,6 +11,7 @@ from ..backend_loader import loader
 from ..core.choices import Choice, Quality, parse
 from ..core.device import describe
 from ..dispatch.dispatcher import prepare
+from .method import Method
 from .run import Run
 from .settings import Settings
 
@@ -49,8 +50,16 @@ class Override:
             _log.info("%s", self.run.summary())
 
 
-def patch(model: Any, settings: Settings) -> Any:
-    """A clone of the `ModelPatcher` that uses the override. The original is left as it is."""
+def patch(
+    model: Any,
+    settings: Settings,
+    method: Method | None = None,
+    on_report: Callable[[dict[str, Any]], None] | None = None,
+) -> Any:
+    """A clone of the `ModelPatcher` that uses the override. The original is left as it is.
+
+    `on_report` gets the report of each sampling run when that ends, in whatever way.
+    """
     clone = model.clone()
     options = clone.model_options.setdefault("transformer_options", {})
     previous = options.get(_SLOT)

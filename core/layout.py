@@ -1,0 +1,29 @@
+"""Where the picture lies among the tokens of a call."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    """In a self-attention call, tokens `start` to `stop` are the image or video being made.
+
+    The others are text, audio or references. They are protected: as queries they attend every key,
+    and as keys every query attends them.
+    """
+
+    start: int
+    stop: int
+    #: Frames, rows and columns, if the picture's tokens are in that raster order.
+    grid: tuple[int, int, int] | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.start <= self.stop:
+            raise ValueError(f"A layout needs 0 <= start <= stop, not {self.start}, {self.stop}.")
+
+    @property
+    def tokens(self) -> int:
+        return self.stop - self.start
+
+
+#: For a call with no picture tokens on one side, such as one of audio or of text alone.
+NO_PICTURE = Layout(0, 0)
