@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .core.call import Call, Pattern, checked_call
 from .core.choices import Choice, Quality, parse
+from .core.layout import Layout
 from .dispatch import dispatcher
 from .dispatch.report import Report
 from .patterns.fixed import Fixed
@@ -25,6 +26,7 @@ def attention(
     mask: Tensor | None = None,
     scale: float | None = None,
     causal: bool = False,
+    layout: Layout | None = None,
     report: Report | None = None,
 ) -> Tensor:
     """Softmax attention, with the shape and dtype of `q`.
@@ -34,7 +36,9 @@ def attention(
     may be combined. A query that sees no key gives zeros. `report` counts what ran.
     """
     choice, level = parse(Choice, backend), parse(Quality, quality)
-    call = checked_call(q, k, v, quality=level, mask=mask, scale=scale, causal=causal)
+    call = checked_call(
+        q, k, v, quality=level, mask=mask, scale=scale, causal=causal, layout=layout
+    )
     if pattern is not None and not isinstance(pattern, Pattern):
         raise ValueError(f"pattern must be one such as patterns.TopK(0.2), not {pattern!r}.")
     return _run(replace(call, pattern=pattern), choice, report)

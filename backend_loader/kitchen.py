@@ -54,6 +54,8 @@ class Kitchen(Backend):
             return
         if call.binding:
             yield "picks its own blocks, and takes no pattern"
+        if call.protects:
+            yield "picks its own blocks, and could drop text"
         # Asked at each call: ComfyUI switches these kernels off on some builds of torch.
         available = getattr(self.package, "sol_attn_is_available", None)
         if available is None or not available(call.q.device, call.dim):

@@ -80,5 +80,5 @@ def wide_offsets(call: Call) -> Iterator[str]:
 
 def graph_capture(call: Call) -> Iterator[str]:
     """For kernels that launch on the default stream, whichever one is current."""
-    if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
+    if call.is_captured:
         yield "cannot be captured in a CUDA graph"

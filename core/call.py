@@ -104,6 +104,11 @@ class Call:
         return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
     @property
+    def is_captured(self) -> bool:
+        """Whether a CUDA graph is being recorded, so that nothing may wait for the GPU."""
+        return self.q.is_cuda and torch.cuda.is_current_stream_capturing()
+
+    @property
     def protects(self) -> bool:
         """Whether some tokens must not be approximated."""
         return self.layout is not None and self.layout.tokens < max(self.queries, self.keys)
@@ -160,6 +165,7 @@ def checked_call(
     mask: Tensor | None = None,
     scale: float | None = None,
     causal: bool = False,
+    layout: Layout | None = None,
 ) -> Call:
     """Check the arguments of a dense call. Raises a ValueError that names what is wrong."""
     _check_tensors(q, k, v)
@@ -169,8 +175,22 @@ def checked_call(
         raise ValueError(f"scale must be a finite number or None, not {scale!r}.")
     if mask is not None:
         mask = _checked_mask(mask, q, k.shape[2])
-    tokens_first = q.stride(1) < q.stride(2)
-    return Call(q, k, v, float(scale), quality, mask, bool(causal), tokens_first=tokens_first)
+    if layout is not None:
+        _check_layout(layout, q.shape[2], k.shape[2])
+    return Call(
+        q, k, v, float(scale), quality, mask, bool(causal),
+        tokens_first=q.stride(1) < q.stride(2), layout=layout,
+    )  # fmt: skip
+
+
+def _check_layout(layout: Layout, queries: int, keys: int) -> None:
+    if not isinstance(layout, Layout):
+        raise ValueError(f"layout must be a Layout(start, stop) or None, not {layout!r}.")
+    if layout.tokens and not layout.stop <= queries == keys:
+        raise ValueError(
+            f"A layout that stops at token {layout.stop} needs self-attention over at least that "
+            f"many, not {queries} queries and {keys} keys."
+        )
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -12,11 +12,7 @@ from .device.common import LOG2_E, LOWEST_BIAS
 from .device.plan import classify_tiles, list_tiles
 from .launcher import launch
 from .operands import optional, strides
-from .reference import additive
-
-#: No score makes up for a bias this far below another, so such padding is skipped like -inf.
-#: Models write it as their dtype's lowest value, which is -65504 or less.
-_OUT_OF_REACH = 60_000
+from .reference import OUT_OF_REACH, additive
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,7 @@ def key_bias(call: Call, blocks: BlockMask | None, tile_k: int) -> Tensor | None
     bias = additive(call.mask)
     if call.mask.dtype != torch.bool:
         if blocks is None and not call.causal:  # so every query sees the key with the top bias
-            bias = bias.masked_fill(bias < bias.amax(3, keepdim=True) - _OUT_OF_REACH, -torch.inf)
+            bias = bias.masked_fill(bias < bias.amax(3, keepdim=True) - OUT_OF_REACH, -torch.inf)
         bias = torch.where(bias.isinf(), bias, bias.clamp_min(LOWEST_BIAS.value) * LOG2_E.value)
     return F.pad(bias, (0, -call.keys % tile_k), value=-torch.inf).contiguous()
 

@@ -8,6 +8,9 @@ from ..core.blocks import BlockMask
 from ..core.call import Call
 
 _SCORES_AT_ONCE = 1 << 25
+#: No score makes up for a bias this far below another, so such padding is skipped like -inf.
+#: Models write it as their dtype's lowest value, which is -65504 or less.
+OUT_OF_REACH = 60_000
 
 
 def attend(call: Call) -> Tensor:
@@ -52,10 +55,17 @@ def block_means(x: Tensor, block: int) -> Tensor:
     return torch.cat(parts, 2)
 
 
-def keep_highest(scores: Tensor, count: int) -> Tensor:
-    """Mark the `count` highest scores along the last axis. Ties go to the lower index."""
-    best = scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
-    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
+def keep_highest(scores: Tensor, count: int | Tensor) -> Tensor:
+    """Mark the `count` highest scores along the last axis. Ties go to the lower index.
+
+    For [batch, heads, rows, blocks] scores, `count` may be int32 with an entry for each head.
+    """
+    falling = scores.argsort(dim=-1, descending=True, stable=True)
+    ranks = torch.arange(scores.shape[-1], device=scores.device)
+    wanted = ranks < (count[:, None, None] if isinstance(count, Tensor) else count)
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(
+        -1, falling, wanted.expand_as(scores)
+    )
 
 
 def relative_error(out: Tensor, exact: Tensor) -> float:

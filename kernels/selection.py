@@ -29,11 +29,12 @@ def block_means(x: Tensor, block: int) -> Tensor:
     return means[..., : x.shape[3]]
 
 
-def keep_highest(scores: Tensor, count: int) -> Tensor:
+def keep_highest(scores: Tensor, count: int | Tensor) -> Tensor:
     scores = scores.contiguous()
     marks = torch.empty_like(scores, dtype=torch.uint8)
     width = scores.shape[-1]
+    counts = (0, count, *scores.shape[1:3]) if isinstance(count, Tensor) else (count, None, 0, 0)
     launch(
-        mark_highest, scores.numel() // width, scores, marks, width, count, CHUNK=512, num_warps=1
+        mark_highest, scores.numel() // width, scores, marks, width, *counts, CHUNK=512, num_warps=1
     )
     return marks.view(torch.bool)

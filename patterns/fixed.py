@@ -1,5 +1,7 @@
 """A block mask that the caller supplies."""
 
+import copy
+
 import torch
 from torch import Tensor
 
@@ -29,6 +31,11 @@ class Fixed(Pattern):
                 f"{self.block_size}, not {list(kept.shape)}."
             )
         self._kept = kept.to(call.q.device)
+
+    def for_heads(self, heads: slice) -> "Fixed":
+        part = copy.copy(self)
+        part._kept = heads_of(self._kept, heads)
+        return part
 
     def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
         blocks = BlockMask(heads_of(self._kept, heads), self.block_size)

@@ -11,37 +11,35 @@ import torch
 import torch.nn.functional as F
 
 from ..core.blocks import BlockMask, cdiv
-from ..core.call import Arranged, Call, Pattern
+from ..core.call import Arranged, Call
 from ..kernels import grouping_reference, reference
 from ..kernels.grouping_reference import BLOCK, RUN
-from .checks import blocks_to_keep, check_density
+from .protect import masks_picture, picture_of, with_protected
+from .ranked import Ranked
 
 
 @dataclass(frozen=True)
-class Grouped(Pattern):
+class Grouped(Ranked):
     """Each block of similar queries attends ceil(density * key blocks) blocks of similar keys
     exactly, and every other key through one summary for each 32."""
 
-    density: float = 0.2
     block_size = (BLOCK, BLOCK)
     reorders = True
 
-    def __post_init__(self) -> None:
-        check_density(self.density)
-
     def objection(self, call: Call) -> str | None:
-        if call.mask is not None or call.causal:
+        if call.causal or masks_picture(call):
             return "cannot reorder the tokens of a masked or causal call"
         if call.needs_grad:
             return "computes no gradients"
-        return None
+        return super().objection(call)
 
     def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
         grouping: ModuleType = grouping_reference
         selection: ModuleType = reference
         if fused:
             from ..kernels import grouping, selection
-        part = call.for_heads(heads)
+        whole = call.for_heads(heads)
+        part = picture_of(whole)
         k, v = part.ungrouped()  # each query head groups the keys its own way
         with torch.autocast(k.device.type, enabled=False):
             q_side, k_side = grouping.sides(part.q, k)
@@ -50,11 +48,12 @@ class Grouped(Pattern):
             queries = grouping.gather_queries(part.q, q_order)
             keys = grouping.gather_keys(k, v, k_order, tilt)
             errors = grouping.block_errors(queries, keys, tilt, k_side.mean, call.scale)
-        blocks = cdiv(call.keys, BLOCK)
-        kept = selection.keep_highest(errors, blocks_to_keep(self.density, blocks))
+        blocks = cdiv(part.keys, BLOCK)
+        kept = selection.keep_highest(errors, self.counts(heads, blocks, k.device))
         # A block that is computed exactly must not count again through its summaries.
         entropies = keys.entropies.unflatten(2, (1, -1, BLOCK // RUN))
         bias = torch.where(kept[..., None], -torch.inf, entropies).flatten(3)
         kept = F.pad(kept[..., :blocks], (bias.shape[3] // BLOCK, 0), value=True)
         grouped = replace(part, q=queries.q, k=keys.k, v=keys.v)
-        return Arranged(grouped, BlockMask(kept, self.block_size, bias), q_order)
+        picture = Arranged(grouped, BlockMask(kept, self.block_size, bias), q_order)
+        return with_protected(picture, whole)

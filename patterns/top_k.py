@@ -7,24 +7,25 @@ import torch
 from torch import Tensor
 
 from ..core.blocks import BlockMask
-from ..core.call import Arranged, Call, Pattern
+from ..core.call import Arranged, Call
 from ..kernels import reference
-from .checks import blocks_to_keep, check_density, checked_block_size
+from .checks import checked_block_size
+from .protect import keep_protected
+from .ranked import Ranked
 
 
 @dataclass(frozen=True)
-class TopK(Pattern):
+class TopK(Ranked):
     """Each block of queries attends its best ceil(density * key blocks) blocks of keys.
 
     A block's score is the scaled product of its mean query and its mean key, plus the most that
     the call's mask adds inside it. Tokens keep their order, and the other blocks are dropped.
     """
 
-    density: float = 0.2
     block_size: tuple[int, int] = (128, 128)
 
     def __post_init__(self) -> None:
-        check_density(self.density)
+        super().__post_init__()
         object.__setattr__(self, "block_size", checked_block_size(self.block_size))
 
     def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
@@ -39,5 +40,6 @@ class TopK(Pattern):
         scores = scores.view(*q_means.shape[:3], -1)
         if (bias := reference.block_bias(part, self.block_size)) is not None:
             scores += bias.detach()
-        kept = helpers.keep_highest(scores, blocks_to_keep(self.density, scores.shape[3]))
+        kept = helpers.keep_highest(scores, self.counts(heads, scores.shape[3], scores.device))
+        kept = keep_protected(kept, call, self.block_size)
         return Arranged(part, BlockMask(kept, self.block_size))

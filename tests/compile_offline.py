@@ -75,6 +75,8 @@ def attend(arch, name, dim, eight_bit, queries=300, keys=300, density=0.5, mask=
     q, k = (torch.zeros(1, 2, length, dim, dtype=torch.bfloat16) for length in (queries, keys))
     call = checked_call(q, k, k, quality=Quality.HIGH if eight_bit else Quality.EXACT, mask=mask)
     pattern = getattr(patterns, kind)(density) if density else None
+    if kind == "Grouped":  # as the error budget uses it
+        pattern = pattern.by_head([density, 1.0])
     attention.attend(portable.Portable(tables.ARCHITECTURES[arch]), replace(call, pattern=pattern))
 
 

@@ -37,9 +37,12 @@ def _ranks(scores: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor
 
 @kernel
 def mark_highest(
-    scores: tl.tensor, marks: tl.tensor, width: tl.int32, count: tl.int32, CHUNK: tl.constexpr
-) -> None:
+    scores: tl.tensor, marks: tl.tensor, width: tl.int32, count: tl.int32,
+    head_counts: tl.tensor, heads: tl.int32, rows: tl.int32, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
     """One program a row: find the `count`-th highest score bit by bit, with no sort."""
+    if head_counts is not None:
+        count = tl.load(head_counts + tl.program_id(0) // rows % heads)
     row = tl.program_id(0).to(tl.int64) * width
     within = tl.arange(0, CHUNK)
     head = _ranks(scores + row, within, width)  # most rows fit in this, and stay in registers
