@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,19 @@ def comfyui():
     if not folder.exists():
         pytest.fail("These tests need ComfyUI: run scripts/test.py, or set COMFYUI_PATH.")
     return folder
+
+
+@pytest.fixture(scope="session")
+def comfy(comfyui):
+    sys.path.insert(0, str(comfyui))
+    import comfy.cli_args
+
+    comfy.cli_args.args.cpu = True
+    import comfy.ldm.modules.attention
+    import comfy.sample
+    import comfy.samplers
+
+    return comfy
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The node inside real ComfyUI code: its attention wrapper, its sampler and a tiny Wan."""
 
 import logging
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -15,19 +14,6 @@ from attention_pilot.nodes.settings import parse_layers
 
 pytestmark = pytest.mark.xdist_group("comfyui")
 SLOT = "optimized_attention_override"
-
-
-@pytest.fixture(scope="module")
-def comfy(comfyui):
-    sys.path.insert(0, str(comfyui))
-    import comfy.cli_args
-
-    comfy.cli_args.args.cpu = True
-    import comfy.ldm.modules.attention
-    import comfy.sample
-    import comfy.samplers
-
-    return comfy
 
 
 @pytest.fixture(scope="module")
