@@ -1,0 +1,190 @@
+"""How each model family orders its tokens.
+
+A reader takes the diffusion model and the arguments of `apply_model` by name. It looks at shapes
+only, and never at a tensor's values.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .order import CachedOrder, Grid, Order, PackedOrder, UNetOrder
+
+Inputs = Mapping[str, Any]
+Patch = int | Sequence[int]
+
+
+def _grid(shape: Sequence[int], patch: Patch) -> Grid:
+    """The tokens of a [batch, channels, (frames,) height, width] latent, padded to its patches."""
+    frames, height, width = (1, *shape[2:])[-3:]
+    deep, high, wide = (1, patch, patch) if isinstance(patch, int) else (1, *patch)[-3:]
+    return -(-frames // deep), -(-height // high), -(-width // wide)
+
+
+def _picture(inputs: Inputs, patch: Patch) -> Grid:
+    packed = inputs.get("latent_shapes")  # video and audio arrive flattened into one tensor
+    return _grid(packed[0] if packed else inputs["x"].shape, patch)
+
+
+def _tokens(latents: Sequence[Any] | None, patch: Patch) -> int:
+    return sum(math.prod(_grid(x.shape, patch)) for x in latents or () if x is not None)
+
+
+def _size(inputs: Inputs, name: str, axis: int) -> int:
+    return 0 if inputs.get(name) is None else inputs[name].shape[axis]
+
+
+def _text(inputs: Inputs) -> int:
+    return _size(inputs, "c_crossattn", 1)
+
+
+def _unet(model: Any, inputs: Inputs) -> Order:
+    return UNetOrder(_picture(inputs, 1), apart=(_text(inputs),))
+
+
+def _sd3(model: Any, inputs: Inputs) -> Order:
+    """Text, image. SD 3.5 Medium also attends the image alone."""
+    return Order(_picture(inputs, model.patch_size), before=None)
+
+
+def _chroma(model: Any, inputs: Inputs) -> Order:
+    """Text, image. References reach the model, which ignores them."""
+    return Order(_picture(inputs, model.patch_size), before=_text(inputs))
+
+
+def _flux(model: Any, inputs: Inputs) -> Order:
+    """Text, image, references. A `post_input` patch may put style tokens in front of the text."""
+    patched = "post_input" in inputs["transformer_options"].get("patches", {})
+    references = _tokens(inputs.get("ref_latents"), model.patch_size)
+    return Order(_picture(inputs, model.patch_size), None if patched else _text(inputs), references)
+
+
+def _z_image(model: Any, inputs: Inputs) -> Order:
+    """Captions, SigLIP features, references, image, padding. The refiners take the first two
+    each alone, and the rest together."""
+    multiple = model.pad_tokens_multiple or 1
+
+    def padded(lengths: list[int], parts: int) -> int:
+        lengths = lengths + [1] * (parts - len(lengths))  # a missing part is all padding
+        return sum(length + -length % multiple for length in lengths)
+
+    references = len(inputs.get("ref_latents") or ())
+    captions = [x.shape[1] for x in inputs.get("ref_contexts") or ()] if references else []
+    apart = [padded([_text(inputs), *captions], references + 1)]
+    if references and model.siglip_embedder is not None:
+        features = (inputs.get("siglip_feats") or ())[:references]
+        apart.append(padded([x.shape[1] * x.shape[2] for x in features], references + 1))
+    grid = _picture(inputs, model.patch_size)
+    return Order(grid, None, -math.prod(grid) % multiple, tuple(apart))
+
+
+def _wan_contexts(inputs: Inputs) -> tuple[int, ...]:
+    text, image = _text(inputs), _size(inputs, "clip_fea", -2)
+    return text, image, text + image
+
+
+def _wan(model: Any, inputs: Inputs) -> Order:
+    """Fun Control's reference, video, and then the references and motion of the other variants."""
+    before = 0
+    if getattr(model, "ref_conv", None) is not None and inputs.get("reference_latent") is not None:
+        before = _tokens([inputs["reference_latent"]], model.patch_size)
+    return Order(_picture(inputs, model.patch_size), before, None, _wan_contexts(inputs))
+
+
+def _wan_led_by_reference(model: Any, inputs: Inputs) -> Order:
+    """The nodes for Animate and VACE make the reference the latent's first frame. VACE's is
+    optional, but no shape shows whether it is there."""
+    return _wan(model, inputs).with_given_frames(1)
+
+
+def _wan_scail(model: Any, inputs: Inputs) -> Order:
+    """References, video, poses."""
+    before = _tokens([inputs.get("reference_latent")], model.patch_size)
+    return Order(_picture(inputs, model.patch_size), before, None, _wan_contexts(inputs))
+
+
+def _wan_cached(model: Any, inputs: Inputs) -> Order:
+    return CachedOrder(_picture(inputs, model.patch_size), apart=_wan_contexts(inputs))
+
+
+def _hunyuan(model: Any, inputs: Inputs) -> Order:
+    """Text of up to three kinds, reference, video. Before ComfyUI 0.13 the text came last."""
+    grid, apart = _picture(inputs, model.patch_size), (_text(inputs),)
+    if getattr(model.double_blocks[0], "flipped_img_txt", False):
+        order = Order(grid, _tokens([inputs.get("ref_latent")], model.patch_size), None, apart)
+    else:
+        order = Order(grid, None, 0, apart)
+    return order.with_given_frames(0 if inputs.get("guiding_frame_index") is None else 1)
+
+
+def _ltx(model: Any, inputs: Inputs) -> Order:
+    """Video, guides. The guides are the latent's last frames, less the tokens that the model
+    drops. Audio has calls of its own."""
+    frames, rows, columns = _picture(inputs, 1)
+    guides = math.ceil(_size(inputs, "keyframe_idxs", 2) / (rows * columns))
+    audio = sum(shape[2] for shape in (inputs.get("latent_shapes") or ())[1:])
+    audio += _size(inputs.get("ref_audio") or {}, "tokens", 1)
+    return Order((frames - guides, rows, columns), 0, None, (_text(inputs), audio))
+
+
+def _minimax_h3(model: Any, inputs: Inputs) -> Order:
+    """Text, keyframes and references, audio, video."""
+    order = PackedOrder(_picture(inputs, model.patch_size), None, 0, (_text(inputs),))
+    return order.following((inputs.get("minimax_payload") or {}).get("layout"))
+
+
+def _kandinsky(model: Any, inputs: Inputs) -> Order:
+    """Video, whose first frames a start image may replace."""
+    order = Order(_picture(inputs, model.patch_size), apart=(_text(inputs),))
+    return order.with_given_frames(_size(inputs, "time_dim_replace", 2))
+
+
+def _cosmos(model: Any, inputs: Inputs) -> Order:
+    patch = (model.patch_temporal, model.patch_spatial, model.patch_spatial)
+    return Order(_picture(inputs, patch), apart=(_text(inputs),))
+
+
+def _pan2(model: Any, inputs: Inputs) -> Order:
+    """Video, text."""
+    return Order(_picture(inputs, model.patch_size), 0, _text(inputs), (_text(inputs),))
+
+
+#: By the diffusion model's class under `comfy.ldm`. A subclass may order its tokens in any way,
+#: so it is unknown until it is listed.
+FAMILIES: dict[str, Callable[[Any, Inputs], Order]] = {
+    "modules.diffusionmodules.openaimodel.UNetModel": _unet,
+    "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper": _sd3,
+    "flux.model.Flux": _flux,
+    "qwen_image.model.QwenImageTransformer2DModel": _flux,
+    "chroma.model.Chroma": _chroma,
+    "chroma_radiance.model.ChromaRadiance": _chroma,
+    "lumina.model.NextDiT": _z_image,
+    "lumina.model.NextDiTPixelSpace": _z_image,
+    "wan.model.WanModel": _wan,
+    "wan.model.CameraWanModel": _wan,
+    "wan.model.HumoWanModel": _wan,
+    "wan.model.WanModel_S2V": _wan,
+    "wan.model.VaceWanModel": _wan_led_by_reference,
+    "wan.model_animate.AnimateWanModel": _wan_led_by_reference,
+    "wan.model.SCAILWanModel": _wan_scail,
+    "wan.model.SCAIL2WanModel": _wan_scail,
+    "wan.ar_model.CausalWanModel": _wan_cached,
+    "wan.model_animate2.WanAnimate2Model": _wan_cached,
+    "hunyuan_video.model.HunyuanVideo": _hunyuan,
+    "lightricks.model.LTXVModel": _ltx,
+    "lightricks.av_model.LTXAVModel": _ltx,
+    "minimax.model.MiniMaxH3Model": _minimax_h3,
+    "kandinsky5.model.Kandinsky5": _kandinsky,
+    "cosmos.model.GeneralDIT": _cosmos,
+    "cosmos.predict2.MiniTrainDIT": _cosmos,
+    "anima.model.Anima": _cosmos,
+    "pan2.model.PAN2": _pan2,
+}
+
+
+def read_order(model: Any, inputs: Inputs) -> Order | None:
+    """The order of this forward pass, or None if the family is unknown."""
+    model = getattr(model, "_orig_mod", model)  # torch.compile wraps the model
+    name = f"{type(model).__module__}.{type(model).__name__}"
+    reader = FAMILIES.get(name.removeprefix("comfy.ldm."))
+    return None if reader is None else reader(model, inputs)
