@@ -5,9 +5,18 @@ from typing import Any
 from . import patterns
 from .api import attention, block_sparse_attention
 from .core.layout import Layout
+from .dispatch.budget import Memory
 from .dispatch.report import Report
 
-__all__ = ["WEB_DIRECTORY", "Layout", "Report", "attention", "block_sparse_attention", "patterns"]
+__all__ = [
+    "WEB_DIRECTORY",
+    "Layout",
+    "Memory",
+    "Report",
+    "attention",
+    "block_sparse_attention",
+    "patterns",
+]
 
 WEB_DIRECTORY = "web"
 

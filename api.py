@@ -8,11 +8,15 @@ from .core.call import Call, Pattern, checked_call
 from .core.choices import Choice, Quality, parse
 from .core.layout import Layout
 from .dispatch import dispatcher
+from .dispatch.budget import Memory
 from .dispatch.report import Report
+from .dispatch.request import Request, Watch
 from .patterns.fixed import Fixed
 
 #: Stands in when the caller passes no report, so that a backend that raises is not tried forever.
 _unread = Report()
+#: Below this many tokens sparsity is not even timed.
+_SPARSE_FROM = 8192
 
 
 def attention(
@@ -28,12 +32,19 @@ def attention(
     causal: bool = False,
     layout: Layout | None = None,
     report: Report | None = None,
+    memory: Memory | None = None,
+    check: bool = True,
 ) -> Tensor:
     """Softmax attention, with the shape and dtype of `q`.
 
     q is [batch, heads, queries, dim], and k and v are [batch, kv_heads, keys, dim], with any
     strides. `mask`, `scale` and `causal` mean what they do to `scaled_dot_product_attention`, and
-    may be combined. A query that sees no key gives zeros. `report` counts what ran.
+    may be combined. A query that sees no key gives zeros. Tokens outside `layout` are never made
+    sparse.
+
+    With no `pattern`, the result is held to the ceiling of `quality`. `memory`, one for each layer,
+    lets that start from the last call's densities. `check=False` compares nothing with exact
+    attention, which would wait for the GPU, and so stays dense. `report` counts what ran.
     """
     choice, level = parse(Choice, backend), parse(Quality, quality)
     call = checked_call(
@@ -41,7 +52,9 @@ def attention(
     )
     if pattern is not None and not isinstance(pattern, Pattern):
         raise ValueError(f"pattern must be one such as patterns.TopK(0.2), not {pattern!r}.")
-    return _run(replace(call, pattern=pattern), choice, report)
+    if memory is not None and not isinstance(memory, Memory):
+        raise ValueError(f"memory must be a Memory() or None, not {memory!r}.")
+    return _run(replace(call, pattern=pattern), choice, report, check, memory)
 
 
 def block_sparse_attention(
@@ -55,6 +68,7 @@ def block_sparse_attention(
     quality: str = "exact",
     scale: float | None = None,
     report: Report | None = None,
+    check: bool = True,
 ) -> Tensor:
     """`attention` over the blocks that are true in `block_mask`.
 
@@ -63,10 +77,16 @@ def block_sparse_attention(
     """
     choice, level = parse(Choice, backend), parse(Quality, quality)
     call = checked_call(q, k, v, quality=level, scale=scale)
-    return _run(replace(call, pattern=Fixed(call, block_mask, block_size)), choice, report)
+    return _run(replace(call, pattern=Fixed(call, block_mask, block_size)), choice, report, check)
 
 
-def _run(call: Call, choice: Choice, report: Report | None) -> Tensor:
-    out = dispatcher.attend(call, choice, report or _unread, host_can_serve=False)
+def _run(
+    call: Call, choice: Choice, report: Report | None, check: bool, memory: Memory | None = None
+) -> Tensor:
+    has_ceiling = call.quality is not Quality.EXACT and call.pattern is None
+    watch = Watch.NONE if not check else Watch.ALL if has_ceiling else Watch.OPTIONAL_PACKAGES
+    long = min(call.queries, call.keys) >= _SPARSE_FROM
+    request = Request(choice, report or _unread, watch, may_thin=long)
+    out = dispatcher.attend(call, request, memory or Memory()).out
     assert out is not None
     return out

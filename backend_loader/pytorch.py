@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -63,10 +62,12 @@ class Fused(_Torch):
         # Given a bool mask, cuDNN gets a finite bias, and a row that sees no key comes out wrong.
         mask = None if call.mask is None else reference.additive(call.mask, call.q.dtype)
         with sdpa_kernel(list(self.kernels)) if call.q.is_cuda else contextlib.nullcontext():
-            return F.scaled_dot_product_attention(
+            # Not the one in torch.nn.functional, which some packs replace with Sage.
+            out: Tensor = torch.ops.aten.scaled_dot_product_attention(
                 call.q, k, v, mask,
                 is_causal=call.causal, scale=call.scale, enable_gqa=k.shape[1] != call.heads,
             )  # fmt: skip
+        return out
 
     def _usable(self, q: Tensor, call: Call, mask: Tensor | None) -> bool:
         grouped = q.shape[1] != call.k.shape[1]

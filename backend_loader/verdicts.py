@@ -25,7 +25,7 @@ _ROOT = Path(__file__).resolve().parents[1]
 
 def verdict(backend: type[Backend], device: Device, afresh: bool = False) -> Problem | None:
     """What is wrong with an installed backend, if anything."""
-    key = _key(backend, device)
+    key = fingerprint(backend, device)
     if not afresh and (stored := cache.read("verdict", key)) is not None:
         return Problem.from_json(json.loads(stored))
     logging.getLogger("attention_pilot").info("Attention Pilot: testing %s...", backend.title)
@@ -46,7 +46,8 @@ def verdict(backend: type[Backend], device: Device, afresh: bool = False) -> Pro
     return problem
 
 
-def _key(backend: type[Backend], device: Device) -> str:
+def fingerprint(backend: type[Backend], device: Device) -> str:
+    """Changes whenever the backend might behave differently."""
     # Builds of one version differ, so the package's own files count as well as its number.
     folders = [*package_paths(backend.module), _ROOT / "backend_loader"]
     folders += [_ROOT / "kernels", _ROOT / "kernels" / "device"]

@@ -41,7 +41,13 @@ def bundled(q: Tensor, k: Tensor, v: Tensor, quality: Quality, **options: Any) -
     report = Report()
     function: Any = api.block_sparse_attention if "block_mask" in options else api.attention
     out: Tensor = function(
-        q, k, v, backend="triton-sparse", quality=quality.value, report=report, **options
+        q,
+        k,
+        v,
+        backend="triton-sparse",
+        quality=quality.value,
+        report=report,
+        **{"check": False} | options,
     )
     if report.fallbacks:
         raise RuntimeError(report.summary())

@@ -133,6 +133,12 @@ class Call:
             self, q=self.q[:, heads], k=self.k[:, kv], v=self.v[:, kv], mask=mask, pattern=None
         )
 
+    def part(self, heads: slice) -> "Call":
+        """The same, with its pattern."""
+        return replace(
+            self.for_heads(heads), pattern=self.pattern and self.pattern.for_heads(heads)
+        )
+
     def picking(self, heads: Sequence[int]) -> "Call":
         """The dense call for any of the query heads, in rising order. It may hold copies."""
         if len(heads) == self.heads:

@@ -60,3 +60,11 @@ def local_devices() -> list[Device]:
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Make a GPU current, and restore the previous one even if a backend changes it."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def wait_for(device: torch.device) -> None:
+    """Return when the work queued on the device is done."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type in ("mps", "xpu"):
+        getattr(torch, device.type).synchronize()

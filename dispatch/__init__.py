@@ -1,1 +1,1 @@
-"""Hand each call to the first backend that can serve it, and keep count of what ran."""
+"""Hand each call to the best backend for it, check the result, and keep count of what ran."""

@@ -1,142 +1,128 @@
-"""Offer a call to each backend in turn."""
+"""Serve a call: under its pattern if it has one, and otherwise under the error budget."""
 
-import functools
-import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from ..backend_loader import loader
 from ..backend_loader.base import Backend
 from ..backend_loader.pytorch import Chunked
+from ..backend_loader.sparge import Sparge
 from ..core.call import Call
 from ..core.choices import Choice, Quality
 from ..core.device import Device, describe, on_device
-from ..core.problem import Kind, Problem, one_line
-from .order import is_long, order
-from .report import Fallback, Report
-
-HOST = "ComfyUI's own function"
-_log = logging.getLogger("attention_pilot")
-
-
-@dataclass(frozen=True)
-class _Passed:
-    """A backend that did not serve the call."""
-
-    backend: type[Backend]
-    why: Fallback
-    kind: Kind | None  # None: it works, but not for this call
+from ..patterns import Grouped, TopK
+from ..patterns.ranked import Ranked
+from . import auto
+from .budget import Budget, Memory
+from .offer import Served, offer, willing
+from .order import Order, order, rivals, thins
+from .report import Fallback
+from .request import Request, Watch
 
 
-def attend(call: Call, choice: Choice, report: Report, host_can_serve: bool) -> Tensor | None:
-    """The call's result. None, only if `host_can_serve`, means that the host must compute it."""
+def attend(call: Call, request: Request, memory: Memory) -> Served:
+    """Its `out` is None, only if the request has a host, when the host must compute the call."""
     if call.q.numel() == 0 or call.keys == 0:
-        return call.empty_output().zero_()
-    if call.pattern is None or not call.binding or call.pattern.objection(call):
-        return _serve(call, choice, report, host_can_serve)
-
-    def serve(part: Call) -> Tensor:
-        out = _serve(part, choice, report, False)
-        assert out is not None
-        return out
-
-    return call.pattern.compute(call, serve)
-
-
-def _serve(call: Call, choice: Choice, report: Report, host_can_serve: bool) -> Tensor | None:
-    device = describe(call.q.device)
-    passed: list[_Passed] = []
-    notes: list[Fallback] = []
-    if call.pattern is not None and (objection := call.pattern.objection(call)):
-        notes.append(Fallback(type(call.pattern).__name__, objection))
-        call = replace(call, pattern=None)
+        return Served(call.empty_output().zero_(), "", [])
     with on_device(call.q.device):
-        served = _offer(call, choice, device, report, host_can_serve, passed)
-        if served is None and call.pattern is not None and not call.binding:
-            notes.append(Fallback("density", "no backend here can skip blocks in such a call"))
-            call = replace(call, pattern=None)
-            served = _offer(call, choice, device, report, host_can_serve, passed)
-    if served is None:
-        report.count(HOST, _worth_telling(passed, choice, None, device) + notes)
-        return None
-    backend, out = served
-    label = backend.label(call)
-    if call.pattern is not None:
-        density = call.pattern.density
-        label += " with a block mask" if density is None else f" at {density * 100:g}% density"
-    report.count(label, _worth_telling(passed, choice, backend.choice, device) + notes)
-    return out
+        if call.is_captured or call.q.is_meta:
+            request = replace(request, watch=Watch.NONE)
+        served = _attend(call, request, memory)
+    request.report.count(served.label, served.fallbacks, served.reading)
+    return served
 
 
 def prepare(choice: Choice, quality: Quality, device: Device, sparse: bool) -> None:
     """Load, and so probe, the backends that a run with these settings is likely to use."""
     exact = quality is Quality.EXACT
-    for skips, long in {(False, False), (False, True), (sparse, True)}:
+    for skips, long in {(False, False), (False, True), (sparse or thins(choice, quality), True)}:
         for kind in order(choice, device, skips, long, exact, True):
             if isinstance(loader.load(kind, device), Backend):
                 break
+        for kind in rivals(device, skips and sparse, quality) if choice is Choice.AUTO else ():
+            loader.load(kind, device)
 
 
-def _offer(
-    call: Call,
-    choice: Choice,
-    device: Device,
-    report: Report,
-    host_can_serve: bool,
-    passed: list[_Passed],
-) -> tuple[Backend, Tensor] | None:
-    sparse, exact = call.pattern is not None, call.quality is Quality.EXACT
-    sort = (device, call.q.dtype, call.dim, call.mask is None, call.causal, sparse, exact)
-    for kind in order(choice, device, sparse, is_long(call, device), exact, host_can_serve):
-        backend = loader.load(kind, device)
-        if isinstance(backend, Problem):
-            why = Fallback(kind.title, str(backend), backend.remedy)
-            passed.append(_Passed(kind, why, backend.kind))
-            continue
-        if (kind, sort) in report.set_aside:
-            passed.append(_Passed(kind, report.set_aside[kind, sort], Kind.BROKEN))
-            continue
-        try:
-            objection = next(backend.objections(call), None)
-            if objection is None:
-                return backend, backend.run(call)
-            passed.append(_Passed(kind, Fallback(kind.title, objection), None))
-        except Exception as error:
-            if kind is Chunked and not host_can_serve:
-                raise
-            _log.debug("%s raised", kind.title, exc_info=True)
-            if isinstance(error, torch.OutOfMemoryError):  # the next call may well fit
-                why = Fallback(kind.title, "ran out of memory")
-            else:
-                why = Fallback(kind.title, f"raised {one_line(error)}")
-                report.set_aside[kind, sort] = why
-            passed.append(_Passed(kind, why, Kind.BROKEN))
-    return None
+def _attend(call: Call, request: Request, memory: Memory) -> Served:
+    turn = memory.begin(call)
+    if call.pattern is None:
+        return _within_budget(call, request, memory, turn)
+    if objection := call.pattern.objection(call):
+        notes = [Fallback(type(call.pattern).__name__, objection)]
+    elif (served := _under_pattern(call, request, turn)).out is not None:
+        return served
+    else:
+        notes = [Fallback("density", "no backend here can skip blocks in such a call")]
+        notes = served.fallbacks + notes
+    dense = _within_budget(
+        replace(call, pattern=None), replace(request, may_thin=False), memory, turn
+    )
+    return replace(dense, fallbacks=list(dict.fromkeys(dense.fallbacks + notes)))
 
 
-def _worth_telling(
-    passed: list[_Passed], choice: Choice, served_by: Choice | None, device: Device
-) -> list[Fallback]:
-    """Anything broken; why the chosen backend did not run; and why the bundled one cannot."""
-    told = [each.why for each in passed if each.kind in (Kind.BROKEN, Kind.WRONG)]
-    for family in dict.fromkeys((choice, Choice.TRITON)):
-        members = [each for each in passed if each.backend.choice is family]
-        if family is not choice:
-            members = [each for each in members if each.kind is not None]
-        if members and family is not served_by:
-            # The best witness: one that is installed, else one that PyPI has, else the last tried.
-            witness = max(reversed(members), key=lambda each: _closeness(each, device))
-            missing = witness.kind is Kind.MISSING
-            told.append(replace(witness.why, backend=family.value) if missing else witness.why)
-    return list(dict.fromkeys(told))
+def _under_pattern(call: Call, request: Request, turn: int) -> Served:
+    assert call.pattern is not None
+    parts: list[Served] = []
+    request = replace(request, host=None)
+
+    def serve(part: Call) -> Tensor:
+        parts.append(offer(part, auto.route(part, request).kinds, request, turn))
+        assert parts[-1].out is not None
+        return parts[-1].out
+
+    if call.binding:
+        out = call.pattern.compute(call, serve)
+        # The first part is the method's sparse one. Its error is that of the blocks left out.
+        served = replace(parts[0], out=out) if parts else Served(out, Chunked.title, [])
+    else:
+        served = offer(call, auto.route(call, request).kinds, request, turn)
+    density = call.pattern.density
+    detail = "with a block mask" if density is None else f"at {density * 100:.3g}% density"
+    fallbacks = list(dict.fromkeys(why for part in [served, *parts] for why in part.fallbacks))
+    return replace(served, label=f"{served.label} {detail}", fallbacks=fallbacks, density=density)
 
 
-def _closeness(passed: _Passed, device: Device) -> tuple[bool, bool]:
-    return passed.kind is not Kind.MISSING, _on_pypi(passed.backend, device)
+def _within_budget(call: Call, request: Request, memory: Memory, turn: int) -> Served:
+    route = auto.route(call, request)
+    if call.quality is Quality.EXACT:
+        return offer(call, route.before_host, request, turn)
+    pattern, sparse_kinds, pays_below, why_dense = _sparse_way(call, request, route.kinds)
+
+    def serve(heads: list[int], quality: Quality, densities: list[float] | None) -> Served:
+        part = replace(call.picking(heads), quality=quality)
+        if densities is not None:
+            part = replace(part, pattern=pattern.by_head(densities))
+            served = offer(part, sparse_kinds, request, turn, budgeted=True)
+            return replace(served, label=f"{served.label} sparse")
+        if quality is Quality.EXACT:
+            return offer(part, auto.fixed_order(part, request.choice, False), request, turn)
+        kinds = route.before_host if len(heads) == call.heads else route.kinds
+        return offer(part, kinds, request, turn)
+
+    served = Budget(call, memory, serve, turn, pays_below).meet()
+    if served.refined:
+        request.report.note("Heads that missed the ceiling were redone in finer arithmetic.")
+    return replace(served, why_dense=why_dense if served.density == 1 else None)
 
 
-@functools.cache
-def _on_pypi(backend: type[Backend], device: Device) -> bool:
-    return backend.requirement(device) is not None
+def _sparse_way(
+    call: Call, request: Request, dense: Order
+) -> tuple[Ranked, Order, float, str | None]:
+    """The budget's pattern, its backends, the density below which it pays, and why if not used."""
+    pattern: Ranked = Grouped()
+    if not (
+        request.may_thin and request.watch is Watch.ALL and thins(request.choice, call.quality)
+    ):
+        return pattern, (), 0.0, None
+    if request.choice is Choice.SPARGE and willing(replace(call, pattern=TopK()), (Sparge,)):
+        pattern = TopK()
+    if objection := pattern.objection(call):
+        return pattern, (), 0.0, f"{type(pattern).__name__} {objection}"
+    kinds = auto.fixed_order(replace(call, pattern=pattern), request.choice, False)
+    if describe(call.q.device).arch != "cpu":
+        kinds = tuple(kind for kind in kinds if kind is not Chunked)
+    pays_below = auto.break_even(call, request, dense, kinds, pattern)
+    if pays_below is None:
+        return pattern, (), 0.0, "no sparse kernel is usable"
+    return pattern, kinds, pays_below, "sparsity would not pay"

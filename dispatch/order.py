@@ -1,4 +1,4 @@
-"""The order in which backends are offered a call."""
+"""Which backends are offered a call, and in what order before any has been timed."""
 
 import functools
 
@@ -11,7 +11,7 @@ from ..backend_loader.pytorch import Chunked, Cudnn, Fused
 from ..backend_loader.sage import Sage
 from ..backend_loader.sparge import Sparge
 from ..core.call import Call
-from ..core.choices import Choice
+from ..core.choices import Choice, Quality
 from ..core.device import Device
 from ..kernels import tables
 
@@ -52,6 +52,25 @@ def order(
     )
     known = backends_for(device)
     return tuple(backend for backend in dict.fromkeys(chosen + rest) if backend in known)
+
+
+@functools.cache
+def rivals(device: Device, sparse: bool, quality: Quality) -> Order:
+    """The kernels that Auto times on a GPU, besides those of the fixed order."""
+    return tuple(
+        backend
+        for backend in backends_for(device)
+        if backend.choice is not Choice.PYTORCH
+        and backend.supports(device)
+        and (backend.skips_blocks or not sparse)
+        and not (quality is Quality.EXACT and backend.always_quantises)
+    )
+
+
+def thins(choice: Choice, quality: Quality) -> bool:
+    """Whether the error budget may make calls sparse. A chosen dense backend is what runs."""
+    sparse_choices = (Choice.AUTO, Choice.TRITON, Choice.SPARGE)
+    return choice in sparse_choices and quality in (Quality.BALANCED, Quality.FAST)
 
 
 def _long_dense(device: Device, exact: bool) -> Order:

@@ -1,9 +1,11 @@
-"""What ran, and why anything else did not."""
+"""What ran, why anything else did not, and how far it was from exact."""
 
 import logging
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
+
+from .sample import Reading
 
 _log = logging.getLogger("attention_pilot")
 
@@ -20,6 +22,22 @@ class Fallback:
         return f"{self.backend}: {self.reason}"
 
 
+@dataclass
+class Errors:
+    """Of the calls that were compared with exact attention, as they were returned."""
+
+    checked_calls: int = 0
+    mean: float = 0.0
+    worst_call: float = 0.0
+    worst_head: float = 0.0
+
+    def add(self, reading: Reading) -> None:
+        self.checked_calls += 1
+        self.mean += (reading.mean - self.mean) / self.checked_calls
+        self.worst_call = max(self.worst_call, reading.mean)
+        self.worst_head = max(self.worst_head, *reading.errors)
+
+
 #: What the console has been told in this process.
 _logged: set[Fallback] = set()
 
@@ -32,13 +50,22 @@ class Report:
         self.calls: Counter[str] = Counter()
         #: Calls that went past a backend, by the reason.
         self.fallbacks: Counter[Fallback] = Counter()
-        #: Backends that raised, with the kind of call, so that it is not tried again in this run.
+        self.errors = Errors()
+        #: What the guard saw and did, as sentences.
+        self.events: list[str] = []
+        self.measuring_seconds = 0.0
+        # The guard's memory of this run: backends that failed on a kind of call, how many heads
+        # fit in memory, and how much error a pattern has been shown to cause.
         self.set_aside: dict[object, Fallback] = {}
+        self.heads_at_once: dict[object, int] = {}
+        self.excused: dict[object, float] = {}
         self._lock = threading.Lock()
 
-    def count(self, ran: str, fallbacks: list[Fallback]) -> None:
+    def count(self, ran: str, fallbacks: list[Fallback], reading: Reading | None = None) -> None:
         with self._lock:
             self.calls[ran] += 1
+            if reading is not None and reading.usable:
+                self.errors.add(reading)
             for fallback in fallbacks:
                 self.fallbacks[fallback] += 1
                 if fallback not in _logged:
@@ -46,13 +73,20 @@ class Report:
                     fix = f" Fix: {fallback.remedy}" if fallback.remedy else ""
                     _log.warning("Attention Pilot: %s. %s runs instead.%s", fallback, ran, fix)
 
+    def note(self, event: str) -> None:
+        with self._lock:
+            if event not in self.events:
+                self.events.append(event)
+
     def summary(self) -> str:
         """One line."""
         with self._lock:
             calls, fallbacks = self.calls.most_common(), self.fallbacks.most_common()
         if not calls:
             return "No attention call was seen."
-        text = ", ".join(f"{ran} x{count}" for ran, count in calls) + "."
-        if not fallbacks:
-            return f"{text} No fallbacks."
-        return f"{text} Fallbacks: {'; '.join(f'{why} x{count}' for why, count in fallbacks)}."
+        told = "; ".join(f"{why} x{count}" for why, count in fallbacks)
+        sentences = [", ".join(f"{ran} x{count}" for ran, count in calls) + "."]
+        sentences += [f"Fallbacks: {told}." if told else "No fallbacks.", *self.events]
+        if (errors := self.errors).checked_calls:
+            sentences.append(f"Error {errors.mean:.3f}, worst call {errors.worst_call:.3f}.")
+        return " ".join(sentences)

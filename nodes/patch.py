@@ -1,5 +1,6 @@
 """Put the attention override on a clone of a model."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -8,72 +9,107 @@ import torch
 from torch import Tensor
 
 from ..backend_loader import loader
-from ..core.choices import Choice, Quality, parse
 from ..core.device import describe
 from ..dispatch.dispatcher import prepare
 from .method import Method
+from .policy import Policy
 from .run import Run
+from .schedule import Schedule
 from .settings import Settings
 
-_SLOT = "optimized_attention_override"
-_OUTER_SAMPLE, _KEY = "outer_sample", "attention_pilot"
+OnReport = Callable[[dict[str, Any]], None]
+
+_SLOT, _KEY = "optimized_attention_override", "attention_pilot"
+#: Options that carry state from one evaluation to the next: EasyCache's, and causal Wan's.
+_STATEFUL = {"easycache", "ar_state"}
 _log = logging.getLogger("attention_pilot")
 
 
 class Override:
     """ComfyUI copies option dicts at every step, so the state of a run lives here."""
 
-    def __init__(self, settings: Settings, sampling: Any, previous: Any) -> None:
-        self.settings, self.previous = settings, previous
-        self.run = Run(settings, sampling.percent_to_sigma)
+    def __init__(
+        self,
+        model: Any,
+        settings: Settings,
+        method: Method | None,
+        previous: Any,
+        on_report: OnReport | None,
+    ) -> None:
+        self._settings, self._method, self._on_report = settings, method, on_report
+        self.previous = previous
+        self.run = self._new_run(model)
 
     @torch.compiler.disable
     def __call__(self, func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
-        out = self.run.attend(*args, **kwargs)
-        if out is not None:
-            return out
-        if self.previous is not None:
-            return self.previous(func, *args, **kwargs)
-        return func(*args, **kwargs)
+        return self.run.attend(func, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Override":
         return self  # a copy would count calls that the wrapper below never sees
 
-    def around_sampling(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    def around_sampling(
+        self, executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Tensor,
+        *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
         # The sampler's model, not ours: a later node may have changed the noise schedule.
         model = executor.class_obj.model_patcher
-        self.run = Run(self.settings, model.get_model_object("model_sampling").percent_to_sigma)
+        run = self.run = self._new_run(model, sigmas.tolist(), sampler)
         loader.retry_after_out_of_memory()
+        finished = False
         try:
-            return executor(*args, **kwargs)
+            result = executor(noise, latent, sampler, sigmas, *args, **kwargs)
+            finished = True
+            return result
         finally:
-            _log.info("%s", self.run.summary())
+            self._tell(run, finished)
+
+    def around_evaluation(
+        self, executor: Any, model: Any, conds: Any, x: Tensor, sigma: Tensor,
+        options: dict[str, Any], *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        compute = functools.partial(executor, model, conds, x, sigma, options, *args, **kwargs)
+        repeatable = _STATEFUL.isdisjoint(options.get("transformer_options", ()))
+        return self.run.evaluate(compute, x, repeatable)
+
+    def _new_run(self, model: Any, *sampling: Any) -> Run:
+        percent_to_sigma = model.get_model_object("model_sampling").percent_to_sigma
+        schedule = Schedule(self._settings, percent_to_sigma, *sampling)
+        return Run(self._settings, self._method, schedule, self.previous)
+
+    def _tell(self, run: Run, finished: bool) -> None:
+        try:
+            report = run.close(finished)
+            _log.log(
+                logging.WARNING if report["warnings"] else logging.INFO, "%s", report["summary"]
+            )
+            if self._on_report is not None:
+                self._on_report(report)
+        except Exception:  # a finished render is worth more than its report
+            _log.exception("Attention Pilot could not report on the run.")
 
 
 def patch(
-    model: Any,
-    settings: Settings,
-    method: Method | None = None,
-    on_report: Callable[[dict[str, Any]], None] | None = None,
+    model: Any, settings: Settings, method: Method | None = None, on_report: OnReport | None = None
 ) -> Any:
     """A clone of the `ModelPatcher` that uses the override. The original is left as it is.
 
     `on_report` gets the report of each sampling run when that ends, in whatever way.
     """
     clone = model.clone()
+    method = method and method.install(clone)
     options = clone.model_options.setdefault("transformer_options", {})
     previous = options.get(_SLOT)
     if isinstance(previous, Override):  # of two of these nodes in a row, the later one counts
         previous = previous.previous
-    override = Override(settings, clone.get_model_object("model_sampling"), previous)
-    options[_SLOT] = override
-    clone.remove_wrappers_with_key(_OUTER_SAMPLE, _KEY)
-    clone.add_wrapper_with_key(_OUTER_SAMPLE, _KEY, override.around_sampling)
+    override = options[_SLOT] = Override(clone, settings, method, previous, on_report)
+    wrappers: dict[str, Callable[..., Any]] = {
+        "outer_sample": override.around_sampling,
+        "calc_cond_batch": override.around_evaluation,
+    }
+    for kind, wrapper in wrappers.items():
+        clone.remove_wrappers_with_key(kind, _KEY)
+        clone.add_wrapper_with_key(kind, _KEY, wrapper)
     # A probe needs GPU memory of its own, so it is best run before the model is loaded.
-    prepare(
-        parse(Choice, settings.backend),
-        parse(Quality, settings.quality),
-        describe(clone.load_device),
-        sparse=0 < settings.density < 1,
-    )
+    policy = Policy(settings, method)
+    prepare(policy.choice, policy.quality, describe(clone.load_device), policy.sets_sparsity)
     return clone

@@ -1,59 +1,163 @@
 """One sampling run of a patched model."""
 
-import threading
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
+import contextlib
+import functools
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
 
-from ..core.choices import Choice, Quality, parse
-from ..dispatch import dispatcher
-from ..dispatch.report import Fallback, Report
-from ..patterns import TopK
-from .hook import read_call
+from ..core.call import Call
+from ..core.choices import Choice
+from ..core.device import on_device
+from ..core.problem import one_line
+from ..dispatch import auto, dispatcher, guard
+from ..dispatch.budget import Memory
+from ..dispatch.report import Fallback
+from ..dispatch.request import HOST, Request, Watch
+from .hook import HookCall, read_call
+from .host import as_host, measuring
+from .ledger import Ledger, Sort
+from .method import Method, Place
+from .passes import Passes
+from .policy import Policy
+from .rota import Rota
+from .schedule import Schedule
 from .settings import Settings
-from .sparsity import Sparsity
+from .summary import summary
+
+Attention = Callable[..., Tensor]
+
+#: From this many tokens a check costs little beside the call, so each is checked and timed.
+_ALWAYS_CHECKED_FROM = 8192
+_log = logging.getLogger("attention_pilot")
 
 
 class Run:
-    def __init__(self, settings: Settings, percent_to_sigma: Callable[[float], Any]) -> None:
-        self.report = Report()
-        self._choice = parse(Choice, settings.backend)
-        self._quality = parse(Quality, settings.quality)
-        self._pattern = TopK(settings.density) if 0 < settings.density < 1 else None
-        self._sparsity = Sparsity(settings, percent_to_sigma) if self._pattern else None
-        self._kept_dense: Counter[str] = Counter()
-        self._lock = threading.Lock()
+    def __init__(
+        self, settings: Settings, method: Method | None, schedule: Schedule, previous: Any
+    ) -> None:
+        """`previous` is the override that the model had before, if any."""
+        self._policy = policy = Policy(settings, method)
+        self._method, self._schedule, self._previous = method, schedule, previous
+        ceiling = None if policy.sets_sparsity else policy.quality.ceiling
+        self._ledger = Ledger(policy.choice, policy.quality.value, ceiling, schedule.steps)
+        self.report = self._ledger.report
+        self._passes, self._rota = Passes(schedule), Rota(self.report)
+        self._memories: defaultdict[Hashable, Memory] = defaultdict(Memory)
+        #: Shapes on which the pack itself raised.
+        self._given_up: dict[Hashable, Fallback] = {}
 
-    def attend(self, /, *args: Any, **kwargs: Any) -> Tensor | None:
-        """The result for ComfyUI's arguments, or None if its own function must compute it."""
+    def attend(self, func: Attention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """Serve a call of ComfyUI's hook."""
+        shape = _shape_of(func, args, kwargs)
+        sort = self._ledger.sorts.get(shape)
+        if sort is not None and sort.is_handed_on:
+            sort.handed_on += 1
+            return func(*args, **kwargs)
+
+        host = func if self._previous is None else functools.partial(self._previous, func)
         try:
-            hooked = read_call(self._quality, *args, **kwargs)
-        except ValueError as error:
+            hooked = read_call(self._policy.quality, *args, **kwargs)
+        except (ValueError, TypeError) as error:
             reason = f"cannot read the call ({str(error).rstrip('.')})"
-            self.report.count(dispatcher.HOST, [Fallback(self._choice.value, reason)])
-            return None
-        call = hooked.call
-        if self._sparsity is not None:
-            why_dense = self._sparsity.why_dense(call, kwargs.get("transformer_options") or {})
-            if why_dense is None and hooked.may_approximate:
-                call = replace(call, pattern=self._pattern, binding=False)
-            else:
-                with self._lock:
-                    self._kept_dense[why_dense or "required by the model"] += 1
-        out = dispatcher.attend(call, self._choice, self.report, host_can_serve=True)
-        return None if out is None else hooked.result(out)
+            self.report.count(HOST, [Fallback(self._policy.choice.value, reason)])
+            return host(*args, **kwargs)
 
-    def summary(self) -> str:
-        line = f"Attention Pilot ({self._choice.value}, {self._quality.value}): "
-        line += self.report.summary()
-        if not self.report.calls:
-            return f"{line} This model bypasses ComfyUI's attention hook, or a later node took it."
-        if self._kept_dense:
-            reasons = ", ".join(f"{why} x{count}" for why, count in self._kept_dense.most_common())
-            return f"{line} Kept dense: {reasons}."
-        if self._pattern is None and self._quality in (Quality.BALANCED, Quality.FAST):
-            return f"{line} Nothing ran sparse: that needs a density between 0 and 1."
-        return line
+        call = hooked.call
+        is_large = min(call.queries, call.keys) >= _ALWAYS_CHECKED_FROM
+        timed = (is_large or self._policy.may_ever_be_sparse(call)) and not call.is_captured
+        measured = self.report.measuring_seconds
+        clock = self._ledger.attention_clock
+        with clock.timing(call.q.device) if timed else contextlib.nullcontext():
+            out = self._guarded(hooked, shape, func, kwargs, timed)
+            out = host(*args, **kwargs) if out is None else hooked.result(out)
+        if timed:
+            self._ledger.measuring_while_timed += self.report.measuring_seconds - measured
+        return out
+
+    def evaluate(self, compute: Callable[[], list[Tensor]], x: Tensor, repeatable: bool) -> Any:
+        """Evaluate the model on `x`, for all its conditionings."""
+        with self._ledger.model_clock.timing(x.device):
+            return self._rota.evaluate(compute, repeatable)
+
+    def close(self, finished: bool = True) -> dict[str, Any]:
+        """The run's report."""
+        data = self._ledger.close(finished, self._method.notes if self._method else [])
+        return {**data, "summary": summary(data, self.report.summary())}
+
+    def _guarded(
+        self,
+        hooked: HookCall,
+        shape: Hashable,
+        func: Attention,
+        kwargs: dict[str, Any],
+        timed: bool,
+    ) -> Tensor | None:
+        """The last net: whatever goes wrong in the pack, ComfyUI's function finishes the render."""
+        if (why := self._given_up.get(shape)) is None:
+            try:
+                return self._serve(hooked, shape, func, kwargs, timed)
+            except Exception as error:
+                if guard.must_pass(error, "Attention Pilot", hooked.call.q.device):
+                    raise
+                _log.debug("Attention Pilot failed", exc_info=True)
+                if guard.is_out_of_memory(error):
+                    why = Fallback(self._policy.choice.value, "ran out of memory")
+                else:
+                    why = Fallback(self._policy.choice.value, f"raised {one_line(error)}")
+                    self._given_up[shape] = why
+        self.report.count(HOST, [why])
+        return None
+
+    def _serve(
+        self,
+        hooked: HookCall,
+        shape: Hashable,
+        func: Attention,
+        kwargs: dict[str, Any],
+        timed: bool,
+    ) -> Tensor | None:
+        call, policy = hooked.call, self._policy
+        options = kwargs.get("transformer_options") or {}
+        this_pass = self._passes.current(options)
+        number = this_pass.number(shape)
+        layer = this_pass.block(options)
+        if layer is None:
+            layer = this_pass.number("long") if policy.is_long(call) else number
+        place = Place(this_pass.step, self._schedule.steps, layer, options)
+        ruling = policy.rule(call, place, this_pass.may_be_sparse, hooked.may_approximate)
+
+        watch = Watch.ALL if timed or self._rota.is_due(shape) else Watch.NONE
+        host = as_host(func, kwargs, is_next=self._previous is None)
+        request = Request(policy.choice, self.report, watch, ruling.may_thin, host, measuring)
+        if (sort := self._ledger.sorts.get(shape)) is None:
+            sort = self._ledger.sorts[shape] = _sort_of(call, request)
+        memory = self._memories[shape, number, str(options.get("cond_or_uncond"))]
+        served = dispatcher.attend(ruling.call, request, memory)
+        if served.refined:
+            self._rota.check_all_next()
+        why_dense = ruling.why_dense or served.why_dense
+        self._ledger.add(served, sort, (place.step, layer), why_dense, timed)
+        if served.out is None and host.competes and not timed and hooked.may_approximate:
+            sort.is_handed_on = policy.choice is Choice.AUTO and not served.fallbacks
+        return served.out
+
+
+def _shape_of(func: Attention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """Tells sorts of calls apart in a microsecond, before they are read."""
+    q, k = args[:2] if len(args) > 1 else (args[0] if args else kwargs["q"], kwargs["k"])
+    mask = args[4] if len(args) > 4 else kwargs.get("mask")
+    return func, q.shape, k.shape, q.dtype, q.device, mask is None
+
+
+def _sort_of(call: Call, request: Request) -> Sort:
+    if not call.work:
+        return Sort(0, 0.0, 0.0)
+    with on_device(call.q.device):
+        rates = auto.route(call, request).rates
+    seconds = {name: rate * call.work for name, rate in rates.items() if rate < math.inf}
+    return Sort(call.work, seconds.pop(HOST, None), min(seconds.values(), default=None))

@@ -8,7 +8,7 @@ from pack_plugin import ROOT
 from stand_ins import StandIns
 
 from attention_pilot.backend_loader import loader
-from attention_pilot.dispatch import report
+from attention_pilot.dispatch import report, timings
 
 
 def pytest_runtest_setup(item):
@@ -53,6 +53,7 @@ def fresh(monkeypatch, tmp_path):
     """A process that has loaded, cached and logged nothing yet."""
     monkeypatch.setattr(loader, "_loaded", {})
     monkeypatch.setattr(report, "_logged", set())
+    monkeypatch.setattr(timings, "_known", {})
     monkeypatch.setenv("ATTENTION_PILOT_CACHE", str(tmp_path / "cache"))
 
 

@@ -1,0 +1,38 @@
+"""Share an error budget among heads."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+#: The densities that a head can have.
+LADDER = (*(step / 100 for step in (*range(4, 40), *range(40, 92, 2))), 1.0)
+
+
+def falloff(density: float) -> float:
+    """How a head's error falls as it gets more blocks. Its hardness is its error over this.
+
+    It only steers: a poor fit costs another try, and never the ceiling.
+    """
+    return float((1 - density) ** 1.5 * density**-0.3)
+
+
+_RISING = [-falloff(density) for density in LADDER]
+
+
+def density_for(hardness: float, error: float) -> float:
+    """The lowest density at which a head is expected to stay within `error`."""
+    return LADDER[bisect_left(_RISING, -error / max(hardness, 1e-9))]
+
+
+def allocate(hardness: Sequence[float], total: float, most: float) -> list[float]:
+    """Densities whose expected errors sum to `total` or less, with none above `most`.
+
+    Error falls nearly exponentially with density, so equal errors need the fewest blocks. What
+    the easiest heads leave unused at the lowest density goes to the others.
+    """
+    share = 0.0
+    for place, each in enumerate(sorted(hardness)):
+        share = max(0.0, total) / (len(hardness) - place)
+        if (least := each * -_RISING[0]) >= share:
+            break
+        total -= least
+    return [density_for(each, min(share, most)) for each in hardness]

@@ -1,0 +1,118 @@
+"""Turn timings into decisions: the order of backends, and the density up to which sparsity pays."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from ..backend_loader.base import Backend
+from ..backend_loader.pytorch import Chunked
+from ..core.call import Call
+from ..core.choices import Choice, Quality
+from ..core.device import describe
+from ..patterns.ranked import Ranked
+from . import timings
+from .offer import willing
+from .order import Order, is_long, order, rivals
+from .race import Runners
+from .request import HOST, Request
+
+#: Seconds for the backends, and for sparsity: under three in all for a class of calls.
+_RACE_LIMIT, _SPARSITY_LIMIT = 1.7, 1.0
+#: Roughly what it costs the CPU to read and dispatch a call, which the host's function is spared.
+_DISPATCH_SECONDS = 100e-6
+#: Sparsity adds error, so it must save at least a tenth.
+_WORTHWHILE = 0.9
+_LOW, _HIGH = 0.05, 0.4
+
+
+@dataclass(frozen=True)
+class Route:
+    #: Ends with a backend that serves every call.
+    kinds: Order
+    #: Those that go before the host, or all if there is none.
+    before_host: Order
+    #: Seconds for each unit of work, for what was timed.
+    rates: dict[str, float]
+
+
+def fixed_order(call: Call, choice: Choice, host_can_serve: bool) -> Order:
+    device, exact = describe(call.q.device), call.quality is Quality.EXACT
+    sparse = call.pattern is not None
+    return order(choice, device, sparse, is_long(call, device), exact, host_can_serve)
+
+
+def route(call: Call, request: Request) -> Route:
+    """For Auto, the backends by their speed on such calls. A host is timed whatever the choice."""
+    host = request.host if call.pattern is None else None
+    every, usual = (fixed_order(call, request.choice, flag) for flag in (False, bool(request.host)))
+    is_auto = request.choice is Choice.AUTO
+    if not (is_auto or host):
+        return Route(every, usual, {})
+    field = usual
+    if is_auto:
+        field += rivals(describe(call.q.device), call.pattern is not None, call.quality)
+    field = tuple(kind for kind in dict.fromkeys(field) if kind is not Chunked)
+
+    def runners() -> Runners:
+        backends = willing(call, field) if is_auto else _first_willing(call, field)
+        found: Runners = {HOST: host.run} if host else {}
+        found |= {backend.title: backend.run for backend in backends}
+        return found if host or len(found) > 1 else {}
+
+    floor = _DISPATCH_SECONDS if host and host.competes and is_auto else 0.0
+    purpose = f"against {host.name}, {host.competes}" if host else "backends"
+    rates = timings.rates(purpose, call, request, runners, _RACE_LIMIT, floor)
+    if not (is_auto and rates):
+        return Route(every, usual, rates)
+
+    # What leads the fixed order and could not run stays in front, so that the report tells why.
+    front = usual[: next((i for i, kind in enumerate(usual) if kind.title in rates), len(usual))]
+    timed = sorted((kind for kind in field if kind.title in rates), key=lambda k: rates[k.title])
+    kinds = tuple(dict.fromkeys((*front, *timed, *usual)))
+    before_host = kinds
+    if host and host.competes and rates[HOST] < math.inf:
+        to_beat = rates[HOST] - _DISPATCH_SECONDS / call.work
+        before_host = (*front, *(kind for kind in timed if rates[kind.title] < to_beat))
+    return Route(tuple(dict.fromkeys(kinds + every)), before_host, rates)
+
+
+def break_even(
+    call: Call, request: Request, dense: Order, sparse: Order, pattern: Ranked
+) -> float | None:
+    """The mean density of the picture's blocks below which the pattern saves time on this call.
+
+    It is None if the pattern could not be timed.
+    """
+
+    def at(backend: Backend, density: float) -> Callable[[Call], Tensor]:
+        thin = pattern.by_head
+        return lambda part: backend.run(
+            replace(part, pattern=thin([density] * part.heads), mask=None, layout=None)
+        )
+
+    def runners() -> Runners:
+        rival = _first_willing(call, dense)
+        ours = _first_willing(replace(call, pattern=pattern), sparse)
+        if not (rival and ours):
+            return {}
+        return {"dense": rival[0].run} | {_name(d): at(ours[0], d) for d in (_LOW, _HIGH)}
+
+    rates = timings.rates(type(pattern).__name__, call, request, runners, _SPARSITY_LIMIT)
+    if not rates or math.inf in rates.values():
+        return None
+    low, high, full = rates[_name(_LOW)], rates[_name(_HIGH)], rates["dense"]
+    slope = max((high - low) / (_HIGH - _LOW), full / 2)  # a flatter line is noise
+    overall = _LOW + (_WORTHWHILE * full - low) / slope
+    picture = 1.0 if call.layout is None else call.layout.tokens / call.keys
+    return 1 - (1 - min(overall, _WORTHWHILE)) / picture**2
+
+
+def _name(density: float) -> str:
+    return f"{density:.0%} density"
+
+
+def _first_willing(call: Call, kinds: Order) -> list[Backend]:
+    """At most one, and no later backend is loaded."""
+    return next((found for kind in kinds if (found := willing(call, (kind,)))), [])

@@ -1,0 +1,146 @@
+"""Run one backend on one call, and judge what comes back."""
+
+import logging
+import re
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..backend_loader.base import Backend
+from ..backend_loader.pytorch import Chunked, Fused
+from ..core.blocks import cdiv
+from ..core.call import Call
+from ..core.choices import Choice, Quality
+from ..kernels import reference
+from .report import Report
+from .request import Request, Watch
+from .sample import Reading, Sample
+
+#: No head of an exact result is this far from PyTorch's: rounding to bfloat16 gives a fifth of it.
+_BEYOND_ROUNDING = 0.02
+#: Nor does quantising a dense call explain this much.
+_BEYOND_QUANTISING = 0.5
+#: A pattern's error is put down to the pattern up to here, without a second opinion.
+_USUAL_FOR_A_PATTERN = 0.3
+_FATAL = re.compile(
+    "illegal (memory access|instruction)|device-side assert|launch failure|misaligned address"
+)
+_log = logging.getLogger("attention_pilot")
+
+
+class Fault(Exception):
+    """The backend returned something wrong. The text is a phrase: "returned NaN or infinity"."""
+
+
+def run(
+    backend: Backend, call: Call, request: Request, turn: int, budgeted: bool
+) -> tuple[Tensor, Reading | None]:
+    """The result, and its reading if it was watched. A reading is unusable only if the inputs are.
+
+    `budgeted` says that the pattern is the error budget's, which answers any error with density.
+    """
+    sample = Sample(call, turn) if _is_watched(backend, call, request.watch) else None
+    out = _in_head_groups(backend, call, request.report)
+    if out.shape != call.q.shape or out.dtype != call.q.dtype:
+        raise Fault(f"returned {out.dtype} of shape {list(out.shape)}")
+    if sample is None:
+        return out, None
+    reading = sample.read(out)
+    if not reading.usable and _has_bad_inputs(call):
+        request.report.note("NaN or infinity arrived in q, k or v. Its cause is before attention.")
+    elif not reading.finite:
+        raise Fault("returned NaN or infinity")
+    elif not budgeted and _has_drifted(backend, call, reading, request.report, turn):
+        raise Fault("drifted from exact attention on the sampled rows")
+    return out, reading
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error)
+
+
+def must_pass(error: Exception, title: str, device: torch.device) -> bool:
+    """Whether this is a user's cancel, or a fault after which no kernel can run."""
+    if type(error).__name__ == "InterruptProcessingException":  # an Exception in older ComfyUIs
+        return True
+    fatal = _FATAL.search(str(error)) is not None
+    if device.type == "cuda" and not fatal and not torch.cuda.is_current_stream_capturing():
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError:
+            fatal = True
+    if fatal:
+        _log.error("Attention Pilot: the GPU failed during or before a call to %s.", title)
+    return fatal
+
+
+def _is_watched(backend: Backend, call: Call, watch: Watch) -> bool:
+    if watch is Watch.OPTIONAL_PACKAGES:
+        return backend.choice not in (Choice.TRITON, Choice.PYTORCH)
+    is_the_yardstick = type(backend) in (Fused, Chunked) and call.pattern is None
+    return watch is Watch.ALL and not is_the_yardstick
+
+
+def _in_head_groups(backend: Backend, call: Call, report: Report) -> Tensor:
+    """Halve the heads that are computed at once until they fit, and start there next time."""
+    key = (type(backend), call.q.shape, call.keys, call.q.device)
+    step = report.heads_at_once.get(key, call.heads)
+    while True:
+        try:
+            if step == call.heads:
+                return backend.run(call)
+            out = call.empty_output()
+            for first in range(0, call.heads, step):
+                heads = slice(first, min(first + step, call.heads))
+                out[:, heads] = backend.run(call.part(heads))
+        except Exception as error:
+            if not is_out_of_memory(error) or step == call.group:
+                raise
+        else:
+            report.heads_at_once[key] = step
+            report.note(f"{backend.title} ran out of memory, and took {step} heads at a time.")
+            return out
+        step = cdiv(step // call.group, 2) * call.group
+
+
+def _has_bad_inputs(call: Call) -> bool:
+    if call.mask is not None and call.mask.is_floating_point() and not call.mask.max() < torch.inf:
+        return True
+    return not all(x.amax().isfinite() & x.amin().isfinite() for x in (call.q, call.k, call.v))
+
+
+def _has_drifted(backend: Backend, call: Call, reading: Reading, report: Report, turn: int) -> bool:
+    worst = max(reading.errors)
+    first = reading.errors.index(worst) // call.group * call.group
+    suspect = call.part(slice(first, first + call.group))
+    if call.pattern is not None:
+        return not _pattern_explains(backend, suspect, worst, report, turn)
+    if call.quality is Quality.EXACT:
+        return worst > _BEYOND_ROUNDING
+    if reading.mean > _BEYOND_QUANTISING:
+        return True
+    return worst > 2 * call.quality.ceiling and _fails_on_noise(backend, suspect, turn)
+
+
+def _pattern_explains(
+    backend: Backend, call: Call, error: float, report: Report, turn: int
+) -> bool:
+    """Whether the plain version of the pattern is about as far from dense. It is slow, so it is
+    asked only when the error is well above any that it has explained."""
+    key = (type(backend), type(call.pattern))
+    if type(backend) is Chunked or error <= report.excused.get(key, _USUAL_FOR_A_PATTERN):
+        return True
+    if error > 1.5 * max(Sample(call, turn).read(reference.attend(call)).errors) + 0.1:
+        return False
+    report.excused[key] = 1.5 * error
+    return True
+
+
+def _fails_on_noise(backend: Backend, call: Call, turn: int) -> bool:
+    """Tell a faulty kernel from tensors that are hard to quantise: noise never is."""
+    generator = torch.Generator(call.q.device).manual_seed(0)
+    q, k, v = (x.new_empty(x.shape).normal_(generator=generator) for x in (call.q, call.k, call.v))
+    noise = replace(call, q=q, k=k, v=v, scale=call.dim**-0.5)
+    error = Sample(noise, turn).read(backend.run(noise)).mean
+    return not error <= (backend.probe_tolerance or _BEYOND_ROUNDING)

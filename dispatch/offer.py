@@ -1,0 +1,135 @@
+"""Offer a call to each backend in turn."""
+
+import functools
+import logging
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from ..backend_loader import loader
+from ..backend_loader.base import Backend
+from ..backend_loader.pytorch import Chunked
+from ..core.call import Call
+from ..core.choices import Choice, Quality
+from ..core.device import Device, describe
+from ..core.problem import Kind, Problem, one_line
+from . import guard
+from .order import Order
+from .report import Fallback
+from .request import HOST, Request
+from .sample import Reading
+
+_log = logging.getLogger("attention_pilot")
+
+
+@dataclass(frozen=True)
+class Served:
+    #: None if no backend served the call.
+    out: Tensor | None
+    label: str
+    fallbacks: list[Fallback]
+    reading: Reading | None = None
+    #: The mean share of blocks computed. None if that depends on a mask or on the data.
+    density: float | None = 1.0
+    #: Why the error budget, though free to, made nothing sparse.
+    why_dense: str | None = None
+    #: Whether some heads missed the ceiling, and were redone in finer arithmetic.
+    refined: bool = False
+
+
+@dataclass(frozen=True)
+class _Passed:
+    """A backend that did not serve the call."""
+
+    backend: type[Backend]
+    why: Fallback
+    kind: Kind | None  # None: it works, but not for this call
+
+
+def offer(
+    call: Call, kinds: Order, request: Request, turn: int = 0, budgeted: bool = False
+) -> Served:
+    """The result of the first backend that is usable, has no objection and passes the guard."""
+    device, report = describe(call.q.device), request.report
+    exact = call.quality is Quality.EXACT
+    sort = (
+        device,
+        call.q.dtype,
+        call.dim,
+        call.mask is None,
+        call.causal,
+        type(call.pattern),
+        exact,
+    )
+    passed: list[_Passed] = []
+    for kind in kinds:
+        backend = loader.load(kind, device)
+        if isinstance(backend, Problem):
+            why = Fallback(kind.title, str(backend), backend.remedy)
+            passed.append(_Passed(kind, why, backend.kind))
+            continue
+        if (kind, sort) in report.set_aside:
+            passed.append(_Passed(kind, report.set_aside[kind, sort], Kind.BROKEN))
+            continue
+        try:
+            if (objection := next(backend.objections(call), None)) is not None:
+                passed.append(_Passed(kind, Fallback(kind.title, objection), None))
+                continue
+            out, reading = guard.run(backend, call, request, turn, budgeted)
+        except Exception as error:
+            is_last_resort = kind is Chunked and call.binding and not budgeted
+            if is_last_resort or guard.must_pass(error, kind.title, call.q.device):
+                raise
+            _log.debug("%s failed", kind.title, exc_info=True)
+            if guard.is_out_of_memory(error):  # the next call may well fit
+                why = Fallback(kind.title, "ran out of memory")
+            else:
+                fault = isinstance(error, guard.Fault)
+                why = Fallback(kind.title, str(error) if fault else f"raised {one_line(error)}")
+                report.set_aside[kind, sort] = why
+                report.note(f"{kind.title} was set aside, and its call was redone.")
+            passed.append(_Passed(kind, why, Kind.BROKEN))
+            continue
+        told = _worth_telling(passed, request.choice, backend.choice, device)
+        density = 1.0 if call.pattern is None else call.pattern.density
+        return Served(out, backend.label(call), told, reading, density)
+    return Served(None, HOST, _worth_telling(passed, request.choice, None, device))
+
+
+def willing(call: Call, kinds: Order) -> list[Backend]:
+    """Those of the backends that are usable and have no objection."""
+    device, found = describe(call.q.device), []
+    for kind in kinds:
+        backend = loader.load(kind, device)
+        try:
+            if isinstance(backend, Backend) and next(backend.objections(call), None) is None:
+                found.append(backend)
+        except Exception:  # `offer` meets it again, and reports it
+            _log.debug("%s failed", kind.title, exc_info=True)
+    return found
+
+
+def _worth_telling(
+    passed: list[_Passed], choice: Choice, served_by: Choice | None, device: Device
+) -> list[Fallback]:
+    """Anything broken; why the chosen backend did not run; and why the bundled one cannot."""
+    told = [each.why for each in passed if each.kind in (Kind.BROKEN, Kind.WRONG)]
+    for family in dict.fromkeys((choice, Choice.TRITON)):
+        members = [each for each in passed if each.backend.choice is family]
+        if family is not choice:
+            members = [each for each in members if each.kind is not None]
+        if members and family is not served_by:
+            # The best witness: one that is installed, else one that PyPI has, else the last tried.
+            witness = max(reversed(members), key=lambda each: _closeness(each, device))
+            missing = witness.kind is Kind.MISSING
+            told.append(replace(witness.why, backend=family.value) if missing else witness.why)
+    return list(dict.fromkeys(told))
+
+
+def _closeness(passed: _Passed, device: Device) -> tuple[bool, bool]:
+    return passed.kind is not Kind.MISSING, _on_pypi(passed.backend, device)
+
+
+@functools.cache
+def _on_pypi(backend: type[Backend], device: Device) -> bool:
+    return backend.requirement(device) is not None

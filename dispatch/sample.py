@@ -1,0 +1,97 @@
+"""Estimate a result's error from a few query rows, which are computed exactly."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from ..backend_loader.pytorch import Fused
+from ..core.call import Call
+from ..core.device import describe
+from ..kernels import reference
+
+ROWS = 128
+#: The plain reference widens keys and values, and takes about this many elements of each at once.
+_WIDENED_AT_ONCE = 1 << 24
+
+
+@dataclass(frozen=True)
+class Reading:
+    #: The relative L2 error of each head on the sampled rows.
+    errors: list[float]
+    #: The standard error of their mean.
+    doubt: float
+    #: Whether the whole result, and not only its sample, is free of NaN and infinity.
+    finite: bool
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.errors)
+
+    @property
+    def usable(self) -> bool:
+        return self.finite and math.isfinite(self.mean)
+
+
+class Sample:
+    """Exact dense attention for some rows of a call. Each `turn` picks other rows."""
+
+    @torch.no_grad()
+    def __init__(self, call: Call, turn: int) -> None:
+        self._rows = _pick_rows(call.queries, turn % 64).to(call.q.device, non_blocking=True)
+        self._whole = call.queries <= ROWS
+        self._exact = _exact(_only_rows(call, self._rows)).float()
+
+    @torch.no_grad()
+    def read(self, out: Tensor) -> Reading:
+        """This waits for the GPU, once."""
+        pair = torch.stack([out.index_select(2, self._rows) - self._exact, self._exact])
+        pair /= self._exact.abs().amax((0, 2, 3), keepdim=True).clamp_min(1e-20)  # no overflow
+        squares = pair.square().sum((1, 4))
+        wrong, right = squares / squares[1].sum(1, keepdim=True).clamp_min(1e-12)  # [heads, rows]
+        total = wrong.sum(1, keepdim=True)
+        errors = total.sqrt()
+        # How far each row moves the mean of the heads' errors.
+        pulls = ((wrong - total * right) / (2 * errors + 1e-12)).mean(0)
+        extras = torch.stack([pulls.norm(), out.sum(dtype=torch.float32)])
+        *each, doubt, checksum = torch.cat([errors[:, 0], extras]).tolist()
+        return Reading(each, 0.0 if self._whole else doubt, math.isfinite(checksum))
+
+
+@functools.lru_cache(256)
+def _pick_rows(queries: int, turn: int) -> Tensor:
+    """One row from each of `ROWS` equal stretches. The last row, where overflows show, is one."""
+    if queries <= ROWS:
+        return torch.arange(queries, device="cpu")
+    jitter = torch.rand(ROWS, generator=torch.Generator().manual_seed(turn), device="cpu")
+    rows = ((torch.arange(ROWS, device="cpu") + jitter.double()) * (queries / ROWS)).long()
+    rows[-1] = queries - 1
+    return rows
+
+
+def _only_rows(call: Call, rows: Tensor) -> Call:
+    mask = call.mask
+    if mask is not None and not call.masks_keys_only:
+        mask = mask.index_select(2, rows)
+    if call.causal:
+        seen = (torch.arange(call.keys, device=rows.device) <= rows[:, None])[None, None]
+        if mask is None or mask.dtype == torch.bool:
+            mask = seen if mask is None else mask & seen
+        else:
+            mask = torch.where(seen, mask, -torch.inf)
+    q = call.q.index_select(2, rows)
+    return replace(call, q=q, mask=mask, causal=False, pattern=None, layout=None)
+
+
+def _exact(call: Call) -> Tensor:
+    device = describe(call.q.device)
+    if device.sm:  # elsewhere PyTorch's fused kernels may be the ones in doubt
+        fused = Fused(device, torch)
+        if next(fused.objections(call), None) is None:
+            return fused.run(call)
+    step = call.group * max(1, _WIDENED_AT_ONCE // (call.k[:, 0].numel() * call.group))
+    starts = range(0, call.heads, step)
+    return torch.cat([reference.attend(call.for_heads(slice(h, h + step))) for h in starts], 1)

@@ -1,0 +1,88 @@
+"""Time each class of calls once, and remember the result in this process and on disk."""
+
+import json
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Hashable
+
+import torch
+
+from ..backend_loader.catalogue import BACKENDS
+from ..backend_loader.verdicts import fingerprint
+from ..core import cache
+from ..core.call import Call
+from ..core.device import describe
+from .race import Runners, race
+from .request import Request
+
+#: Raise this when stored timings no longer mean what they did.
+_FORMAT = 1
+_known: dict[Hashable, dict[str, float]] = {}
+_lock = threading.Lock()
+_log = logging.getLogger("attention_pilot")
+
+
+def rates(
+    purpose: str,
+    call: Call,
+    request: Request,
+    runners: Callable[[], Runners],
+    limit: float,
+    floor: float = 0.0,
+) -> dict[str, float]:
+    """Seconds for each unit of work, by runner. It is empty if the call cannot be timed now."""
+    device = describe(call.q.device)
+    key = (purpose, device.name, device.arch, request.choice.value, _shape_class(call))
+    if (known := _known.get(key)) is not None:
+        return known
+    if call.is_captured or call.needs_grad or call.q.is_meta:
+        return {}
+    with _lock:
+        if key not in _known:
+            _known[key] = _recall_or_time(repr(key), call, request, runners(), limit, floor)
+        return _known[key]
+
+
+def _recall_or_time(
+    key: str, call: Call, request: Request, runners: Runners, limit: float, floor: float
+) -> dict[str, float]:
+    if not runners:
+        return {}
+    device = describe(call.q.device)
+    installed = [fingerprint(kind, device) for kind in BACKENDS if kind.installed()]
+    threads = None if device.is_gpu else torch.get_num_threads()
+    key = repr([_FORMAT, key, list(runners), installed, threads])
+    if (stored := cache.read("timings", key)) is not None:
+        return dict(json.loads(stored))
+
+    shape = " x ".join(map(str, (*call.q.shape[:3], call.keys, call.dim)))
+    _log.info("Attention Pilot: timing %s on %s, once.", ", ".join(runners), shape)
+    start = time.perf_counter()
+    with request.measuring() as progress:
+        results = race(call, runners, limit, floor, progress)
+    request.report.measuring_seconds += time.perf_counter() - start
+    for name, failure in results.failures.items():
+        request.report.note(f"{name} could not be timed: it raised {failure}.")
+    if not results.failures:  # their cause, such as a full GPU, may be gone after a restart
+        cache.write("timings", key, json.dumps(results.rates).encode())
+    return results.rates
+
+
+def _shape_class(call: Call) -> Hashable:
+    """Calls that one timing speaks for. Sizes count in steps of half an octave."""
+    sizes = (call.q.shape[0] * call.heads, call.queries, call.keys)
+    mask = None if call.mask is None else (call.masks_keys_only, str(call.mask.dtype))
+    pattern = call.pattern and (
+        type(call.pattern).__name__,
+        call.pattern.block_size,
+        call.pattern.density and _step(call.pattern.density),
+        call.binding,
+    )
+    kind = (str(call.q.dtype), call.dim, call.group > 1, call.causal, call.quality.value)
+    return tuple(map(_step, sizes)), kind, mask, pattern
+
+
+def _step(size: float) -> int:
+    return round(2 * math.log2(size))

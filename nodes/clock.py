@@ -1,0 +1,41 @@
+"""Time stretches of a run without waiting for the GPU."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import torch
+
+from ..core.device import wait_for
+
+
+class Clock:
+    """Adds up the stretches that it is asked to time. Several threads may share it."""
+
+    def __init__(self) -> None:
+        self._laps: list[float] = []
+        self._queued: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+
+    @contextlib.contextmanager
+    def timing(self, device: torch.device) -> Iterator[None]:
+        if device.type != "cuda":
+            wait_for(device)
+            started = time.perf_counter()
+            yield
+            wait_for(device)
+            self._laps.append(time.perf_counter() - started)
+            return
+        stream = torch.cuda.current_stream(device)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record(stream)
+        yield
+        end.record(stream)
+        self._queued.append((start, end))
+
+    def seconds(self) -> float:
+        """This waits for the GPU."""
+        while self._queued:
+            start, end = self._queued.pop()
+            end.synchronize()
+            self._laps.append(start.elapsed_time(end) / 1000)
+        return sum(self._laps)

@@ -1,0 +1,52 @@
+"""ComfyUI's own attention function as a rival to time, and its progress bar while that is done."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ..core.call import Call
+from ..dispatch.request import Host, Progress
+
+#: With `--use-sage-attention` and the like, ComfyUI's function quantises and is not among these.
+_EXACT = {
+    f"attention_{name}" for name in ("pytorch", "xformers", "flash", "sub_quad", "split", "basic")
+}
+
+
+def as_host(func: Callable[..., Tensor], kwargs: dict[str, Any], is_next: bool) -> Host:
+    """`is_next` is false when another pack's override stands between this one and `func`."""
+
+    def run(call: Call) -> Tensor:
+        layout = {"skip_reshape": True, "skip_output_reshape": not call.tokens_first}
+        rest = {name: kwargs[name] for name in kwargs.keys() - {"q", "k", "v", "heads"}}
+        return func(call.q, call.k, call.v, call.heads, **rest | layout | {"mask": call.mask})
+
+    name = getattr(func, "__name__", "")
+    return Host(name, run, competes=is_next and name in _EXACT)
+
+
+@contextlib.contextmanager
+def measuring() -> Iterator[Progress]:
+    """Show progress on the running node. Each update also lets a cancel through."""
+    import comfy.utils
+
+    # Later ComfyUIs record a pass's allocations to replay them, and these happen only once.
+    pause = getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", None)
+    bar = comfy.utils.ProgressBar(1)
+    _show("Attention Pilot is timing backends, once for this size")
+    try:
+        with pause(sync=True) if pause else contextlib.nullcontext():
+            yield bar.update_absolute
+    finally:
+        _show("")
+
+
+def _show(text: str) -> None:
+    from comfy_execution.utils import get_executing_context
+
+    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    if server is not None and (context := get_executing_context()) is not None:
+        server.send_progress_text(text, context.node_id)

@@ -1,0 +1,136 @@
+"""Keep the figures of one sampling run, and give them as the report's data."""
+
+import threading
+from collections import Counter
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import Any
+
+from ..core.choices import Choice
+from ..dispatch.offer import Served
+from ..dispatch.report import Report
+from ..dispatch.request import HOST
+from .clock import Clock
+
+_NEVER_CALLED = (
+    "The patch was never called: this model bypasses ComfyUI's attention hook, "
+    "or a later node took it."
+)
+
+
+@dataclass
+class Sort:
+    """Calls of one shape. The seconds are for one call, by Auto's timings, where there are any."""
+
+    work: int
+    host_seconds: float | None
+    own_seconds: float | None
+    #: Whether they go straight to ComfyUI's function, and are only counted.
+    is_handed_on: bool = False
+    handed_on: int = 0
+
+
+class Ledger:
+    def __init__(self, choice: Choice, quality: str, ceiling: float | None, steps: int) -> None:
+        self.report = Report()
+        self.sorts: dict[object, Sort] = {}
+        self.model_clock, self.attention_clock = Clock(), Clock()
+        self._choice = choice
+        self._heading = {"backend": choice.value, "quality": quality, "ceiling": ceiling}
+        self._steps = steps
+        self._lock = threading.Lock()
+        self._work: Counter[str] = Counter()
+        self._kept_dense: Counter[str] = Counter()
+        self._densities: list[float] = []
+        self._sparse_steps: set[int] = set()
+        self._cells: dict[tuple[int, int], tuple[int, float | None, float | None]] = {}
+        #: Estimates for the calls that the clock did not time, and for all calls on the host.
+        self._untimed: list[float | None] = []
+        self._on_host: list[float | None] = []
+        #: The part of Auto's measuring that fell within the attention clock's laps.
+        self.measuring_while_timed = 0.0
+
+    def add(
+        self, served: Served, sort: Sort, cell: tuple[int, int], why_dense: str | None, timed: bool
+    ) -> None:
+        reading = served.reading
+        error = reading.mean if reading is not None and reading.usable else None
+        with self._lock:
+            self._work[served.label] += sort.work
+            self._on_host.append(sort.host_seconds)
+            if not timed:
+                self._untimed.append(sort.host_seconds if served.out is None else sort.own_seconds)
+            if why_dense is not None:
+                self._kept_dense[why_dense] += 1
+            if served.density != 1:
+                self._sparse_steps.add(cell[0])
+                self._densities += [] if served.density is None else [served.density]
+            if timed or error is not None:
+                # A layer's largest call speaks for it, and of equal ones the worst.
+                held = self._cells.get(cell, (0, None, None))
+                if (sort.work, error or 0.0) >= (held[0], held[2] or 0.0):
+                    self._cells[cell] = (sort.work, served.density, error)
+
+    def close(self, finished: bool, warnings: list[str]) -> dict[str, Any]:
+        """The report as JSON data. docs/report.md describes it."""
+        self._count_handed_on()
+        report = self.report
+        calls = sorted(report.calls.items(), key=lambda item: -self._work[item[0]])
+        fallbacks = report.fallbacks.most_common()
+        data: dict[str, Any] = {
+            **self._heading,
+            "finished": finished,
+            "calls": [{"backend": label, "count": count} for label, count in calls],
+            "fallbacks": [{**asdict(why), "count": count} for why, count in fallbacks],
+            "fell_back": self._choice is not Choice.AUTO
+            and any(why.backend.startswith(self._choice.value) for why, _ in fallbacks),
+            "events": list(report.events),
+            "warnings": [*warnings, *([_NEVER_CALLED] if finished and not calls else [])],
+            "kept_dense": [
+                {"reason": why, "count": n} for why, n in self._kept_dense.most_common()
+            ],
+            "steps": self._steps,
+            "sparse_steps": sorted(self._sparse_steps),
+            "density": fmean(self._densities) if self._densities else None,
+            "error": asdict(report.errors) if report.errors.checked_calls else None,
+            "cells": [
+                {"step": step, "layer": layer, "density": density, "error": error}
+                for (step, layer), (_, density, error) in sorted(self._cells.items())
+            ],
+            # After an error the GPU may no longer answer.
+            "time": self._time() if finished and calls else None,
+        }
+        return data
+
+    def _count_handed_on(self) -> None:
+        for sort in self.sorts.values():
+            if sort.handed_on:
+                self.report.calls[HOST] += sort.handed_on
+                self._work[HOST] += sort.handed_on * sort.work
+                seconds = sort.host_seconds and sort.handed_on * sort.host_seconds
+                self._untimed.append(seconds)
+                self._on_host.append(seconds)
+                sort.handed_on = 0
+
+    def _time(self) -> dict[str, Any] | None:
+        measuring = self.report.measuring_seconds
+        model = self.model_clock.seconds() - measuring
+        attention = self.attention_clock.seconds() - self.measuring_while_timed
+        attention += sum(seconds or 0.0 for seconds in self._untimed)
+        if model <= 0 or attention <= 0:
+            return None
+        attention = min(attention, model)  # estimates, and several GPUs at once, can overshoot
+        host = None if None in self._on_host else sum(each or 0.0 for each in self._on_host)
+        if set(self.report.calls) == {HOST}:
+            host = attention
+        return {
+            "model_seconds": model,
+            "measuring_seconds": measuring,
+            "attention_seconds": attention,
+            "attention_share": attention / model,
+            "attention_estimated": bool(self._untimed),
+            "host_attention_seconds": host,
+            "saved_seconds": host and host - attention,
+            "attention_speedup": host and host / attention,
+            "step_speedup": host and (model + host - attention) / model,
+        }
