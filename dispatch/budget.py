@@ -57,7 +57,9 @@ class Memory:
 class Budget:
     """One call's way to a result within the ceiling."""
 
-    def __init__(self, call: Call, memory: Memory, serve: Serve, turn: int, pays_below: float) -> None:
+    def __init__(
+        self, call: Call, memory: Memory, serve: Serve, turn: int, pays_below: float
+    ) -> None:
         self._call, self._memory, self._serve, self._turn = call, memory, serve, turn
         self._ceiling = call.quality.ceiling
         self._pays_below = pays_below if turn >= memory._retry_at else 0.0

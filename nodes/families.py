@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .order import CachedOrder, Grid, Order, PackedOrder, UNetOrder
+from .token_order import CachedOrder, Grid, Order, PackedOrder, UNetOrder
 
 Inputs = Mapping[str, Any]
 Patch = int | Sequence[int]

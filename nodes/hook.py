@@ -36,6 +36,7 @@ def read_call(
 ) -> HookCall:
     """Takes what ComfyUI's attention functions take. A ValueError means: leave it to them."""
     if not skip_reshape:
+        v = v.flatten(2) if v.dim() == 4 else v  # SD3 leaves its heads apart
         if any(x.dim() != 3 for x in (q, k, v)) or q.shape[2] % heads or not q.shape[2]:
             raise ValueError("q, k and v are not [batch, tokens, heads * dim].")
         dim = q.shape[2] // heads

@@ -7,7 +7,7 @@ from typing import Any
 from ..core.call import Call
 from ..core.layout import Layout
 from .families import read_order
-from .order import Order
+from .token_order import Order
 
 # Every family runs the wrappers of `apply_model`, and runs them outside torch.compile.
 _APPLY_MODEL, _KEY = "apply_model", "attention_pilot"

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..backend_loader import loader
 from ..core.device import describe
 from ..dispatch.dispatcher import prepare
+from .layouts import Layouts
 from .method import Method
 from .policy import Policy
 from .run import Run
@@ -37,7 +38,7 @@ class Override:
         on_report: OnReport | None,
     ) -> None:
         self._settings, self._method, self._on_report = settings, method, on_report
-        self.previous = previous
+        self.previous, self.layouts = previous, Layouts()
         self.run = self._new_run(model)
 
     @torch.compiler.disable
@@ -74,7 +75,7 @@ class Override:
     def _new_run(self, model: Any, *sampling: Any) -> Run:
         percent_to_sigma = model.get_model_object("model_sampling").percent_to_sigma
         schedule = Schedule(self._settings, percent_to_sigma, *sampling)
-        return Run(self._settings, self._method, schedule, self.previous)
+        return Run(self._settings, self._method, schedule, self.layouts, self.previous)
 
     def _tell(self, run: Run, finished: bool) -> None:
         try:
@@ -109,6 +110,7 @@ def patch(
     for kind, wrapper in wrappers.items():
         clone.remove_wrappers_with_key(kind, _KEY)
         clone.add_wrapper_with_key(kind, _KEY, wrapper)
+    override.layouts.install(clone)
     # A probe needs GPU memory of its own, so it is best run before the model is loaded.
     policy = Policy(settings, method)
     prepare(policy.choice, policy.quality, describe(clone.load_device), policy.sets_sparsity)

@@ -6,6 +6,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +21,7 @@ from ..dispatch.report import Fallback
 from ..dispatch.request import HOST, Request, Watch
 from .hook import HookCall, read_call
 from .host import as_host, measuring
+from .layouts import Layouts
 from .ledger import Ledger, Sort
 from .method import Method, Place
 from .passes import Passes
@@ -38,11 +40,17 @@ _log = logging.getLogger("attention_pilot")
 
 class Run:
     def __init__(
-        self, settings: Settings, method: Method | None, schedule: Schedule, previous: Any
+        self,
+        settings: Settings,
+        method: Method | None,
+        schedule: Schedule,
+        layouts: Layouts,
+        previous: Any,
     ) -> None:
         """`previous` is the override that the model had before, if any."""
         self._policy = policy = Policy(settings, method)
         self._method, self._schedule, self._previous = method, schedule, previous
+        self._layouts = layouts
         ceiling = None if policy.sets_sparsity else policy.quality.ceiling
         self._ledger = Ledger(policy.choice, policy.quality.value, ceiling, schedule.steps)
         self.report = self._ledger.report
@@ -123,6 +131,8 @@ class Run:
     ) -> Tensor | None:
         call, policy = hooked.call, self._policy
         options = kwargs.get("transformer_options") or {}
+        if policy.may_ever_be_sparse(call):
+            call = replace(call, layout=self._layouts.find(call, options))
         this_pass = self._passes.current(options)
         number = this_pass.number(shape)
         layer = this_pass.block(options)

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 from pack_plugin import ROOT
-from stand_ins import StandIns
+from stand_ins import StandIns, gpu
 
 from attention_pilot.backend_loader import loader
-from attention_pilot.dispatch import report, timings
+from attention_pilot.backend_loader.bundled import Triton
+from attention_pilot.dispatch import auto, dispatcher, offer, report, timings
 
 
 def pytest_runtest_setup(item):
@@ -63,3 +64,18 @@ def site(monkeypatch, tmp_path, fresh):
     folder = StandIns(tmp_path / "site", monkeypatch)
     yield folder
     folder.unload()
+
+
+@pytest.fixture
+def pretend(site, monkeypatch):
+    """`pretend("sm89")`: dispatch takes the CPU for that GPU, and runs Triton's interpreter."""
+    if torch.cuda.is_available():
+        pytest.skip("needs Triton's interpreter")
+
+    def pretend(arch, triton=True):
+        for module in (auto, dispatcher, offer, timings):
+            monkeypatch.setattr(module, "describe", lambda device: gpu(arch))
+        monkeypatch.setattr(loader, "verdict", lambda *_: None)  # test_loader.py covers the probe
+        monkeypatch.setattr(Triton, "installed", classmethod(lambda cls: triton))
+
+    return pretend

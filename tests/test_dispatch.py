@@ -17,16 +17,14 @@ from attention_pilot.core.choices import Choice
 from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.dispatch import dispatcher
 from attention_pilot.dispatch.order import order
+from attention_pilot.dispatch.request import Host, Request
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
-CARD = gpu("sm89")
 Q, K, V = qkv(128, 256, heads=1, dtype=torch.float16)
 
 
 @pytest.fixture
-def report(site, monkeypatch):
-    monkeypatch.setattr(dispatcher, "describe", lambda device: CARD)
-    monkeypatch.setattr(loader, "verdict", lambda *_: None)  # test_loader.py covers the probe
+def report(pretend):
+    pretend("sm89")
     return ap.Report()
 
 
@@ -39,6 +37,11 @@ def run(report, backend, quality="balanced", **options):
     assert error(out, exact(Q, K, V, **options)) < 0.02
 
 
+def with_host(call, choice, report):
+    host = Host("slow", lambda call: exact(call.q, call.k, call.v), competes=False)
+    return dispatcher.attend(call, Request(choice, report, host=host), ap.Memory()).out
+
+
 def reasons(report):
     return {str(fallback): count for fallback, count in report.fallbacks.items()}
 
@@ -46,7 +49,7 @@ def reasons(report):
 def test_the_chosen_backend_runs(report, site):
     site.add("spas_sage_attn", sparge("fork", [89], (128, 64)))
     run(report, "sparge")
-    assert report.summary() == "Sparge x1. No fallbacks."
+    assert report.summary() == "Sparge x1. No fallbacks. Error 0.000, worst call 0.000."
 
 
 def test_sparge_falls_to_triton(report):
@@ -69,7 +72,7 @@ def test_then_to_the_best_dense_backend_with_one_message_each(report, monkeypatc
 def test_then_to_the_host(report, monkeypatch):
     without_triton(monkeypatch)
     monkeypatch.setattr(Fused, "run", lambda self, call: 1 / 0)
-    assert dispatcher.attend(checked_call(Q, K, V), Choice.SPARGE, report, True) is None
+    assert with_host(checked_call(Q, K, V), Choice.SPARGE, report) is None
     assert report.calls == {"ComfyUI's own function": 1}
     assert "PyTorch: raised ZeroDivisionError: division by zero" in reasons(report)
 
@@ -126,15 +129,15 @@ def test_a_pattern_survives_the_loss_of_every_kernel(report, monkeypatch):
 def test_a_mere_density_gives_way_to_dense(report, monkeypatch):
     without_triton(monkeypatch)
     call = replace(checked_call(Q, K, V), pattern=ap.patterns.TopK(0.5), binding=False)
-    assert error(dispatcher.attend(call, Choice.AUTO, report, True), exact(Q, K, V)) < 0.001
+    assert error(with_host(call, Choice.AUTO, report), exact(Q, K, V)) < 0.001
     assert report.calls == {"PyTorch": 1}
     assert "density: no backend here can skip blocks in such a call" in reasons(report)
 
 
-def test_the_portable_kernel_stands_in_for_the_hopper_one(report, monkeypatch):
-    monkeypatch.setattr(dispatcher, "describe", lambda device: gpu("sm90"))
+def test_the_portable_kernel_stands_in_for_the_hopper_one(report, pretend):
+    pretend("sm90")
     run(report, "triton-sparse", causal=True)
-    assert report.summary() == "Triton-sparse 8-bit x1. No fallbacks."
+    assert report.summary().startswith("Triton-sparse 8-bit x1. No fallbacks.")
     loader._loaded[Hopper, gpu("sm90")] = Problem(Kind.BROKEN, "no NVRTC")
     run(report, "triton-sparse")
     assert reasons(report) == {"Triton-sparse (Hopper): installed but broken (no NVRTC)": 1}

@@ -106,12 +106,9 @@ def square(tokens):
 
 
 @pytest.mark.parametrize("name", [*UNETS, *TRANSFORMERS, "causal_wan"])
-def test_exact_matches_the_unpatched_model(families, name, request):
+def test_exact_matches_the_unpatched_model(families, name):
     from attention_pilot.nodes.attention_pilot import AttentionPilot
 
-    if name == "sd3":
-        reason = "read_call refuses SD3's v, which is [batch, tokens, heads, dim]"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     case = getattr(families, name)()
     sampling = {"steps": 2, "cfg": 2.0 if case.batches else 1.0}
     model = AttentionPilot.execute(case.model, "PyTorch", "exact")[0]

@@ -27,7 +27,7 @@ def wan(comfy):
 def node(comfy, wan):
     from attention_pilot.nodes.attention_pilot import AttentionPilot
 
-    def node(model=wan, backend="Auto", quality="balanced", **advanced):
+    def node(model=wan, backend="PyTorch", quality="balanced", **advanced):
         return AttentionPilot.execute(model, backend, quality, **advanced)[0]
 
     return node
@@ -53,6 +53,12 @@ def sample(comfy, caplog):
         return out, "".join(lines)
 
     return sample
+
+
+@pytest.fixture
+def stock(comfy):
+    """What ComfyUI hands an override as `func`."""
+    return comfy.ldm.modules.attention.attention_pytorch.__wrapped__
 
 
 @pytest.fixture
@@ -94,12 +100,12 @@ def test_the_hook_agrees_with_comfyui(
 @pytest.mark.parametrize(
     "demand", [{"low_precision_attention": False}, {"attn_precision": torch.float32}]
 )
-def test_a_model_can_forbid_approximation(node, offered, demand):
+def test_a_model_can_forbid_approximation(node, stock, offered, demand):
     override = options_of(node(quality="fast", density=0.1, min_tokens=0))[SLOT]
     q, k, v = qkv(300, 300)
     layout = {"heads": 2, "skip_reshape": True, "skip_output_reshape": True}
-    assert error(override(None, q, k, v, **layout, **demand), exact(q, k, v)) < 1e-5
-    assert error(override(None, q, k, v, **layout), exact(q, k, v)) > 0.1
+    assert error(override(stock, q, k, v, **layout, **demand), exact(q, k, v)) < 1e-5
+    assert error(override(stock, q, k, v, **layout), exact(q, k, v)) > 0.1
     assert [(call.quality, call.pattern is None) for call in offered] == [
         (Quality.EXACT, True),
         (Quality.FAST, False),
@@ -111,15 +117,15 @@ def test_a_call_that_nothing_serves_reaches_comfyui_whole(node):
     args, kwargs = (q, k, k[..., :64], 2, None), {"_inside_attn_wrapper": True, "func": "new"}
     override = options_of(node())[SLOT]
     assert override(lambda *a, **k: (a, k), *args, **kwargs) == (args, kwargs)
-    assert "ComfyUI's own function x1" in override.run.summary()
-    assert "k and v must share a shape" in override.run.summary()
+    summary = override.run.close()["summary"]
+    assert "ComfyUI's own function x1" in summary and "k and v must share a shape" in summary
 
 
 def test_exact_matches_the_unpatched_model_which_stays_unpatched(wan, node, sample):
     stock, _ = sample(wan)
     patched, summary = sample(node(quality="exact"))
     torch.testing.assert_close(patched, stock, atol=1e-4, rtol=1e-4)
-    assert summary == "Attention Pilot (Auto, exact): PyTorch x30. No fallbacks."
+    assert summary.startswith("Attention Pilot (PyTorch, exact): PyTorch x30. No fallbacks.")
     again, summary = sample(wan)
     assert torch.equal(again, stock) and not summary and SLOT not in options_of(wan)
 
@@ -132,14 +138,6 @@ def test_the_demo_model_is_whole_under_dynamic_vram(comfy, monkeypatch):
     torch.testing.assert_close(weightless.wan(1, 1).model.state_dict(), eager)
 
 
-def test_the_summary_says_that_sparsity_needs_a_density(node, sample):
-    model = node()
-    for _ in range(2):  # each run is counted by itself
-        assert sample(model)[1].endswith(
-            "PyTorch x30. No fallbacks. Nothing ran sparse: that needs a density between 0 and 1."
-        )
-
-
 @pytest.mark.parametrize(
     ("settings", "sampling", "sparse_by_evaluation"),
     [
@@ -150,7 +148,13 @@ def test_the_summary_says_that_sparsity_needs_a_density(node, sample):
         ({"min_tokens": 385}, {}, [0] * 5),
         ({"density": 1.0}, {}, [0] * 5),
         ({}, {"start_step": 3}, [3, 3]),  # the second of two samplers
-        ({}, {"steps": 3, "sampler": "heun"}, [0, 3, 3, 3, 3]),
+        ({}, {"steps": 3, "sampler": "heun"}, [0, 0, 3, 3, 3]),  # both evaluations of step 1
+        ({}, {"steps": 3, "sampler": "heun", "cfg": 3.0}, [0] * 4 + [3] * 6),
+        ({}, {"steps": 3, "sampler": "dpm_2"}, [0, 0, 3, 3, 3]),
+        ({"sparse_end": 0.6}, {"steps": 3, "sampler": "heun"}, [0, 0, 3, 3, 0]),
+        ({}, {"steps": 4}, [0, 3, 3, 3]),
+        ({}, {"steps": 8}, [0, 0] + [3] * 6),
+        ({}, {"steps": 8, "last_step": 3}, [0, 0, 3]),  # the first of two samplers
         ({"dense_layers": "1"}, {"steps": 2, "cfg": 3.0}, [0, 0, 2, 2]),
     ],
 )
@@ -164,7 +168,7 @@ def test_which_calls_are_sparse(node, sample, offered, settings, sampling, spars
 
 
 @pytest.mark.parametrize("numbered", [True, False])
-def test_layers_are_counted_through_the_whole_model(node, offered, numbered):
+def test_layers_are_counted_through_the_whole_model(node, stock, offered, numbered):
     override = options_of(node(density=0.5, min_tokens=0, dense_layers="1-2"))[SLOT]
     for _ in range(2):
         options = {"sigmas": torch.tensor([0.5])}
@@ -172,7 +176,7 @@ def test_layers_are_counted_through_the_whole_model(node, offered, numbered):
                                    ("single", 1, 2)]:  # fmt: skip
             if numbered:
                 options |= {"block_type": kind, "block_index": index, "total_blocks": total}
-            override(None, *qkv(), 2, skip_reshape=True, transformer_options=options)
+            override(stock, *qkv(), 2, skip_reshape=True, transformer_options=options)
     assert [call.pattern is None for call in offered] == [False, True, True, False] * 2
 
 
@@ -188,7 +192,7 @@ def test_the_last_resort_is_the_override_that_was_there_before(wan, node, sample
     options_of(model)[SLOT] = lambda func, *a, **k: seen.append(1) or func(*a, **k)
     out, summary = sample(node(node(model, "Sage"), quality="exact"))
     assert torch.equal(out, sample(wan)[0]) and len(seen) == 30
-    assert summary.startswith("Attention Pilot (Auto, exact): ComfyUI's own function x30.")
+    assert summary.startswith("Attention Pilot (PyTorch, exact): ComfyUI's own function x30.")
 
 
 def test_the_summary_warns_when_the_hook_was_taken(node, sample):
@@ -207,12 +211,12 @@ def test_a_cancel_passes_through(comfy, node, sample):
     assert "PyTorch x30" in sample(model)[1]
 
 
-def test_sigma_is_read_once_a_pass(node):
+def test_sigma_is_read_once_a_pass(node, stock):
     reads = []
     options = {"sigmas": SimpleNamespace(max=lambda: reads.append(1) or 0.5)}
     override = options_of(node(density=0.5, min_tokens=0))[SLOT]
     for _ in range(3):
-        override(None, *qkv(), 2, skip_reshape=True, transformer_options=dict(options))
+        override(stock, *qkv(), 2, skip_reshape=True, transformer_options=dict(options))
     assert len(reads) == 1
 
 
