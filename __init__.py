@@ -5,7 +5,7 @@ from typing import Any
 from . import patterns
 from .api import attention, block_sparse_attention
 from .core.layout import Layout
-from .dispatch.budget import Memory
+from .dispatch.memory import Memory
 from .dispatch.report import Report
 
 __all__ = [

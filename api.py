@@ -8,7 +8,7 @@ from .core.call import Call, Pattern, checked_call
 from .core.choices import Choice, Quality, parse
 from .core.layout import Layout
 from .dispatch import dispatcher
-from .dispatch.budget import Memory
+from .dispatch.memory import Memory
 from .dispatch.report import Report
 from .dispatch.request import Request, Watch
 from .patterns.fixed import Fixed

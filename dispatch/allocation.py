@@ -7,8 +7,12 @@ from collections.abc import Sequence
 LADDER = (*(step / 100 for step in (*range(4, 40), *range(40, 92, 2))), 1.0)
 
 
+#: A head with this much error is like noise, whose error falls far more slowly than `falloff`.
+_NOISE_LIKE = 0.6
+
+
 def falloff(density: float) -> float:
-    """How a head's error falls as it gets more blocks. Its hardness is its error over this.
+    """How a head's error falls as it gets more blocks: its error is this times its hardness.
 
     It only steers: a poor fit costs another try, and never the ceiling.
     """
@@ -16,6 +20,10 @@ def falloff(density: float) -> float:
 
 
 _RISING = [-falloff(density) for density in LADDER]
+
+
+def hardness_of(error: float, density: float) -> float:
+    return error / falloff(density) * (5 if error > _NOISE_LIKE else 1)
 
 
 def density_for(hardness: float, error: float) -> float:

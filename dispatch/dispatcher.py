@@ -14,7 +14,8 @@ from ..core.device import Device, describe, on_device
 from ..patterns import Grouped, TopK
 from ..patterns.ranked import Ranked
 from . import auto
-from .budget import Budget, Memory
+from .budget import Budget
+from .memory import Memory
 from .offer import Served, offer, willing
 from .order import Order, order, rivals, thins
 from .report import Fallback
@@ -45,19 +46,17 @@ def prepare(choice: Choice, quality: Quality, device: Device, sparse: bool) -> N
 
 
 def _attend(call: Call, request: Request, memory: Memory) -> Served:
-    turn = memory.begin(call)
+    memory.begin(call)
     if call.pattern is None:
-        return _within_budget(call, request, memory, turn)
+        return _within_budget(call, request, memory)
     if objection := call.pattern.objection(call):
         notes = [Fallback(type(call.pattern).__name__, objection)]
-    elif (served := _under_pattern(call, request, turn)).out is not None:
+    elif (served := _under_pattern(call, request, memory.calls)).out is not None:
         return served
     else:
         notes = [Fallback("density", "no backend here can skip blocks in such a call")]
         notes = served.fallbacks + notes
-    dense = _within_budget(
-        replace(call, pattern=None), replace(request, may_thin=False), memory, turn
-    )
+    dense = _within_budget(replace(call, pattern=None), replace(request, may_thin=False), memory)
     return replace(dense, fallbacks=list(dict.fromkeys(dense.fallbacks + notes)))
 
 
@@ -83,8 +82,8 @@ def _under_pattern(call: Call, request: Request, turn: int) -> Served:
     return replace(served, label=f"{served.label} {detail}", fallbacks=fallbacks, density=density)
 
 
-def _within_budget(call: Call, request: Request, memory: Memory, turn: int) -> Served:
-    route = auto.route(call, request)
+def _within_budget(call: Call, request: Request, memory: Memory) -> Served:
+    route, turn = auto.route(call, request), memory.calls
     if call.quality is Quality.EXACT:
         return offer(call, route.before_host, request, turn)
     pattern, sparse_kinds, pays_below, why_dense = _sparse_way(call, request, route.kinds)
@@ -95,12 +94,14 @@ def _within_budget(call: Call, request: Request, memory: Memory, turn: int) -> S
             part = replace(part, pattern=pattern.by_head(densities))
             served = offer(part, sparse_kinds, request, turn, budgeted=True)
             return replace(served, label=f"{served.label} sparse")
-        if quality is Quality.EXACT:
-            return offer(part, auto.fixed_order(part, request.choice, False), request, turn)
         kinds = route.before_host if len(heads) == call.heads else route.kinds
-        return offer(part, kinds, request, turn)
+        if quality is Quality.EXACT:
+            kinds = auto.fixed_order(part, request.choice, False)
+        # That the chosen backend is too coarse for a redo is no fallback: an event tells of it.
+        asking = request if quality is call.quality else replace(request, choice=Choice.AUTO)
+        return offer(part, kinds, asking, turn)
 
-    served = Budget(call, memory, serve, turn, pays_below).meet()
+    served = Budget(call, memory, serve, pays_below).meet()
     if served.refined:
         request.report.note("Heads that missed the ceiling were redone in finer arithmetic.")
     return replace(served, why_dense=why_dense if served.density == 1 else None)

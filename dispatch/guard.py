@@ -23,6 +23,7 @@ _BEYOND_ROUNDING = 0.02
 _BEYOND_QUANTISING = 0.5
 #: A pattern's error is put down to the pattern up to here, without a second opinion.
 _USUAL_FOR_A_PATTERN = 0.3
+BAD_INPUTS = "NaN or infinity arrived in q, k or v. Its cause is before attention."
 _FATAL = re.compile(
     "illegal (memory access|instruction)|device-side assert|launch failure|misaligned address"
 )
@@ -40,7 +41,7 @@ def run(
 
     `budgeted` says that the pattern is the error budget's, which answers any error with density.
     """
-    sample = Sample(call, turn) if _is_watched(backend, call, request.watch) else None
+    sample = Sample(call, turn, budgeted) if _is_watched(backend, call, request.watch) else None
     out = _in_head_groups(backend, call, request.report)
     if out.shape != call.q.shape or out.dtype != call.q.dtype:
         raise Fault(f"returned {out.dtype} of shape {list(out.shape)}")
@@ -48,7 +49,7 @@ def run(
         return out, None
     reading = sample.read(out)
     if not reading.usable and _has_bad_inputs(call):
-        request.report.note("NaN or infinity arrived in q, k or v. Its cause is before attention.")
+        request.report.note(BAD_INPUTS)
     elif not reading.finite:
         raise Fault("returned NaN or infinity")
     elif not budgeted and _has_drifted(backend, call, reading, request.report, turn):

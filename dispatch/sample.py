@@ -13,7 +13,7 @@ from ..core.call import Call
 from ..core.device import describe
 from ..kernels import reference
 
-ROWS = 128
+_ROWS, _CLOSE_ROWS = 128, 512
 #: The plain reference widens keys and values, and takes about this many elements of each at once.
 _WIDENED_AT_ONCE = 1 << 24
 
@@ -22,7 +22,8 @@ _WIDENED_AT_ONCE = 1 << 24
 class Reading:
     #: The relative L2 error of each head on the sampled rows.
     errors: list[float]
-    #: The standard error of their mean.
+    #: The standard error of each, and of their mean.
+    doubts: list[float]
     doubt: float
     #: Whether the whole result, and not only its sample, is free of NaN and infinity.
     finite: bool
@@ -40,9 +41,11 @@ class Sample:
     """Exact dense attention for some rows of a call. Each `turn` picks other rows."""
 
     @torch.no_grad()
-    def __init__(self, call: Call, turn: int) -> None:
-        self._rows = _pick_rows(call.queries, turn % 64).to(call.q.device, non_blocking=True)
-        self._whole = call.queries <= ROWS
+    def __init__(self, call: Call, turn: int, close: bool = False) -> None:
+        """`close` takes more rows, for a sparse result, whose error may lie in a few of them."""
+        count = min(call.queries, max(_CLOSE_ROWS, call.queries // 64) if close else _ROWS)
+        self._rows = _pick_rows(call.queries, count, turn % 64).to(call.q.device, non_blocking=True)
+        self._unseen = 1 - count / call.queries
         self._exact = _exact(_only_rows(call, self._rows)).float()
 
     @torch.no_grad()
@@ -54,20 +57,21 @@ class Sample:
         wrong, right = squares / squares[1].sum(1, keepdim=True).clamp_min(1e-12)  # [heads, rows]
         total = wrong.sum(1, keepdim=True)
         errors = total.sqrt()
-        # How far each row moves the mean of the heads' errors.
-        pulls = ((wrong - total * right) / (2 * errors + 1e-12)).mean(0)
-        extras = torch.stack([pulls.norm(), out.sum(dtype=torch.float32)])
-        *each, doubt, checksum = torch.cat([errors[:, 0], extras]).tolist()
-        return Reading(each, 0.0 if self._whole else doubt, math.isfinite(checksum))
+        pulls = (wrong - total * right) / (2 * errors + 1e-12)  # of each row on its head's error
+        doubts = torch.cat([pulls, pulls.mean(0, keepdim=True)]).norm(dim=1) * self._unseen**0.5
+        checksum = out.sum(dtype=torch.float32)[None]
+        *figures, doubt, finite = torch.cat([errors[:, 0], doubts, checksum]).tolist()
+        heads = len(errors)
+        return Reading(figures[:heads], figures[heads:], doubt, math.isfinite(finite))
 
 
 @functools.lru_cache(256)
-def _pick_rows(queries: int, turn: int) -> Tensor:
-    """One row from each of `ROWS` equal stretches. The last row, where overflows show, is one."""
-    if queries <= ROWS:
+def _pick_rows(queries: int, count: int, turn: int) -> Tensor:
+    """One row from each of `count` equal stretches. The last row, where overflows show, is one."""
+    if queries == count:
         return torch.arange(queries, device="cpu")
-    jitter = torch.rand(ROWS, generator=torch.Generator().manual_seed(turn), device="cpu")
-    rows = ((torch.arange(ROWS, device="cpu") + jitter.double()) * (queries / ROWS)).long()
+    jitter = torch.rand(count, generator=torch.Generator().manual_seed(turn), device="cpu")
+    rows = ((torch.arange(count, device="cpu") + jitter.double()) * (queries / count)).long()
     rows[-1] = queries - 1
     return rows
 

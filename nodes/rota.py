@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 
 from torch import Tensor
 
+from ..dispatch.guard import BAD_INPUTS
 from ..dispatch.report import Report
 
 
@@ -42,12 +43,15 @@ class Rota:
 
     def evaluate(self, compute: Callable[[], list[Tensor]], repeatable: bool) -> list[Tensor]:
         """`compute` evaluates the model. If that cannot be repeated, every call is checked."""
-        set_aside = len(self._report.set_aside)
+        set_aside, events = len(self._report.set_aside), self._report.events
+        inputs_were_bad = BAD_INPUTS in events
         outs = self._once(compute, repeatable and not (self._check_next or self._check_always))
         if not self._skipped:
             return outs
         if len(self._report.set_aside) == set_aside and all(x.isfinite().all() for x in outs):
             return outs
+        if BAD_INPUTS in events and not inputs_were_bad:  # an unchecked call may have spoiled them
+            events.remove(BAD_INPUTS)
         self._report.note("One evaluation of the model was redone with every call checked.")
         outs = self._once(compute, False)
         self._check_always = len(self._report.set_aside) == set_aside  # no culprit was found

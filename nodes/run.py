@@ -16,7 +16,7 @@ from ..core.choices import Choice
 from ..core.device import on_device
 from ..core.problem import one_line
 from ..dispatch import auto, dispatcher, guard
-from ..dispatch.budget import Memory
+from ..dispatch.memory import Memory
 from ..dispatch.report import Fallback
 from ..dispatch.request import HOST, Request, Watch
 from .hook import HookCall, read_call

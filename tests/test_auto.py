@@ -1,0 +1,189 @@
+"""Auto's decisions, with stand-ins for the backends and a clock that only they advance."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+from oracle import error, exact, qkv
+from stand_ins import KITCHEN, sage
+
+import attention_pilot as ap
+from attention_pilot.backend_loader.bundled import Triton
+from attention_pilot.backend_loader.kitchen import Kitchen
+from attention_pilot.backend_loader.pytorch import Fused
+from attention_pilot.backend_loader.sage import Sage
+from attention_pilot.core.call import checked_call
+from attention_pilot.core.choices import Choice, Quality
+from attention_pilot.dispatch import auto, dispatcher, race, timings
+from attention_pilot.dispatch.request import Host, Request, Watch
+
+TENSORS = qkv(256, 256, heads=4, dtype=torch.float16)
+WORK = 4 * 256 * 256 * 64
+
+
+class Track:
+    """`seconds` is what each backend takes for a call of TENSORS' size."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.seconds, self.runs, self._patch = 0.0, {}, [], monkeypatch
+        monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        for backend in (Sage, Kitchen, Fused, Triton):
+            monkeypatch.setattr(backend, "run", self._timed(backend.title))
+
+    def _timed(self, title):
+        return lambda backend, call: self.run(title, call)
+
+    def run(self, title, call):
+        seconds = self.seconds[title]
+        seconds = seconds(call) if callable(seconds) else seconds
+        self.now += seconds * call.work / WORK
+        self.runs.append(title)
+        return exact(call.q, call.k, call.v).to(call.q.dtype)
+
+    def restart(self):
+        self._patch.setattr(timings, "_known", {})
+        self.runs.clear()
+
+    def request(self, competes=None, **options):
+        host = Host("stock", lambda call: self.run("host", call), bool(competes))
+        return Request(Choice.AUTO, ap.Report(), host=None if competes is None else host, **options)
+
+
+@pytest.fixture
+def track(pretend, site, monkeypatch):
+    pretend("sm89")
+    site.add("sageattention", sage(), "2.2.0")
+    site.add("comfy_kitchen", KITCHEN)
+    track = Track(monkeypatch)
+    track.seconds = {"Sage": 0.004, "Kitchen": 0.005, "PyTorch": 0.008, "Triton-sparse": 0.006}
+    return track
+
+
+def winner(quality="balanced", tensors=TENSORS, **options):
+    ap.attention(*tensors, quality=quality, report=(report := ap.Report()), **options)
+    return next(iter(report.calls)).split()[0]
+
+
+@pytest.mark.parametrize("fastest", ["Sage", "Kitchen", "PyTorch", "Triton-sparse"])
+def test_the_fastest_backend_runs(track, fastest):
+    track.seconds[fastest] = 0.0039
+    assert winner() == fastest
+
+
+def test_only_what_the_quality_and_the_call_allow_is_timed(track):
+    assert winner("high") == "Kitchen" and "Sage" not in track.runs  # it has FP8 values here
+    assert winner("exact") == "Triton-sparse"
+    assert winner(mask=torch.ones(256, dtype=torch.bool)) == "Kitchen"
+
+
+def test_a_fast_backend_that_misses_the_ceiling_gives_way(track, monkeypatch):
+    monkeypatch.setattr(Sage, "run", lambda self, call: track.run("Sage", call) * 1.07)
+    out = ap.attention(*TENSORS, quality="balanced", report=(report := ap.Report()))
+    assert "Kitchen INT8" in report.summary() and report.errors.worst_call <= 0.05
+    assert error(out, exact(*TENSORS)) < 0.1
+
+
+def test_the_choice_is_remembered_by_shape_class_and_across_restarts(track):
+    assert winner() == "Sage"
+    track.seconds["Kitchen"] = 0.001
+    track.restart()
+    assert winner() == winner(tensors=[x[:, :, :250] for x in TENSORS]) == "Sage"
+    assert track.runs == ["Sage"] * 2
+    assert winner(tensors=[x[:, :, :128] for x in TENSORS]) == "Kitchen"
+
+
+@pytest.mark.parametrize("change", ["package", "gpu", "damage"])
+def test_it_measures_again_when_something_changed(track, site, pretend, tmp_path, change):
+    winner()
+    track.seconds["Kitchen"] = 0.001
+    track.restart()
+    if change == "package":
+        site.add("sageattention", sage() | {"new.py": ""})
+    elif change == "gpu":
+        pretend("sm120")
+    else:
+        for file in (tmp_path / "cache").iterdir():
+            file.write_bytes(file.read_bytes()[:-9])
+    assert winner() == "Kitchen"
+
+
+@pytest.mark.parametrize("slowdown", [1, 100, 2000])
+def test_measuring_is_bounded_and_leaves_compiling_aside(track, monkeypatch, slowdown):
+    monkeypatch.setitem(race._FIRST_WORK, False, WORK // 64)
+    compiling = iter([60.0])
+    track.seconds = {name: seconds * slowdown for name, seconds in track.seconds.items()}
+    track.seconds["Kitchen"] = lambda call: 0.003 * slowdown + next(compiling, 0) * WORK / call.work
+    q, k, v = qkv(4096, 16, heads=4, dtype=torch.float16)
+    route = auto.route(checked_call(q, k, v, quality=Quality.FAST), track.request())
+    assert track.now - 60 <= auto._RACE_LIMIT and auto._RACE_LIMIT + auto._SPARSITY_LIMIT < 3
+    assert route.kinds[:4] == (Kitchen, Sage, Triton, Fused)
+
+
+def test_progress_is_shown(track):
+    shown = []
+    measuring = lambda: contextlib.nullcontext(lambda *state: shown.append(state))  # noqa: E731
+    for _ in range(2):
+        auto.route(checked_call(*TENSORS, quality=Quality.FAST), track.request(measuring=measuring))
+    assert shown == [(done, 4) for done in range(5)]
+
+
+def test_a_backend_that_raises_while_timed_is_reported_and_tried_after_a_restart(track):
+    track.seconds["Sage"] = lambda call: 1 / 0
+    ap.attention(*TENSORS, quality="balanced", report=(report := ap.Report()))
+    assert report.calls == {"Kitchen INT8": 1}
+    assert "Sage could not be timed: it raised ZeroDivisionError" in report.summary()
+    track.seconds["Sage"] = 0.001
+    track.restart()
+    assert winner() == "Sage"
+
+
+@pytest.mark.parametrize(
+    ("host_seconds", "competes", "goes_to_host"),
+    [(0.003, True, True), (0.00405, True, True), (0.0042, True, False), (0.003, False, False)],
+)
+def test_the_hosts_function_is_a_rival_if_it_is_exact(track, host_seconds, competes, goes_to_host):
+    track.seconds["host"] = host_seconds
+    call = checked_call(*TENSORS, quality=Quality.BALANCED)
+    assert (
+        dispatcher.attend(call, track.request(competes), ap.Memory()).out is None
+    ) == goes_to_host
+
+
+def test_nothing_is_compiled_for_a_call_that_the_host_does_in_no_time(track):
+    track.seconds["host"] = 50e-6
+    assert dispatcher.attend(checked_call(*TENSORS), track.request(True), ap.Memory()).out is None
+    assert set(track.runs) == {"host"}
+
+
+def sparse_costs(overhead):
+    return lambda call: 0.004 * (overhead + call.pattern.density if call.pattern else 1.5)
+
+
+@pytest.mark.parametrize(
+    ("overhead", "layout", "expected"), [(0.2, None, 0.7), (0.6, None, 0.3), (0.1, (128, 256), 0.2)]
+)
+def test_the_density_up_to_which_sparsity_pays(track, overhead, layout, expected):
+    track.seconds["Triton-sparse"] = sparse_costs(overhead)
+    call = checked_call(*TENSORS, quality=Quality.FAST, layout=layout and ap.Layout(*layout))
+    found = auto.break_even(call, track.request(), (Sage,), (Triton,), ap.patterns.Grouped())
+    assert found == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("overhead", "sparse"), [(0.2, True), (2.0, False)])
+def test_a_slow_sparse_kernel_is_not_used(track, overhead, sparse):
+    track.seconds["Triton-sparse"] = sparse_costs(overhead)
+    call = checked_call(*TENSORS, quality=Quality.FAST)
+    served = dispatcher.attend(call, track.request(watch=Watch.ALL, may_thin=True), ap.Memory())
+    assert (served.density < 1) == sparse
+    assert served.why_dense == (None if sparse else "sparsity would not pay")
+
+
+def test_a_chosen_backend_is_not_timed_in_the_library(track):
+    assert winner(backend="kitchen") == "Kitchen" and track.runs == ["Kitchen"]
+
+
+def test_measuring_leaves_the_random_state_and_the_inputs_alone(track):
+    before, copies = torch.get_rng_state(), [x.clone() for x in TENSORS]
+    winner()
+    assert torch.equal(before, torch.get_rng_state()) and all(map(torch.equal, copies, TENSORS))
