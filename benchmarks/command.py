@@ -52,14 +52,18 @@ def run(options: argparse.Namespace) -> int:
 
 def render(table: Table) -> str:
     """Markdown. The ratio is each row's time over the first row's."""
-    lines = ["", f"| {table.title} | ms | Ratio | Error | Memory / q |", "|---|---|---|---|---|"]
+    lines = [
+        "",
+        f"| {table.title} | ms | Ratio | Error | Worst head | Memory / q |",
+        "|---" * 6 + "|",
+    ]
     first = next(iter(table.results.values()), None)
     for name, result in table.results.items():
         assert first is not None
         ratio, memory = result.milliseconds / first.milliseconds, result.peak_bytes / table.q_bytes
         lines.append(
             f"| {name} | {result.milliseconds:.4g} | {ratio:.2f} "
-            f"| {result.error:.4f} | {memory:.2f} |"
+            f"| {result.error:.4f} | {result.worst_head:.4f} | {memory:.2f} |"
         )
     return "\n".join(lines)
 
@@ -73,3 +77,4 @@ def _chosen(options: argparse.Namespace) -> Iterator[Callable[[], Iterator[Table
     if options.real_set:
         yield partial(suites.real, options.real_set)
         yield partial(suites.real_sparse, options.real_set)
+        yield partial(suites.real_budget, options.real_set)

@@ -28,6 +28,7 @@ from ..backend_loader.versions import version_of
 from ..core.call import checked_call
 from ..core.choices import Quality
 from ..core.device import describe
+from ..dispatch.memory import Memory
 from ..dispatch.report import Report
 from ..patterns import Grouped, TopK
 from ..patterns.fixed import Fixed
@@ -37,7 +38,8 @@ PRECISIONS = {"8-bit": Quality.HIGH, "16-bit": Quality.EXACT}
 
 
 def bundled(q: Tensor, k: Tensor, v: Tensor, quality: Quality, **options: Any) -> Tensor:
-    """Our kernel through the public interface. It raises where that would fall back."""
+    """Our kernel through the public interface. It is unchecked, as the peers are, and
+    raises where it would fall back."""
     report = Report()
     function: Any = api.block_sparse_attention if "block_mask" in options else api.attention
     out: Tensor = function(
@@ -47,7 +49,8 @@ def bundled(q: Tensor, k: Tensor, v: Tensor, quality: Quality, **options: Any) -
         backend="triton-sparse",
         quality=quality.value,
         report=report,
-        **{"check": False} | options,
+        check=False,
+        **options,
     )
     if report.fallbacks:
         raise RuntimeError(report.summary())
@@ -133,6 +136,17 @@ def methods(q: Tensor, k: Tensor, v: Tensor, densities: tuple[float, ...]) -> di
         for name, run in by_density.items()
         for density in densities
     }
+
+
+def budgets(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Contender]:
+    """Checked calls: with no history, and in a run's steady state."""
+    found: dict[str, Contender] = {"high": partial(api.attention, q, k, v, quality="high")}
+    for quality in ("balanced", "fast"):
+        alone = found[f"{quality}, no history"] = partial(api.attention, q, k, v, quality=quality)
+        steady = found[f"{quality}, steady"] = partial(alone, memory=Memory())
+        for _ in range(8):
+            steady()
+    return found
 
 
 def _flash(package: ModuleType, *qkv: Tensor, **options: Any) -> Tensor:

@@ -1,6 +1,6 @@
 """What `bench` measures. Each suite yields a title and a result for each contender."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from ..core.call import checked_call
 from ..kernels import reference
 from ..patterns.fixed import Fixed
 from . import contenders
-from .timing import Contender, Result, race
+from .timing import Contender, Judge, Result, race
 
 #: Heads, tokens and head dim.
 SHAPES = {
@@ -87,17 +87,29 @@ def real(path: str) -> Iterator[Table]:
 def real_sparse(path: str) -> Iterator[Table]:
     """Each sparse method with its own selection, against exact dense attention."""
     q, k, v, judge = _real_set(path)
-    field = contenders.methods(q, k, v, (0.1, 0.14, 0.2, 0.33, 0.4))
-    dense = contenders.dense_peers(q, k, v)
-    field = {name: run for name, run in dense.items() if name.startswith("Sage")} | field
+    field = _sage(q, k, v) | contenders.methods(q, k, v, (0.1, 0.14, 0.2, 0.33, 0.4))
     yield Table("sparse methods, real set", race(field, judge), q.nbytes)
 
 
-def _real_set(path: str) -> tuple[Tensor, Tensor, Tensor, Callable[[str, Tensor], float]]:
+def real_budget(path: str) -> Iterator[Table]:
+    """The error budget beside fixed densities of about the same error, judged on every row."""
+    q, k, v, judge = _real_set(path, bands=None)
+    field = _sage(q, k, v) | contenders.budgets(q, k, v)
+    fixed = contenders.methods(q, k, v, (0.14, 0.33))
+    field |= {name: run for name, run in fixed.items() if name.startswith("Grouped")}
+    yield Table("error budget, real set", race(field, judge), q.nbytes)
+
+
+def _sage(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Contender]:
+    dense = contenders.dense_peers(q, k, v)
+    return {name: run for name, run in dense.items() if name.startswith("Sage")}
+
+
+def _real_set(path: str, bands: int | None = 32) -> tuple[Tensor, Tensor, Tensor, Judge]:
     from safetensors.torch import load_file
 
     q, k, v = (load_file(path, device="cuda")[name] for name in "qkv")
-    judge = _judge(q, k, v, heads=q.shape[1], bands=32)
+    judge = _judge(q, k, v, heads=q.shape[1], bands=bands or cdiv(q.shape[2], 128))
     return q.repeat(1, 3, 1, 1), k.repeat(1, 3, 1, 1), v.repeat(1, 3, 1, 1), judge
 
 
@@ -121,7 +133,7 @@ def _judge(
     mask: Tensor | None = None,
     heads: int = 2,
     bands: int = 4,
-) -> Callable[[str, Tensor], float]:
+) -> Judge:
     """The error against fp32 on a few bands of 128 queries, the first and the last among them."""
     picked = torch.linspace(0, cdiv(q.shape[2], 128) - 1, bands, device=q.device).long()
     rows = (picked[:, None] * 128 + torch.arange(128, device=q.device)).flatten()
@@ -132,4 +144,4 @@ def _judge(
     if kept is not None:
         call = replace(call, pattern=Fixed(call, kept[:, :heads, picked], (128, 128)))
     exact = reference.attend(call)
-    return lambda _, out: reference.relative_error(out[:, :heads, rows], exact)
+    return lambda _, out: reference.head_errors(out[:, :heads, rows], exact).tolist()

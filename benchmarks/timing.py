@@ -12,6 +12,8 @@ from torch import Tensor
 from ..core.problem import one_line
 
 Contender = Callable[[], Tensor]
+#: The error of each head in a named contender's result.
+Judge = Callable[[str, Tensor], list[float]]
 _ROUNDS = 3
 #: A GPU at its power limit sets its clocks by the recent past, so each contender first runs
 #: untimed for as long again. Otherwise it would inherit the clocks of the one before it.
@@ -22,21 +24,24 @@ _MILLISECONDS_A_ROUND = 200
 class Result:
     milliseconds: float
     error: float
+    worst_head: float
     peak_bytes: int  # above what was allocated before the call, so the output counts
 
 
-def race(
-    contenders: dict[str, Contender], error_of: Callable[[str, Tensor], float]
-) -> dict[str, Result]:
+def race(contenders: dict[str, Contender], errors_of: Judge) -> dict[str, Result]:
     """The median of a few rounds, each in another order."""
     checks, repeats = {}, {}
     for name, contender in contenders.items():
         try:
-            error = error_of(name, contender())  # this call also compiles
+            errors = errors_of(name, contender())  # this call also compiles
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             repeats[name] = math.ceil(_MILLISECONDS_A_ROUND / _time(contender, 1))
-            checks[name] = (error, torch.cuda.max_memory_allocated() - before)
+            checks[name] = (
+                statistics.fmean(errors),
+                max(errors),
+                torch.cuda.max_memory_allocated() - before,
+            )
         except Exception as failure:
             print(f"  {name} is left out: {one_line(failure)}")
     times: dict[str, list[float]] = {name: [] for name in checks}

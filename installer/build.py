@@ -12,12 +12,13 @@ from ..backend_loader.child import run_in_child
 from ..core.call import checked_call
 from ..core.choices import Quality
 from ..core.device import Device, on_device
-from ..patterns import TopK
+from ..patterns import Grouped, TopK
 from .doctor import WORKERS
 
 TIME_LIMIT = 120.0
 #: The head dims of nearly all video and recent image models, the commonest first.
-_VARIANTS = list(itertools.product((128, 64), ("bfloat16", "float16")))
+#: Grouping has many kernels, so it comes after all the rest.
+_VARIANTS = list(itertools.product((False, True), (128, 64), ("bfloat16", "float16")))
 
 
 def build(devices: list[Device]) -> None:
@@ -30,26 +31,31 @@ def build(devices: list[Device]) -> None:
     jobs = list(itertools.product(usable.values(), _VARIANTS))
     deadline, finished = time.monotonic() + TIME_LIMIT, itertools.count(1)
 
-    def one(job: tuple[Device, tuple[int, str]]) -> None:
-        device, (dim, dtype) = job
+    def one(job: tuple[Device, tuple[bool, int, str]]) -> None:
+        device, (grouped, dim, dtype) = job
         state = "left for its first use"
         if (seconds := deadline - time.monotonic()) > 0:
-            outcome = run_in_child(_compile, seconds, device=asdict(device), dim=dim, dtype=dtype)
+            variant = {"dim": dim, "dtype": dtype, "grouped": grouped}
+            outcome = run_in_child(_compile, seconds, device=asdict(device), **variant)
             if not outcome.failure:
                 state = "built"
             elif time.monotonic() < deadline:
                 state = "failed, see the report below"
-        print(f"  [{next(finished)}/{len(jobs)}] {device.arch}, {dtype}, head dim {dim}: {state}")
+        what = f"{device.arch}, {dtype}, head dim {dim}{', grouping' if grouped else ''}"
+        print(f"  [{next(finished)}/{len(jobs)}] {what}: {state}")
 
     print(f"Building kernels ({TIME_LIMIT:.0f} s at most)...")
     with ThreadPoolExecutor(WORKERS) as pool:
         list(pool.map(one, jobs))
 
 
-def _compile(device: dict[str, str], dim: int, dtype: str) -> None:
+def _compile(device: dict[str, str], dim: int, dtype: str, grouped: bool) -> None:
     target = Device(**device)
     with on_device(torch.device(target.where)):
         backend = (Hopper if Hopper.supports(target) else Triton).load(target)
-        x = torch.zeros(1, 2, 300, dim, dtype=getattr(torch, dtype), device=target.where)
-        for quality, pattern in itertools.product((Quality.HIGH, Quality.EXACT), (None, TopK(0.5))):
+        tokens = 16_384 if grouped else 300  # long parts are halved by kernels of their own
+        x = torch.zeros(1, 2, tokens, dim, dtype=getattr(torch, dtype), device=target.where)
+        plain = itertools.product((Quality.HIGH, Quality.EXACT), (None, TopK(0.5)))
+        budgeted = [(Quality.HIGH, Grouped().by_head([0.1, 0.2]))]
+        for quality, pattern in budgeted if grouped else plain:
             backend.run(replace(checked_call(x, x, x, quality=quality), pattern=pattern))

@@ -69,11 +69,13 @@ def keep_highest(scores: Tensor, count: int | Tensor) -> Tensor:
 
 
 def relative_error(out: Tensor, exact: Tensor) -> float:
-    """|out - exact| / |exact| for each head, averaged over heads."""
+    return head_errors(out, exact).mean().item()
+
+
+def head_errors(out: Tensor, exact: Tensor) -> Tensor:
+    """|out - exact| / |exact| for each head."""
     difference = (out.float() - exact.float()).square().sum((0, 2, 3)).sqrt()
-    return (
-        (difference / exact.float().square().sum((0, 2, 3)).sqrt().clamp_min(1e-30)).mean().item()
-    )
+    return difference / exact.float().square().sum((0, 2, 3)).sqrt().clamp_min(1e-30)
 
 
 def _keys_of_band(call: Call, blocks: BlockMask | None, band: int) -> tuple[Tensor, Tensor]:

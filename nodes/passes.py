@@ -51,7 +51,8 @@ class Passes:
         last: Pass | None = getattr(self._local, "last", None)
         if last is None or last.marks[0] is not sigmas:
             sigma = None if sigmas is None else float(sigmas.max())
-            last = Pass(marks, sigma, *self._schedule.locate(sigma, last and last.sigma))
+            previous = None if last is None else last.sigma
+            last = Pass(marks, sigma, *self._schedule.locate(sigma, previous))
         elif last.marks[1] is not uuids or uuids is sigmas is None:
             last = Pass(marks, last.sigma, last.step, last.may_be_sparse)
         self._local.last = last

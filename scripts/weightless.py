@@ -16,13 +16,18 @@ TEXT_WIDTH = 4096
 
 def wan(heads: int, layers: int, head_dim: int = 128, ffn: int | None = None) -> Any:
     """A `ModelPatcher`, on the device that ComfyUI would use. Wan 1.3B is (12, 30, 128, 8960)."""
-    device = comfy.model_management.get_torch_device()
     width = heads * head_dim
     shape = {"dim": width, "ffn_dim": ffn or 2 * width, "num_heads": heads, "num_layers": layers}
     config = comfy.supported_models.WAN21_T2V(
         {"image_model": "wan2.1", "model_type": "t2v", "text_dim": TEXT_WIDTH, **shape}
     )
-    config.set_inference_dtype(torch.float32 if device.type == "cpu" else torch.float16, None)
+    return build(config)
+
+
+def build(config: Any, gpu_dtype: torch.dtype = torch.float16) -> Any:
+    """A `ModelPatcher` for one of `comfy.supported_models`."""
+    device = comfy.model_management.get_torch_device()
+    config.set_inference_dtype(torch.float32 if device.type == "cpu" else gpu_dtype, None)
     model = config.get_model({}, device=device)
     for layer in model.diffusion_model.modules():
         # With dynamic VRAM, ComfyUI leaves these empty until a checkpoint is loaded.

@@ -1,0 +1,135 @@
+"""Time a sampling step in real ComfyUI, stock and patched.
+
+    COMFYUI_PATH=... python scripts/step_times.py [--models wan sd15 sdxl flux] [--table NAME]
+
+Run it with ComfyUI's Python. The weights are random, so this measures speed and nothing else.
+"""
+
+import argparse
+import importlib
+import itertools
+import logging
+import os
+import runpy
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from environment import DEV, ROOT
+
+STOCK = "Stock ComfyUI"
+SKIPPED = 2  # these steps load, compile and measure, and are the dense part of a short schedule
+
+
+def ours(name: str) -> Any:
+    return importlib.import_module(f"attention_pilot.{name}")
+
+
+def node(model: Any, *choices: str, **advanced: Any) -> Any:
+    return ours("nodes.patch").patch(model, ours("nodes.settings").Settings(*choices, **advanced))
+
+
+def bare(model: Any, backend: str) -> Any:
+    """The backend's first kernel that takes each call, with no guard, check or report."""
+    choices, clone = ours("core.choices"), model.clone()
+    read_call, willing = ours("nodes.hook").read_call, ours("dispatch.offer").willing
+    fixed_order = ours("dispatch.auto").fixed_order
+    kernels: dict[object, Any] = {}
+
+    def override(_: Any, *args: Any, **kwargs: Any) -> Any:
+        hooked = read_call(choices.Quality.HIGH, *args, **kwargs)
+        call = hooked.call
+        if (shape := (call.q.shape, call.keys)) not in kernels:
+            kernels[shape] = willing(call, fixed_order(call, choices.Choice(backend), False))[0]
+        return hooked.result(kernels[shape].run(call))
+
+    clone.model_options["transformer_options"]["optimized_attention_override"] = override
+    return clone
+
+
+def speed(model: Any) -> dict[str, Any]:
+    """What the node gains."""
+    return {
+        f"Auto, {quality}, density {density}": node(model, "Auto", quality, density=density)
+        for quality, density in itertools.product(("exact", "balanced"), (0.0, 0.2))
+    }
+
+
+def overhead(model: Any) -> dict[str, Any]:
+    """What the guard, the checks and the report cost."""
+    return {
+        f"{backend}, {name}": patched
+        for backend in ("Triton-sparse", "PyTorch")
+        for name, patched in (
+            ("bare", bare(model, backend)),
+            ("high", node(model, backend, "high")),
+        )
+    }
+
+
+def auto(model: Any) -> dict[str, Any]:
+    """Auto beside each single backend."""
+    return {choice.value: node(model, choice.value) for choice in ours("core.choices").Choice}
+
+
+TABLES: dict[str, Callable[[Any], dict[str, Any]]] = {
+    table.__name__: table for table in (speed, overhead, auto)
+}
+
+
+def step_seconds(model: Any, render: Any) -> list[float]:
+    import comfy.sample
+
+    ends = []
+
+    def after_step(*_: Any) -> None:
+        ours("core.device").wait_for(model.load_device)
+        ends.append(time.perf_counter())
+
+    latent, text = render.latent, render.conditioning
+    out = comfy.sample.sample(
+        model, comfy.sample.prepare_noise(latent, 0), render.steps, render.cfg, "euler", "simple",
+        text, text, latent, callback=after_step, disable_pbar=True,
+    )  # fmt: skip
+    if not out.isfinite().all():
+        raise SystemExit("The sample is not finite.")
+    return [b - a for a, b in itertools.pairwise(ends[SKIPPED - 1 :])]
+
+
+def print_table(title: str, render: Any, table: str) -> None:
+    """Each row is the median step of two runs, the second round in reverse order."""
+    models = {STOCK: render.model} | TABLES[table](render.model)
+    steps: dict[str, list[float]] = {name: [] for name in models}
+    for name in [*models, *reversed(models)]:
+        steps[name] += step_seconds(models[name], render)
+    times = {name: statistics.median(seconds) for name, seconds in steps.items()}
+    print(f"\n| {title} | ms a step | Speed-up |\n|---|---|---|")
+    for name, seconds in times.items():
+        print(f"| {name} | {1000 * seconds:.4g} | {times[STOCK] / seconds:.3f} |", flush=True)
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time a sampling step.")
+    parser.add_argument("--models", nargs="+", choices=["wan", "sd15", "sdxl", "flux"])
+    parser.add_argument("--table", nargs="+", choices=list(TABLES), default=["speed"])
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a GPU, and torch sees none.")
+    runpy.run_path(str(ROOT / "standalone.py"))["load_package"]()
+    sys.path.insert(0, os.environ.get("COMFYUI_PATH", str(DEV / "ComfyUI")))
+    import full_size
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("attention_pilot").setLevel(logging.INFO)
+    for name in options.models or ["wan"]:
+        render = full_size.RENDERS[name]()
+        for table in options.table:
+            print_table(f"{name} on {torch.cuda.get_device_name()}", render, table)
+
+
+if __name__ == "__main__":
+    main()
