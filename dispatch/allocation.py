@@ -34,13 +34,16 @@ def density_for(hardness: float, error: float) -> float:
 def allocate(hardness: Sequence[float], total: float, most: float) -> list[float]:
     """Densities whose expected errors sum to `total` or less, with none above `most`.
 
-    Error falls nearly exponentially with density, so equal errors need the fewest blocks. What
-    the easiest heads leave unused at the lowest density goes to the others.
+    Harder heads gain less from each block, so they get a larger share of the error. Heads that
+    cannot use all of their share come first, and leave the rest to the others.
     """
-    share = 0.0
-    for place, each in enumerate(sorted(hardness)):
-        share = max(0.0, total) / (len(hardness) - place)
-        if (least := each * -_RISING[0]) >= share:
-            break
-        total -= least
-    return [density_for(each, min(share, most)) for each in hardness]
+    densities = [1.0] * len(hardness)
+    weights = [each**0.5 + 1e-9 for each in hardness]
+    weight_left = sum(weights)
+    limits = [min(most, each * -_RISING[0]) for each in hardness]
+    for head in sorted(range(len(hardness)), key=lambda head: limits[head] / weights[head]):
+        share = max(0.0, total) * weights[head] / weight_left
+        densities[head] = density_for(hardness[head], min(share, most))
+        total -= hardness[head] * falloff(densities[head])
+        weight_left -= weights[head]
+    return densities

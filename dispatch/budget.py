@@ -15,8 +15,9 @@ from .sample import Reading, Sample
 
 #: Plans aim at this share of the ceiling, so that few calls have to be redone.
 _AIM = 0.95
-#: A reading holds if it is under the ceiling by this many of its standard errors.
-_MARGIN = 1.5
+#: A reading holds if it is under the ceiling by this many of its standard errors. It takes fewer
+#: when earlier calls predicted as much.
+_MARGIN, _MARGIN_AS_PLANNED = 1.5, 0.5
 #: No head is planned above the first multiple of the ceiling, or accepted above the second.
 _HEAD_AIM, _HEAD_LIMIT = 1.3, 1.8
 #: With no history, one cheap try shows how hard each head is.
@@ -53,7 +54,8 @@ class Budget:
             for head in todo:
                 self._memory.learn(head, self._density[head], reading)
             todo = self._after_first_try() if is_first and tries == 1 else []
-            if not (todo := todo or self._after(reading, tries)):
+            margin = _MARGIN if is_first or tries > 1 else _MARGIN_AS_PLANNED
+            if not (todo := todo or self._after(reading, margin, tries)):
                 break
         parts = self._served.values()
         label = " and ".join(dict.fromkeys(served.label for served in parts))
@@ -121,13 +123,14 @@ class Budget:
             return []
         return self._raise(self._denser(self._plan(_AIM)))
 
-    def _after(self, reading: Reading, tries: int) -> list[int]:
+    def _after(self, reading: Reading, margin: float, tries: int) -> list[int]:
         """The heads to redo, with their settings changed: none if the reading holds."""
         errors = reading.errors
-        bound = reading.mean + _MARGIN * reading.doubt
+        bound = reading.mean + margin * reading.doubt
         if bound <= self._ceiling and max(errors) <= _HEAD_LIMIT * self._ceiling:
             return []
-        aim = 0.9 * reading.mean / bound  # the larger the doubt, the lower the next must read
+        # The larger the doubt, the lower the next reading has to be.
+        aim = 0.9 * reading.mean / (reading.mean + _MARGIN * reading.doubt)
         sparse = [head for head in self._heads if self._density[head] < 1]
         if sparse and tries < _SPARSE_TRIES and (denser := self._denser(self._plan(aim))):
             expected = {

@@ -84,7 +84,7 @@ def _under_pattern(call: Call, request: Request, turn: int) -> Served:
 
 def _within_budget(call: Call, request: Request, memory: Memory) -> Served:
     route, turn = auto.route(call, request), memory.calls
-    if call.quality is Quality.EXACT:
+    if call.quality is Quality.EXACT or (request.watch is Watch.NONE and not memory.finer):
         return offer(call, route.before_host, request, turn)
     pattern, sparse_kinds, pays_below, why_dense = _sparse_way(call, request, route.kinds)
 

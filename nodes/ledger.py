@@ -28,6 +28,7 @@ class Sort:
     #: Whether they go straight to ComfyUI's function, and are only counted.
     is_handed_on: bool = False
     handed_on: int = 0
+    why_dense: str | None = None
 
 
 class Ledger:
@@ -60,6 +61,7 @@ class Ledger:
             self._on_host.append(sort.host_seconds)
             if not timed:
                 self._untimed.append(sort.host_seconds if served.out is None else sort.own_seconds)
+            sort.why_dense = why_dense
             if why_dense is not None:
                 self._kept_dense[why_dense] += 1
             if served.density != 1:
@@ -107,6 +109,8 @@ class Ledger:
             if sort.handed_on:
                 self.report.calls[HOST] += sort.handed_on
                 self._work[HOST] += sort.handed_on * sort.work
+                if sort.why_dense is not None:
+                    self._kept_dense[sort.why_dense] += sort.handed_on
                 seconds = sort.host_seconds and sort.handed_on * sort.host_seconds
                 self._untimed.append(seconds)
                 self._on_host.append(seconds)

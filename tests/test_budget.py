@@ -207,7 +207,7 @@ def test_a_samples_doubt_is_the_scatter_between_samples():
 
 def test_an_allocation_spends_the_budget_and_no_more():
     hardness = [0.001, 0.03, 0.06, 0.2]
-    densities = allocation.allocate(hardness, total=0.18, most=0.065)
+    densities = allocation.allocate(hardness, total=0.16, most=0.065)
     errors = [each * allocation.falloff(d) for each, d in zip(hardness, densities, strict=True)]
-    assert 0.17 < sum(errors) <= 0.18 and max(errors) <= 0.065
+    assert 0.15 < sum(errors) <= 0.16 and max(errors) <= 0.065
     assert densities == sorted(set(densities))

@@ -211,5 +211,5 @@ def test_building_stops_at_its_time_limit(monkeypatch, capsys):
     monkeypatch.setattr(build, "WORKERS", 1)
     build.build([RTX_4090])
     states = [line.rpartition(": ")[2] for line in capsys.readouterr().out.splitlines()[1:]]
-    assert states == ["built"] + ["left for its first use"] * 3
+    assert states == ["built"] + ["left for its first use"] * 7
     assert clock.now == 120
