@@ -1,5 +1,6 @@
 """Turn timings into decisions: the order of backends, and the density up to which sparsity pays."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from ..core.call import Call
 from ..core.choices import Choice, Quality
 from ..core.device import describe
 from ..patterns.ranked import Ranked
-from . import timings
+from . import guard, timings
 from .offer import willing
 from .order import Order, is_long, order, rivals
 from .race import Runners
@@ -58,7 +59,7 @@ def route(call: Call, request: Request) -> Route:
     def runners() -> Runners:
         backends = willing(call, field) if is_auto else _first_willing(call, field)
         found: Runners = {HOST: host.run} if host else {}
-        found |= {backend.title: backend.run for backend in backends}
+        found |= {backend.title: _runner(backend, request) for backend in backends}
         return found if host or len(found) > 1 else {}
 
     floor = _DISPATCH_SECONDS if host and host.competes and is_auto else 0.0
@@ -87,8 +88,8 @@ def break_even(
     """
 
     def at(backend: Backend, density: float) -> Callable[[Call], Tensor]:
-        thin = pattern.by_head
-        return lambda part: backend.run(
+        thin, run = pattern.by_head, _runner(backend, request)
+        return lambda part: run(
             replace(part, pattern=thin([density] * part.heads), mask=None, layout=None)
         )
 
@@ -97,7 +98,9 @@ def break_even(
         ours = _first_willing(replace(call, pattern=pattern), sparse)
         if not (rival and ours):
             return {}
-        return {"dense": rival[0].run} | {_name(d): at(ours[0], d) for d in (_LOW, _HIGH)}
+        return {"dense": _runner(rival[0], request)} | {
+            _name(d): at(ours[0], d) for d in (_LOW, _HIGH)
+        }
 
     rates = timings.rates(type(pattern).__name__, call, request, runners, _SPARSITY_LIMIT)
     if not rates or math.inf in rates.values():
@@ -107,6 +110,10 @@ def break_even(
     overall = _LOW + (_WORTHWHILE * full - low) / slope
     picture = 1.0 if call.layout is None else call.layout.tokens / call.keys
     return 1 - (1 - min(overall, _WORTHWHILE)) / picture**2
+
+
+def _runner(backend: Backend, request: Request) -> Callable[[Call], Tensor]:
+    return functools.partial(guard.in_head_groups, backend, report=request.report)
 
 
 def _name(density: float) -> str:

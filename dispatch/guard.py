@@ -42,7 +42,7 @@ def run(
     `budgeted` says that the pattern is the error budget's, which answers any error with density.
     """
     sample = Sample(call, turn, budgeted) if _is_watched(backend, call, request.watch) else None
-    out = _in_head_groups(backend, call, request.report)
+    out = in_head_groups(backend, call, request.report)
     if out.shape != call.q.shape or out.dtype != call.q.dtype:
         raise Fault(f"returned {out.dtype} of shape {list(out.shape)}")
     if sample is None:
@@ -83,7 +83,7 @@ def _is_watched(backend: Backend, call: Call, watch: Watch) -> bool:
     return watch is Watch.ALL and not is_the_yardstick
 
 
-def _in_head_groups(backend: Backend, call: Call, report: Report) -> Tensor:
+def in_head_groups(backend: Backend, call: Call, report: Report) -> Tensor:
     """Halve the heads that are computed at once until they fit, and start there next time."""
     key = (type(backend), call.q.shape, call.keys, call.q.device)
     step = report.heads_at_once.get(key, call.heads)

@@ -1,5 +1,6 @@
 """Estimate a result's error from a few query rows, which are computed exactly."""
 
+import contextlib
 import functools
 import math
 from dataclasses import dataclass, replace
@@ -94,8 +95,9 @@ def _exact(call: Call) -> Tensor:
     device = describe(call.q.device)
     if device.sm:  # elsewhere PyTorch's fused kernels may be the ones in doubt
         fused = Fused(device, torch)
-        if next(fused.objections(call), None) is None:
-            return fused.run(call)
+        with contextlib.suppress(RuntimeError):  # its failure must not count against a backend
+            if next(fused.objections(call), None) is None:
+                return fused.run(call)
     step = call.group * max(1, _WIDENED_AT_ONCE // (call.k[:, 0].numel() * call.group))
     starts = range(0, call.heads, step)
     return torch.cat([reference.attend(call.for_heads(slice(h, h + step))) for h in starts], 1)

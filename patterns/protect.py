@@ -69,7 +69,7 @@ def with_protected(picture: Arranged, call: Call) -> Arranged:
     leading = len(slots) // block_k
     kept = F.pad(blocks.kept[:, :, :sparse_rows], (leading, 0, 0, dense_rows), value=True)
     bias = F.pad(blocks.bias[:, :, :sparse_rows], (0, 0, 0, dense_rows), value=-torch.inf)
-    bias = torch.cat([key_bias.expand(*bias.shape[:3], -1), bias], 3)
+    bias = torch.cat([key_bias.expand(*bias.shape[:3], -1), bias], 3).contiguous()
     whole = replace(
         picture.call,
         q=torch.cat([picture.call.q, call.q.index_select(2, places[:count])], 2),

@@ -4,13 +4,13 @@ budget's logic; `bench --real-set` shows what it reaches on real ones."""
 import pytest
 import torch
 from oracle import exact, qkv
-from stand_ins import sage, sparge
+from stand_ins import gpu, sage, sparge
 
 import attention_pilot as ap
 from attention_pilot import api
 from attention_pilot.backend_loader.pytorch import Chunked
 from attention_pilot.core.call import checked_call
-from attention_pilot.dispatch import allocation, auto
+from attention_pilot.dispatch import allocation, auto, sample
 from attention_pilot.dispatch.sample import Sample
 
 CEILINGS = {"high": 0.02, "balanced": 0.05, "fast": 0.10}
@@ -187,7 +187,9 @@ def test_the_bundled_kernel_is_held_to_high(pretend):
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("mask", [None, "keys", "bool", "additive"])
-def test_a_sample_reads_the_error_that_is_there(mask, causal):
+@pytest.mark.parametrize("arch", ["sm89", "gfx1100"])  # PyTorch's kernel, and the plain version
+def test_a_sample_reads_the_error_that_is_there(monkeypatch, arch, mask, causal):
+    monkeypatch.setattr(sample, "describe", lambda device: gpu(arch))
     q, k, v = qkv(900, 700, 16, heads=4, kv_heads=2, batch=2)
     masks = {"keys": torch.rand(2, 1, 1, 700) < 0.8, "additive": torch.randn(900, 700)}
     options = {"mask": (masks | {"bool": masks["additive"] > 0}).get(mask), "causal": causal}
@@ -211,3 +213,17 @@ def test_an_allocation_spends_the_budget_and_no_more():
     errors = [each * allocation.falloff(d) for each, d in zip(hardness, densities, strict=True)]
     assert 0.15 < sum(errors) <= 0.16 and max(errors) <= 0.065
     assert densities == sorted(set(densities))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quality", CEILINGS)
+@pytest.mark.parametrize("layout", [None, ap.Layout(300, 40_000)])
+def test_the_real_kernels_meet_the_ceiling(quality, layout):
+    ring = on_a_ring(0.3, 0.8, 1.0, 1.2, tokens=40_000)
+    q, k, v = (x.repeat(1, 2, 1, 8).to("cuda", torch.bfloat16) for x in ring)
+    options = {"scale": 1 / 32, "layout": layout, "memory": ap.Memory(), "report": ap.Report()}
+    for _ in range(3):
+        out = ap.attention(q, k, v, quality=quality, **options)
+        assert_within(quality, out[:, :, ::20], q[:, :, ::20], k, v, scale=1 / 32)
+    assert ("sparse x" in options["report"].summary()) == (quality != "high")
+    assert not options["report"].set_aside

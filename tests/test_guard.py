@@ -1,7 +1,5 @@
 """A backend that fails in mid-run costs nothing but time. Each is a stand-in for Sage or Sparge."""
 
-import logging
-
 import pytest
 import torch
 from oracle import error, exact, qkv, random_blocks
@@ -102,7 +100,7 @@ def test_a_cancel_and_a_lost_context_pass_through(failing, raised, kind):
 
 @pytest.mark.parametrize("spoiled", range(3))
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_bad_inputs_are_not_blamed_on_the_backend(failing, caplog, spoiled, value):
+def test_bad_inputs_are_not_blamed_on_the_backend(failing, spoiled, value):
     failing("if not all(x.isfinite().all() for x in (q, k, v)): out[:] = torch.nan", first=1)
     tensors, report = [x.clone() for x in (Q, K, V)], ap.Report()
     tensors[spoiled][0, 1, 7, 3] = value
@@ -114,12 +112,11 @@ def test_bad_inputs_are_not_blamed_on_the_backend(failing, caplog, spoiled, valu
 
 
 @pytest.mark.parametrize("broken", [False, True])
-def test_a_patterns_own_error_is_told_from_drift(pretend, site, monkeypatch, caplog, broken):
+def test_a_patterns_own_error_is_told_from_drift(pretend, site, monkeypatch, broken):
     pretend("sm89", triton=False)
     site.add("spas_sage_attn", sparge("fork", [89], (128, 64)))
     if broken:
         monkeypatch.setattr(Sparge, "run", lambda self, call: torch.randn_like(call.q))
-    caplog.set_level(logging.WARNING)
     options = {"pattern": ap.patterns.TopK(0.5), "quality": "fast", "report": ap.Report()}
     out = ap.attention(Q, K, V, backend="sparge", **options)
     assert error(out, ap.attention(Q, K, V, pattern=options["pattern"], backend="pytorch")) < 0.002
@@ -130,3 +127,10 @@ def test_a_patterns_own_error_is_told_from_drift(pretend, site, monkeypatch, cap
 def test_a_replaced_sdpa_does_not_reach_the_exact_backend(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, *a, **k: q)
     assert error(ap.attention(Q, K, V, backend="pytorch"), EXPECTED) < 0.001
+
+
+def test_autocast_changes_neither_the_dtype_nor_the_backend():
+    tensors, report = qkv(), ap.Report()
+    with torch.autocast("cpu", torch.bfloat16):
+        out = ap.attention(*tensors, report=report)
+    assert error(out, exact(*tensors)) < 1e-5 and report.calls == {"PyTorch": 1}

@@ -100,6 +100,7 @@ def test_a_density(backend):
 def test_a_warm_call_never_waits_for_the_gpu():
     q, k, v = qkv(9000, 9000, 128, dtype=torch.bfloat16, device="cuda")
     options = {"quality": "balanced", "pattern": ap.patterns.TopK(0.2), "report": ap.Report()}
+    options["backend"] = "triton-sparse"
     ap.attention(q, k, v, **options)
     torch.cuda.set_sync_debug_mode("error")
     try:
