@@ -94,7 +94,12 @@ class Run:
 
     def close(self, finished: bool = True) -> dict[str, Any]:
         """The run's report."""
-        data = self._ledger.close(finished, self._method.notes if self._method else [])
+        warnings = list(self._method.notes) if self._method else []
+        if self._previous is not None and self.report.calls.keys() - {HOST}:
+            warnings.append(
+                "An earlier node's attention override gets only the calls that fall back."
+            )
+        data = self._ledger.close(finished, warnings)
         return {**data, "summary": summary(data, self.report.summary())}
 
     def _guarded(

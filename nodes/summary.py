@@ -11,7 +11,8 @@ def summary(data: dict[str, Any], what_ran: str) -> str:
     sentences = [f"Attention Pilot ({data['backend']}, {data['quality']}): {what_ran}"]
     if steps := data["sparse_steps"]:
         density = "" if data["density"] is None else f", at {data['density']:.0%} density"
-        sentences.append(f"Sparse in steps {_ranges(steps)} of {data['steps']}{density}.")
+        which = f"step{'s' if steps[1:] else ''} {_ranges(steps)} of {data['steps']}"
+        sentences.append(f"Sparse in {which}{density}.")
     if data["kept_dense"]:
         reasons = ", ".join(f"{each['reason']} x{each['count']}" for each in data["kept_dense"])
         sentences.append(f"Kept dense: {reasons}.")
