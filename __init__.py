@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from . import patterns
+from . import files, patterns
 from .api import attention, block_sparse_attention
+from .consuming import attention_consuming
 from .core.layout import Layout
 from .dispatch.memory import Memory
 from .dispatch.report import Report
+from .packed import packed_attention, padded_attention
 
 __all__ = [
     "WEB_DIRECTORY",
@@ -14,7 +16,11 @@ __all__ = [
     "Memory",
     "Report",
     "attention",
+    "attention_consuming",
     "block_sparse_attention",
+    "files",
+    "packed_attention",
+    "padded_attention",
     "patterns",
 ]
 

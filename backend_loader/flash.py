@@ -18,7 +18,7 @@ from .base import Backend, package_paths
 from .versions import version_of
 
 
-class _Flash(Backend):
+class FlashBackend(Backend):
     choice = Choice.FLASH
     instructions = "https://github.com/Dao-AILab/flash-attention"
     probe_tolerance = 0.01
@@ -43,8 +43,16 @@ class _Flash(Backend):
         out: Tensor = result[0] if isinstance(result, tuple) else result
         return out.transpose(1, 2)
 
+    def run_window(self, call: Call, left: int, right: int) -> Tensor:
+        """A dense call in which a query sees this many keys on either side of its own.
 
-class Flash2(_Flash):
+        The last query's own key is the last key. Both sides are given, since the versions spell
+        "no limit" differently.
+        """
+        return FlashBackend.run(self, call, window_size=(left, right))
+
+
+class Flash2(FlashBackend):
     title = "Flash 2"
     module = "flash_attn"
     distributions = ("flash_attn",)
@@ -60,7 +68,7 @@ class Flash2(_Flash):
         return device.sm >= 80 or device.is_amd
 
 
-class Flash3(_Flash):
+class Flash3(FlashBackend):
     title = "Flash 3"
     module = "flash_attn_3"
     distributions = ("flash_attn_3",)
@@ -78,7 +86,7 @@ class Flash3(_Flash):
         return device.sm == 90
 
 
-class Flash4(_Flash):
+class Flash4(FlashBackend):
     title = "Flash 4"
     module = "flash_attn.cute"
     distributions = ("flash-attn-4",)

@@ -1,0 +1,72 @@
+"""Attention for callers that are short of memory, such as video upscalers."""
+
+from typing import Any
+
+from torch import Tensor
+
+from . import api
+from .core.blocks import heads_of
+from .core.call import Call, Pattern, checked_call
+from .core.layout import Layout
+from .core.scratch import head_groups
+from .dispatch.report import Report
+from .patterns.fixed import Fixed
+
+#: Only one of this many parts of the result exists beside q at a time.
+_PARTS = 4
+
+
+def attention_consuming(
+    qkv: list[Tensor],
+    *,
+    block_mask: Tensor | None = None,
+    block_size: tuple[int, int] = (128, 128),
+    pattern: Pattern | None = None,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    layout: Layout | None = None,
+    backend: str = "auto",
+    quality: str = "exact",
+    report: Report | None = None,
+    check: bool = True,
+) -> Tensor:
+    """`attention`, or with `block_mask` `block_sparse_attention`, of the list [q, k, v].
+
+    The list is emptied, so k and v are freed on return unless the caller holds them elsewhere. They
+    are never changed, and may be a cache. The result overwrites q, where q has memory of its own.
+    """
+    if not isinstance(qkv, list) or len(qkv) != 3:
+        raise ValueError("qkv must be a list of the three tensors q, k and v.")
+    call = checked_call(*qkv, mask=mask, scale=scale, causal=causal, layout=layout)
+    if block_mask is not None:
+        if pattern is not None:
+            raise ValueError("Give either a block_mask or a pattern, not both.")
+        pattern = Fixed(call, block_mask, block_size)
+    options: dict[str, Any] = {"scale": scale, "causal": causal, "layout": layout}
+    options |= {"backend": backend, "quality": quality, "report": report, "check": check}
+    if _may_overwrite_q(call) and (pattern is None or isinstance(pattern, Pattern)):
+        out = call.q
+        for heads in head_groups(call, _PARTS):
+            part = call.for_heads(heads)
+            own = pattern and pattern.for_heads(heads)
+            if block_mask is not None:
+                own = Fixed(part, heads_of(block_mask, heads), block_size)
+            out[:, heads] = api.attention(
+                part.q, part.k, part.v, pattern=own, mask=part.mask, **options
+            )
+    else:
+        out = api.attention(*qkv, pattern=pattern, mask=mask, **options)
+    qkv.clear()
+    return out
+
+
+def _may_overwrite_q(call: Call) -> bool:
+    """A result inside the memory of k or v would corrupt them, or keep them from being freed."""
+    q, k, v = (x.untyped_storage().data_ptr() for x in (call.q, call.k, call.v))
+    return (
+        q not in (k, v)
+        and call.q.untyped_storage().nbytes() == call.q.nbytes
+        and 0 not in call.q.stride()
+        and not call.needs_grad
+    )

@@ -1,0 +1,10 @@
+"""The picture's grid, for the methods whose blocks are tiles of it."""
+
+from ...core.call import Call
+from ...patterns.tiling import Triple
+
+NO_GRID = "the model's token grid is unknown"
+
+
+def grid_of(call: Call) -> Triple | None:
+    return None if call.layout is None else call.layout.grid

@@ -1,0 +1,118 @@
+"""The chunk-aware schedule and frame selection of Light Forcing, by Lv et al."""
+
+from dataclasses import dataclass, replace
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.blocks import cdiv
+from ..core.call import Call
+from .checks import blocks_within, check_count, check_density, checked_block_size
+from .composed import Attend, Chosen, Composed
+from .scores import products, scores_of_means
+
+
+@dataclass(frozen=True)
+class ChunkAware(Composed):
+    """For a video of `frames` frames that is made chunk by chunk. The queries are the newest chunk,
+    and the keys are the cached frames and then that chunk's.
+
+    The first chunk is dense. Later ones fall towards `base_density`, so that the work of them all
+    is `density`. Each block of queries picks its blocks from its own chunk and from `keep_frames`
+    cached frames: the first `keep_sink`, the last `keep_near`, and the best of the others.
+    """
+
+    frame_tokens: int
+    frames: int
+    density: float = 0.12
+    base_density: float = 0.02
+    keep_frames: int = 6
+    keep_sink: int = 1
+    keep_near: int = 2
+    block_size: tuple[int, int] = (128, 128)
+    #: For a cache that forgets: the most frames that it holds, and the frames before this chunk.
+    cache_frames: int | None = None
+    past_frames: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("density", "base_density"):
+            check_density(getattr(self, name), name)
+        for name in ("frame_tokens", "frames"):
+            check_count(name, getattr(self, name), least=1)
+        for name in ("keep_frames", "keep_sink", "keep_near"):
+            check_count(name, getattr(self, name), least=0)
+        for name, least in (("cache_frames", 1), ("past_frames", 0)):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least)
+        if self.keep_sink + self.keep_near > self.keep_frames:
+            raise ValueError(
+                f"keep_sink ({self.keep_sink}) and keep_near ({self.keep_near}) are together more "
+                f"than keep_frames ({self.keep_frames})."
+            )
+        object.__setattr__(self, "block_size", checked_block_size(self.block_size))
+
+    def objection(self, call: Call) -> str | None:
+        return "cannot align causality with a key cache" if call.causal else super().objection(call)
+
+    def compute(self, call: Call, attend: Attend) -> Tensor:
+        chunk, cached = self._frames_of(call)
+        blocks = cdiv(call.keys, self.block_size[1])
+        past = cached if self.past_frames is None else self.past_frames
+        count = blocks_within(self._density_at(past + chunk, chunk), blocks)
+        if not cached or (count == blocks and cached <= self.keep_frames):
+            return attend(replace(call, pattern=None))
+
+        def choose(part: Call, heads: slice, helpers: ModuleType) -> Tensor:
+            q = helpers.block_means(part.q.detach(), self.block_size[0])
+            k = helpers.block_means(part.k.detach(), self.block_size[1])
+            scores = scores_of_means(part, q, k, self.block_size)
+            if cached <= self.keep_frames:
+                kept: Tensor = helpers.keep_highest(scores, count)
+                return kept
+            eligible = self._blocks_of(self._eligible_frames(part, q, helpers), call.keys)
+            kept = helpers.keep_highest(scores.masked_fill_(~eligible, -torch.inf), count)
+            return kept & eligible
+
+        chosen = Chosen(choose, self.block_size, round(count / blocks, 4))
+        return attend(replace(call, pattern=chosen))
+
+    def _frames_of(self, call: Call) -> tuple[int, int]:
+        """The frames of the chunk, and the cached ones before them."""
+        size = self.frame_tokens
+        if call.queries % size or call.keys % size or call.keys < call.queries:
+            raise ValueError(
+                f"Queries and keys must be whole frames of {size} tokens, and the keys must "
+                f"include the queries' own, but there are {call.queries} and {call.keys}."
+            )
+        if call.keys // size > self.frames:
+            raise ValueError(f"The keys hold {call.keys // size} frames, of only {self.frames}.")
+        return call.queries // size, (call.keys - call.queries) // size
+
+    def _density_at(self, frames_so_far: int, chunk: int) -> float:
+        ends = list(range(2 * chunk, self.frames + 1, chunk)) or [frames_so_far]
+        lengths = {end: min(end, self.cache_frames or end) for end in ends}
+        weighted = sum(length / end**0.5 for end, length in lengths.items())
+        slope = (self.density - self.base_density) * sum(lengths.values()) / weighted
+        return float(min(1, max(0, self.base_density + slope / frames_so_far**0.5)))
+
+    def _eligible_frames(self, call: Call, q_means: Tensor, helpers: ModuleType) -> Tensor:
+        """bool [batch, heads, query blocks, frames of keys]."""
+        chunk, cached = self._frames_of(call)
+        first, last = self.keep_sink, cached - self.keep_near
+        if free := self.keep_frames - self.keep_sink - self.keep_near:
+            middle = call.k.detach()[:, :, first * self.frame_tokens : last * self.frame_tokens]
+            k_means = helpers.block_means(middle, self.frame_tokens)
+            best = helpers.keep_highest(products(q_means * call.scale, k_means.mT), free)
+        else:
+            best = q_means.new_zeros((*q_means.shape[:3], last - first), dtype=torch.bool)
+        return F.pad(best, (first, self.keep_near + chunk), value=True)
+
+    def _blocks_of(self, frames: Tensor, keys: int) -> Tensor:
+        """The key blocks that hold a token of a marked frame. A block may span several."""
+        block = self.block_size[1]
+        starts = torch.arange(0, keys, block, device=frames.device)
+        ends = (starts + block - 1).clamp_max(keys - 1) // self.frame_tokens + 1
+        before = F.pad(frames.cumsum(3, dtype=torch.int32), (1, 0))
+        return before.index_select(3, ends) > before.index_select(3, starts // self.frame_tokens)

@@ -1,0 +1,50 @@
+"""For methods that are made of simpler calls, and for the blocks of those calls."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import ModuleType
+
+from torch import Tensor
+
+from ..core.blocks import BlockMask
+from ..core.call import Arranged, Call, Pattern
+from .scores import helpers_for
+
+Attend = Callable[[Call], Tensor]
+
+
+class Composed(Pattern):
+    """A method that no backend is handed. It hands them the calls that it is made of."""
+
+    def objection(self, call: Call) -> str | None:
+        if call.layout is not None and not call.layout.tokens:
+            return "has only protected tokens in this call"
+        return None
+
+    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
+        raise TypeError(f"{type(self).__name__} is more than a block mask: call its `compute`.")
+
+    @abstractmethod
+    def compute(self, call: Call, attend: Attend) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Chosen(Pattern):
+    """The blocks that a function keeps. It is asked for as few heads as the backend takes."""
+
+    #: From the dense call of some heads, their numbers and `helpers_for`, to `BlockMask.kept`.
+    choose: Callable[[Call, slice, ModuleType], Tensor]
+    block_size: tuple[int, int]
+    density: float | None
+    #: The number that `choose` knows this call's head 0 by.
+    first: int = 0
+
+    def for_heads(self, heads: slice) -> "Chosen":
+        return replace(self, first=self.first + heads.start)
+
+    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
+        part = call.for_heads(heads)
+        numbers = slice(self.first + heads.start, self.first + heads.stop)
+        kept = self.choose(part, numbers, helpers_for(fused))
+        return Arranged(part, BlockMask(kept, self.block_size))

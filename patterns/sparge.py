@@ -1,0 +1,139 @@
+"""The block selection of SpargeAttn, by Zhang et al."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.blocks import BlockMask
+from ..core.call import Arranged, Call, Pattern
+from ..core.scratch import upload
+from .checks import blocks_within, checked_block_size, is_number
+from .composed import Attend
+from .protect import keep_protected
+from .scores import block_scores, helpers_for
+
+#: One value for every head, or one for each query head.
+PerHead = float | Sequence[float]
+_LOWEST = {"top_k": 0, "cdf": 0, "similarity": -1}
+
+
+@dataclass(frozen=True)
+class Sparge(Pattern):
+    """Blocks whose tokens are unlike each other are computed in full, as queries and as keys.
+
+    They are those with a mean pairwise cosine at or below `similarity`. Of the other key blocks, a
+    row keeps its best floor(top_k * key blocks), or its best up to a share `cdf` of the softmax of
+    their scores, and at least one. Give one of the two. `sink` adds the first key block.
+    """
+
+    top_k: PerHead | None = None
+    cdf: PerHead | None = None
+    similarity: PerHead = -1.0
+    sink: bool = False
+    block_size: tuple[int, int] = (128, 128)
+    density = None
+
+    def __post_init__(self) -> None:
+        if (self.top_k is None) == (self.cdf is None):
+            raise ValueError("Sparge needs either top_k or cdf, and not both.")
+        if not isinstance(self.sink, bool):
+            raise ValueError(f"sink must be true or false, not {self.sink!r}.")
+        object.__setattr__(self, "block_size", checked_block_size(self.block_size))
+        for name in ("top_k" if self.cdf is None else "cdf", "similarity"):
+            object.__setattr__(self, name, _checked(name, getattr(self, name)))
+        lengths = {name: len(values) for name, values in self._by_head().items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"The thresholds are for different numbers of heads: {lengths}.")
+
+    @property
+    def heads(self) -> int | None:
+        """How many heads the thresholds are for. None if they fit any number."""
+        return next(map(len, self._by_head().values()), None)
+
+    @property
+    def keeps_all(self) -> bool:
+        """Whether every head is dense, whatever the data."""
+        return self.cdf is not None and min(_each(self.cdf, 1)) == 1
+
+    def for_heads(self, heads: slice) -> "Sparge":
+        return replace(self, **{name: values[heads] for name, values in self._by_head().items()})
+
+    def compute(self, call: Call, attend: Attend) -> Tensor:
+        if self.heads not in (None, call.heads):
+            raise ValueError(f"The thresholds are for {self.heads} heads, not {call.heads}.")
+        return attend(call)
+
+    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
+        part = call.for_heads(heads)
+        kept = self.for_heads(heads)._kept(part, helpers_for(fused))
+        if self.sink:
+            kept[..., 0] = True
+        kept = keep_protected(kept, call, self.block_size)
+        return Arranged(part, BlockMask(kept, self.block_size))
+
+    def _kept(self, call: Call, helpers: ModuleType) -> Tensor:
+        def column(values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
+            return upload(torch.tensor(values, dtype=dtype), call.q.device)[:, None, None]
+
+        scores = block_scores(call, self.block_size, helpers)
+        similarity, unlike = _each(self.similarity, call.heads), None
+        if max(similarity) >= 0:  # no mean cosine is below 0
+            of_queries, of_keys = self_similarities(call, self.block_size, helpers)
+            limit = column(similarity)
+            scores.masked_fill_(of_keys <= limit, -torch.inf)
+            unlike = (of_queries <= limit) | (of_keys <= limit)
+        if self.cdf is not None:
+            kept = within_cdf(scores, column(_each(self.cdf, call.heads)))
+        else:
+            assert self.top_k is not None
+            counts = [blocks_within(k, scores.shape[3]) for k in _each(self.top_k, call.heads)]
+            kept = helpers.keep_highest(scores, column(counts, torch.int32).flatten())
+        return kept if unlike is None else kept | unlike
+
+    def _by_head(self) -> dict[str, Any]:
+        return {name: value for name in _LOWEST if isinstance(value := getattr(self, name), tuple)}
+
+
+def self_similarities(
+    call: Call, block_size: tuple[int, int], helpers: ModuleType
+) -> tuple[Tensor, Tensor]:
+    """Each block's mean pairwise cosine: [batch, heads, blocks, 1] for the queries, and
+    [batch, heads, 1, blocks] for the centred keys."""
+
+    def of(x: Tensor, block: int) -> Tensor:
+        lengths = torch.linalg.vector_norm(x, dim=3, keepdim=True).to(x.dtype)
+        means: Tensor = helpers.block_means(x / lengths.clamp_min(torch.finfo(x.dtype).tiny), block)
+        return means.square().sum(3, keepdim=True).clamp_max(1)
+
+    k = call.k.detach()
+    of_keys = of(k - k.mean(2, keepdim=True), block_size[1]).repeat_interleave(call.group, 1)
+    return of(call.q.detach(), block_size[0]), of_keys.mT
+
+
+def within_cdf(scores: Tensor, cdf: Tensor) -> Tensor:
+    """Mark each row's best scores for as long as their softmax sums to at most `cdf`, and the best
+    in any case. `cdf` broadcasts against the scores."""
+    falling, order = scores.sort(dim=-1, descending=True, stable=True)
+    wanted = (falling.softmax(-1).cumsum(-1) <= cdf) | (cdf >= 1)  # the sum may round to above 1
+    wanted[..., 0] = True
+    return torch.empty_like(wanted).scatter_(-1, order.expand_as(wanted), wanted)
+
+
+def _each(value: PerHead, heads: int) -> Sequence[float]:
+    return value if isinstance(value, Sequence) else [value] * heads
+
+
+def _checked(name: str, value: Any) -> PerHead:
+    value = value.tolist() if isinstance(value, Tensor) else value
+    several = isinstance(value, tuple | list) and len(value) > 0
+    for number in value if several else [value]:
+        if not is_number(number, _LOWEST[name], 1):
+            raise ValueError(
+                f"{name} must be from {_LOWEST[name]} to 1, as one number or one for each head, "
+                f"not {number!r}."
+            )
+    return tuple(map(float, value)) if several else float(value)

@@ -1,0 +1,104 @@
+"""Sparse-linear attention (SLA), by Zhang et al."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.blocks import cdiv
+from ..core.call import Call
+from ..core.scratch import head_groups, upload
+from ..kernels.reference import additive
+from .checks import blocks_within, check_density, checked_block_size
+from .composed import Attend, Chosen, Composed
+from .protect import keep_protected
+from .scores import block_scores, live_keys, mask_objection, products, without_autocast
+
+FEATURES: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda x: x.softmax(3),
+    "elu": lambda x: F.elu(x) + 1,
+    "relu": F.relu,
+}
+#: The linear branch takes the heads in groups whose share of q fits in this.
+_SCRATCH = 1 << 28
+
+
+@dataclass(frozen=True, eq=False)
+class SparseLinear(Composed):
+    """Each block of queries attends its best floor(density * key blocks) blocks, at least one.
+
+    `projection` is the weight and bias of the layer's trained `proj_l`. It maps a second branch,
+    linear attention over all keys with the given `features`. Without it that branch is left out.
+    """
+
+    density: float = 0.1
+    block_size: tuple[int, int] = (64, 64)
+    features: str = "softmax"
+    projection: tuple[Tensor, Tensor | None] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        check_density(self.density)
+        object.__setattr__(self, "block_size", checked_block_size(self.block_size))
+        if not isinstance(self.features, str) or self.features not in FEATURES:
+            raise ValueError(
+                f"Unknown features {self.features!r}. Choose from: {', '.join(FEATURES)}."
+            )
+        match self.projection:
+            case None | (Tensor(), Tensor() | None):
+                pass
+            case _:
+                raise ValueError("projection must be the tensors (weight, bias) of proj_l.")
+
+    def sparsity(self, keys: int) -> float:
+        """The share of blocks that a call with this many keys, none protected, skips."""
+        blocks = cdiv(keys, self.block_size[1])
+        return 1 - blocks_within(self.density, blocks) / blocks
+
+    def objection(self, call: Call) -> str | None:
+        return super().objection(call) or (mask_objection(call) if self.projection else None)
+
+    def compute(self, call: Call, attend: Attend) -> Tensor:
+        projection = self._projection_for(call)
+
+        def choose(part: Call, heads: slice, helpers: ModuleType) -> Tensor:
+            scores = block_scores(part, self.block_size, helpers)
+            kept = helpers.keep_highest(scores, blocks_within(self.density, scores.shape[3]))
+            return keep_protected(kept, call, self.block_size)
+
+        reached = round(1 - self.sparsity(call.keys), 4)
+        out = attend(replace(call, pattern=Chosen(choose, self.block_size, reached)))
+        if projection is not None:
+            for heads in head_groups(call, cdiv(call.q.nbytes, _SCRATCH)):
+                out[:, heads] += self._linear(call.for_heads(heads), *projection)
+        return out
+
+    def _projection_for(self, call: Call) -> tuple[Tensor, Tensor] | None:
+        if self.projection is None:
+            return None
+        weight, bias = self.projection
+        bias = weight.new_zeros(call.dim) if bias is None else bias
+        if (weight.shape, bias.shape) != ((call.dim, call.dim), (call.dim,)):
+            raise ValueError(
+                f"proj_l has a weight of {list(weight.shape)} and a bias of {list(bias.shape)}, "
+                f"but the head dim is {call.dim}."
+            )
+        return upload(weight, call.q.device), upload(bias, call.q.device)
+
+    def _linear(self, call: Call, weight: Tensor, bias: Tensor) -> Tensor:
+        # Sums over all keys overflow fp16. The authors use bf16 too.
+        dtype = torch.bfloat16 if call.q.dtype == torch.float16 else call.q.dtype
+        wide = torch.promote_types(dtype, torch.float32)
+        with without_autocast(call.q):
+            q, k = (FEATURES[self.features](x.to(dtype)) for x in (call.q, call.k))
+            v = call.v.to(dtype)
+            if call.mask is not None:
+                hidden = ~live_keys(call.mask)  # padding may hold anything
+                k = k * additive(call.mask).mT.exp().to(dtype)
+                k, v = k.masked_fill(hidden, 0), v.masked_fill(hidden, 0)
+            # Projecting the dim x dim sum spares a product with every query.
+            summed = ((k.mT @ v).to(wide) @ weight.to(wide).T).to(dtype)
+            total = products(q, k.sum(2, keepdim=True).mT) + 1e-5
+            return torch.addcdiv(bias.to(dtype), products(q, summed), total)
