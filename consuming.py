@@ -10,6 +10,7 @@ from .core.call import Call, Pattern, checked_call
 from .core.layout import Layout
 from .core.scratch import head_groups
 from .dispatch.report import Report
+from .patterns.checks import check_heads
 from .patterns.fixed import Fixed
 
 #: Only one of this many parts of the result exists beside q at a time.
@@ -43,6 +44,7 @@ def attention_consuming(
         if pattern is not None:
             raise ValueError("Give either a block_mask or a pattern, not both.")
         pattern = Fixed(call, block_mask, block_size)
+    check_heads(pattern, call.heads)
     options: dict[str, Any] = {"scale": scale, "causal": causal, "layout": layout}
     options |= {"backend": backend, "quality": quality, "report": report, "check": check}
     if _may_overwrite_q(call) and (pattern is None or isinstance(pattern, Pattern)):

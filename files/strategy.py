@@ -1,6 +1,5 @@
 """FastVideo's mask strategies: a sliding-tile window for each step, layer and head."""
 
-import itertools
 import re
 from dataclasses import dataclass
 
@@ -48,7 +47,8 @@ def load_strategy(file: File) -> Strategy:
             table[tuple(map(int, match.groups()))] = checked_triple(f"Window {key}", window)
         steps, layers, heads = (max(axis) + 1 for axis in zip(*table, strict=True))
         windows = []
-        for place in itertools.product(range(steps), range(layers), range(heads)):
+        for number in range(steps * layers * heads):
+            place = (number // (layers * heads), number // heads % layers, number % heads)
             if place not in table:
                 raise ValueError(
                     "It lacks the window of step {}, layer {}, head {}.".format(*place)

@@ -41,6 +41,12 @@ def checked_triple(name: str, value: object) -> tuple[int, int, int]:
     return int(value[0]), int(value[1]), int(value[2])
 
 
+def check_heads(pattern: object, heads: int) -> None:
+    """A pattern with settings for each query head says how many in its `heads`."""
+    if (own := getattr(pattern, "heads", None)) not in (None, heads):
+        raise ValueError(f"This {type(pattern).__name__} is set for {own} heads, not {heads}.")
+
+
 def check_count(name: str, value: object, least: int) -> None:
     if not is_count(value, least):
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")

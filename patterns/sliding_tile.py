@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.call import Call
 from ..core.scratch import upload
-from .checks import checked_triple
+from .checks import check_heads, checked_triple
 from .composed import Attend
 from .tiled import Tiled, Tiles, block_for
 from .tiling import Triple, tile_counts
@@ -57,12 +57,16 @@ class SlidingTile(Tiled):
         window = self.window
         return isinstance(window, Sequence) and any(isinstance(x, tuple | list) for x in window)
 
+    @property
+    def heads(self) -> int | None:
+        """How many heads the windows are for. None if there is one for all."""
+        return len(self._windows) if self._by_head else None
+
     def for_heads(self, heads: slice) -> "SlidingTile":
         return replace(self, window=self._windows[heads]) if self._by_head else self
 
     def compute(self, call: Call, attend: Attend) -> Tensor:
-        if self._by_head and len(self._windows) != call.heads:
-            raise ValueError(f"There are {len(self._windows)} windows for {call.heads} heads.")
+        check_heads(self, call.heads)
         if self.density < 1:
             return super().compute(call, attend)
         self.tilings(call)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.blocks import BlockMask
 from ..core.call import Arranged, Call, Pattern
 from ..core.scratch import upload
-from .checks import blocks_within, checked_block_size, is_number
+from .checks import blocks_within, check_heads, checked_block_size, is_number
 from .composed import Attend
 from .protect import keep_protected
 from .scores import block_scores, helpers_for
@@ -63,8 +63,7 @@ class Sparge(Pattern):
         return replace(self, **{name: values[heads] for name, values in self._by_head().items()})
 
     def compute(self, call: Call, attend: Attend) -> Tensor:
-        if self.heads not in (None, call.heads):
-            raise ValueError(f"The thresholds are for {self.heads} heads, not {call.heads}.")
+        check_heads(self, call.heads)
         return attend(call)
 
     def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:

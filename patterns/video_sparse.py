@@ -35,8 +35,13 @@ class VideoSparse(Tiled):
         for name in ("grid", "tile"):
             object.__setattr__(self, name, checked_triple(name, getattr(self, name)))
         object.__setattr__(self, "block_size", (block_for(self.tile),) * 2)
-        if self.gate is not None and not isinstance(self.gate, Tensor):
-            raise ValueError(f"gate must be a tensor or None, not {type(self.gate).__name__}.")
+        if self.gate is not None and not (isinstance(self.gate, Tensor) and self.gate.dim() == 4):
+            raise ValueError("gate must be a tensor [batch, heads, tokens, dim] or None.")
+
+    @property
+    def heads(self) -> int | None:
+        """How many heads the gate is for."""
+        return None if self.gate is None else self.gate.shape[1]
 
     def for_heads(self, heads: slice) -> "VideoSparse":
         return self if self.gate is None else replace(self, gate=self.gate[:, heads])

@@ -428,7 +428,7 @@ def test_a_mask_that_cannot_be_taken_along_makes_the_call_dense(pattern, options
         (lambda: SlidingTile((6, 20)), {}, "grid must be three positive integers"),
         (lambda: SlidingTile((2, 6, 10), (0, 8, 8)), {}, "tile must be three"),
         (lambda: SlidingTile((2, 6, 10), window=[(3, 3, 3), (3, 3)]), {}, "window must be three"),
-        (lambda: SlidingTile((2, 6, 10), window=[(1, 1, 1)] * 3), {}, "3 windows for 2 heads"),
+        (lambda: SlidingTile((2, 6, 10), window=[(1, 1, 1)] * 3), {}, "for 3 heads, not 2"),
         (lambda: SlidingTile((2, 6, 9)), {}, "108 tokens, but there are 120 .* layout="),
         (lambda: VideoSparse((2, 6, 9)), {"layout": ap.Layout(0, 108, (2, 9, 6))}, "does not fit"),
         (lambda: VideoSparse((2, 6, 10), 0), {}, "density must be above 0"),
