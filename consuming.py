@@ -1,11 +1,12 @@
 """Attention for callers that are short of memory, such as video upscalers."""
 
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import api
-from .core.blocks import heads_of
 from .core.call import Call, Pattern, checked_call
 from .core.layout import Layout
 from .core.scratch import head_groups
@@ -50,12 +51,9 @@ def attention_consuming(
     if _may_overwrite_q(call) and (pattern is None or isinstance(pattern, Pattern)):
         out = call.q
         for heads in head_groups(call, _PARTS):
-            part = call.for_heads(heads)
-            own = pattern and pattern.for_heads(heads)
-            if block_mask is not None:
-                own = Fixed(part, heads_of(block_mask, heads), block_size)
+            part = replace(call, pattern=pattern).part(heads)
             out[:, heads] = api.attention(
-                part.q, part.k, part.v, pattern=own, mask=part.mask, **options
+                part.q, part.k, part.v, pattern=part.pattern, mask=part.mask, **options
             )
     else:
         out = api.attention(*qkv, pattern=pattern, mask=mask, **options)
@@ -71,4 +69,5 @@ def _may_overwrite_q(call: Call) -> bool:
         and call.q.untyped_storage().nbytes() == call.q.nbytes
         and 0 not in call.q.stride()
         and not call.needs_grad
+        and (torch.is_inference_mode_enabled() or not call.q.is_inference())
     )

@@ -12,7 +12,7 @@ import torch
 from ..backend_loader.bundled import Triton
 from ..backend_loader.versions import version_of
 from ..core.device import local_devices
-from . import suites
+from . import methods, suites
 from .suites import SHAPES, Table
 
 _BY_SHAPE = {"dense": suites.dense, "sparse": suites.sparse, "padding": suites.padding}
@@ -20,7 +20,10 @@ _BY_SHAPE = {"dense": suites.dense, "sparse": suites.sparse, "padding": suites.p
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--suites", nargs="*", choices=[*_BY_SHAPE, "scaling"], default=["dense", "sparse"]
+        "--suites",
+        nargs="*",
+        choices=[*_BY_SHAPE, "scaling", "methods"],
+        default=["dense", "sparse"],
     )
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=["small", "large"])
     parser.add_argument("--real-set", metavar="FILE", help="what record_real_set.py wrote")
@@ -72,6 +75,8 @@ def _chosen(options: argparse.Namespace) -> Iterator[Callable[[], Iterator[Table
     for name in options.suites:
         if name in _BY_SHAPE:
             yield from (partial(_BY_SHAPE[name], shape) for shape in options.shapes)
+        elif name == "methods":
+            yield from (methods.overhead, methods.peers)
         else:
             yield suites.scaling
     if options.real_set:

@@ -1,5 +1,6 @@
 """The chunk-aware schedule and frame selection of Light Forcing, by Lv et al."""
 
+import functools
 from dataclasses import dataclass, replace
 from types import ModuleType
 
@@ -64,18 +65,23 @@ class ChunkAware(Composed):
         if not cached or (count == blocks and cached <= self.keep_frames):
             return attend(replace(call, pattern=None))
 
-        def choose(part: Call, heads: slice, helpers: ModuleType) -> Tensor:
-            q = helpers.block_means(part.q.detach(), self.block_size[0])
-            k = helpers.block_means(part.k.detach(), self.block_size[1])
-            scores = scores_of_means(part, q, k, self.block_size)
+        @functools.cache  # a chunk's mask is small, so all heads share one set of launches
+        def kept(helpers: ModuleType) -> Tensor:
+            q = helpers.block_means(call.q.detach(), self.block_size[0])
+            k = helpers.block_means(call.k.detach(), self.block_size[1])
+            scores = scores_of_means(call, q, k, self.block_size)
             if cached <= self.keep_frames:
-                kept: Tensor = helpers.keep_highest(scores, count)
-                return kept
-            eligible = self._blocks_of(self._eligible_frames(part, q, helpers), call.keys)
-            kept = helpers.keep_highest(scores.masked_fill_(~eligible, -torch.inf), count)
-            return kept & eligible
+                return helpers.keep_highest(scores, count)
+            eligible = self._blocks_of(self._eligible_frames(call, q, helpers), call.keys)
+            return (
+                helpers.keep_highest(scores.masked_fill_(~eligible, -torch.inf), count) & eligible
+            )
 
-        chosen = Chosen(choose, self.block_size, round(count / blocks, 4))
+        chosen = Chosen(
+            lambda _, heads, helpers: kept(helpers)[:, heads],
+            self.block_size,
+            round(count / blocks, 4),
+        )
         return attend(replace(call, pattern=chosen))
 
     def _frames_of(self, call: Call) -> tuple[int, int]:

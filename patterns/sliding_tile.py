@@ -10,6 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from ..core.blocks import heads_of
 from ..core.call import Call
 from ..core.scratch import upload
 from .checks import check_heads, checked_triple
@@ -69,13 +70,17 @@ class SlidingTile(Tiled):
         check_heads(self, call.heads)
         if self.density < 1:
             return super().compute(call, attend)
-        self.tilings(call)
+        self.tilings(call)  # a call that does not fit is refused all the same
         return attend(replace(call, pattern=None))
 
     def choose(self, tiles: Tiles, call: Call, heads: slice, helpers: ModuleType) -> Tensor:
-        counts, places = tile_counts(self.grid, self.tile), tiles.queries.places
-        windows = self._windows[heads] if self._by_head else self._windows
-        radii = [[min(side, 2 * max(counts)) // 2 for side in window] for window in windows]
+        if not tiles.static:
+            tiles.static.append(self._mask(tiles.queries.places))
+        return heads_of(tiles.static[0], heads)
+
+    def _mask(self, places: Tensor) -> Tensor:
+        counts = tile_counts(self.grid, self.tile)
+        radii = [[min(side, 2 * max(counts)) // 2 for side in window] for window in self._windows]
         by_axis = upload(torch.tensor(radii), places.device).T[..., None]
         near = []
         for count, place, radius in zip(counts, places, by_axis, strict=True):

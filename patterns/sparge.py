@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.blocks import BlockMask
+from ..core.blocks import BlockMask, cdiv
 from ..core.call import Arranged, Call, Pattern
 from ..core.scratch import upload
 from .checks import blocks_within, check_heads, checked_block_size, is_number
@@ -25,9 +25,10 @@ _LOWEST = {"top_k": 0, "cdf": 0, "similarity": -1}
 class Sparge(Pattern):
     """Blocks whose tokens are unlike each other are computed in full, as queries and as keys.
 
-    They are those with a mean pairwise cosine at or below `similarity`. Of the other key blocks, a
-    row keeps its best floor(top_k * key blocks), or its best up to a share `cdf` of the softmax of
-    their scores, and at least one. Give one of the two. `sink` adds the first key block.
+    They are those with a mean pairwise cosine at or below `similarity`, and a partial last one. Of
+    the other key blocks, a row keeps its best floor(top_k * key blocks), or its best up to a share
+    `cdf` of the softmax of their scores, and at least one. Give one of the two. `sink` adds the
+    first key block.
     """
 
     top_k: PerHead | None = None
@@ -70,7 +71,7 @@ class Sparge(Pattern):
         part = call.for_heads(heads)
         kept = self.for_heads(heads)._kept(part, helpers_for(fused))
         if self.sink:
-            kept[..., 0] = True
+            kept[..., 0].fill_(True)
         kept = keep_protected(kept, call, self.block_size)
         return Arranged(part, BlockMask(kept, self.block_size))
 
@@ -78,39 +79,47 @@ class Sparge(Pattern):
         def column(values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
             return upload(torch.tensor(values, dtype=dtype), call.q.device)[:, None, None]
 
+        similarity = _each(self.similarity, call.heads)
+        matters = max(similarity) >= 0  # no mean cosine is below 0
+        of_queries, of_keys = self_similarities(call, self.block_size, helpers if matters else None)
+        limit = column(similarity)
         scores = block_scores(call, self.block_size, helpers)
-        similarity, unlike = _each(self.similarity, call.heads), None
-        if max(similarity) >= 0:  # no mean cosine is below 0
-            of_queries, of_keys = self_similarities(call, self.block_size, helpers)
-            limit = column(similarity)
-            scores.masked_fill_(of_keys <= limit, -torch.inf)
-            unlike = (of_queries <= limit) | (of_keys <= limit)
+        scores.masked_fill_(of_keys <= limit, -torch.inf)
         if self.cdf is not None:
             kept = within_cdf(scores, column(_each(self.cdf, call.heads)))
         else:
             assert self.top_k is not None
             counts = [blocks_within(k, scores.shape[3]) for k in _each(self.top_k, call.heads)]
             kept = helpers.keep_highest(scores, column(counts, torch.int32).flatten())
-        return kept if unlike is None else kept | unlike
+        return kept | (of_queries <= limit) | (of_keys <= limit)
 
     def _by_head(self) -> dict[str, Any]:
         return {name: value for name in _LOWEST if isinstance(value := getattr(self, name), tuple)}
 
 
 def self_similarities(
-    call: Call, block_size: tuple[int, int], helpers: ModuleType
+    call: Call, block_size: tuple[int, int], helpers: ModuleType | None
 ) -> tuple[Tensor, Tensor]:
     """Each block's mean pairwise cosine: [batch, heads, blocks, 1] for the queries, and
-    [batch, heads, 1, blocks] for the centred keys."""
+    [batch, heads, 1, blocks] for the centred keys. Without `helpers`, 1 stands in for it.
 
-    def of(x: Tensor, block: int) -> Tensor:
-        lengths = torch.linalg.vector_norm(x, dim=3, keepdim=True).to(x.dtype)
-        means: Tensor = helpers.block_means(x / lengths.clamp_min(torch.finfo(x.dtype).tiny), block)
-        return means.square().sum(3, keepdim=True).clamp_max(1)
+    A partial last block gets -1. The authors' code fails it at any threshold, and their files were
+    tuned that way.
+    """
 
-    k = call.k.detach()
-    of_keys = of(k - k.mean(2, keepdim=True), block_size[1]).repeat_interleave(call.group, 1)
-    return of(call.q.detach(), block_size[0]), of_keys.mT
+    def of(x: Tensor, block: int, centred: bool) -> Tensor:
+        if helpers is None:
+            cosines = x.new_ones((*x.shape[:2], cdiv(x.shape[2], block), 1), dtype=torch.float32)
+        else:
+            x = x - x.mean(2, keepdim=True) if centred else x
+            lengths = torch.linalg.vector_norm(x, dim=3, keepdim=True).to(x.dtype)
+            means = helpers.block_means(x / lengths.clamp_min(torch.finfo(x.dtype).tiny), block)
+            cosines = means.square().sum(3, keepdim=True).clamp_max(1)
+        cosines[:, :, x.shape[2] // block :].fill_(-1)
+        return cosines
+
+    of_keys = of(call.k.detach(), block_size[1], centred=True).repeat_interleave(call.group, 1)
+    return of(call.q.detach(), block_size[0], centred=False), of_keys.mT
 
 
 def within_cdf(scores: Tensor, cdf: Tensor) -> Tensor:
@@ -118,7 +127,7 @@ def within_cdf(scores: Tensor, cdf: Tensor) -> Tensor:
     in any case. `cdf` broadcasts against the scores."""
     falling, order = scores.sort(dim=-1, descending=True, stable=True)
     wanted = (falling.softmax(-1).cumsum(-1) <= cdf) | (cdf >= 1)  # the sum may round to above 1
-    wanted[..., 0] = True
+    wanted[..., 0].fill_(True)
     return torch.empty_like(wanted).scatter_(-1, order.expand_as(wanted), wanted)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import ModuleType
 
@@ -28,6 +28,8 @@ class Tiles:
     keys: Tiling
     #: Whether the caller's mask may hide keys, which unlike empty slots are not zero.
     masked: bool
+    #: Where a mask that does not depend on the data is kept from one group of heads to the next.
+    static: list[Tensor] = field(default_factory=list)
 
     def scores(self, call: Call, helpers: ModuleType) -> Tensor:
         """As `block_scores`, with means over the live tokens only."""

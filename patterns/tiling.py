@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,8 @@ class Tiling:
 
     def to(self, device: torch.device) -> "Tiling":
         names = ("sources", "slots", "empty", "sizes", "places")
-        return replace(self, **{name: upload(getattr(self, name), device) for name in names})
+        moved: dict[str, Any] = {name: upload(getattr(self, name), device) for name in names}
+        return replace(self, **moved)
 
     def tiled(self, x: Tensor) -> Tensor:
         """[batch, heads, tokens, dim] to [batch, heads, slots, dim], with zeros in empty slots."""

@@ -117,6 +117,8 @@ def sparge(q, k, block_size, similarity, top_k=None, cdf=None, sink=False):
     scores = pooled(q, k, rows, columns)
     limit = torch.tensor(similarity)[:, None]
     loose_q, loose_k = mean_cosines(q, rows) <= limit, mean_cosines(k, columns) <= limit
+    loose_q[..., -1] |= q.shape[2] % block_size[0] > 0
+    loose_k[..., -1] |= k.shape[2] % block_size[1] > 0
     kept = loose_q[..., None] | loose_k[:, :, None]
     shares = scores.masked_fill(loose_k[:, :, None], -torch.inf).softmax(3)
     for row in itertools.product(*map(range, scores.shape[:3])):

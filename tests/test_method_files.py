@@ -96,7 +96,10 @@ def test_a_strategy_is_stretched_over_a_run_of_other_length(tmp_path):
         ({"nodes": []}, "'nodes' is not step_layer_head"),
         (WINDOWS | {"1_1_1": [3, 3]}, "Window 1_1_1 must be three positive integers"),
         (WINDOWS | {"1_1_1": [3, 0, 3]}, "Window 1_1_1 must be three positive integers"),
-        (WINDOWS | {"999999_999999_999999": [3, 3, 3]}, "lacks the window of step 0, layer 0, head 4"),
+        (
+            WINDOWS | {"999999_999999_999999": [3, 3, 3]},
+            "lacks the window of step 0, layer 0, head 4",
+        ),
     ],
     ids=range(9),
 )
@@ -107,7 +110,11 @@ def test_a_bad_strategy_is_named(tmp_path, content, message):
 
 @pytest.mark.parametrize(
     ("load", "name"),
-    [(files.load_strategy, "a.json"), (files.load_strategy, "a.gz"), (files.load_thresholds, "a.pt")],
+    [
+        (files.load_strategy, "a.json"),
+        (files.load_strategy, "a.gz"),
+        (files.load_thresholds, "a.pt"),
+    ],
 )
 def test_a_huge_file_is_refused_quickly(tmp_path, load, name):
     path = written(tmp_path / name, gzip.compress(b" " * (1 << 22)) * 2500)  # 10 GB unpacked

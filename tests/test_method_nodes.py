@@ -74,7 +74,9 @@ def piloted(comfy):
 
     def piloted(model, output, **settings):
         reports = []
-        return patch(model, Settings("PyTorch", "exact", **settings), output[0], reports.append), reports
+        return patch(
+            model, Settings("PyTorch", "exact", **settings), output[0], reports.append
+        ), reports
 
     return piloted
 
@@ -126,7 +128,12 @@ def test_sliding_tile_follows_the_models_grid_and_the_nodes_schedule(wan, method
 
 
 def test_a_strategy_gives_each_step_layer_and_head_its_window(wan, method, piloted, models):
-    windows = [[(1, 1, 1), (3, 1, 1)], [(1, 3, 1), (1, 1, 2)], [(3, 3, 1), (1, 1, 1)], [(3, 3, 3)] * 2]
+    windows = [
+        [(1, 1, 1), (3, 1, 1)],
+        [(1, 3, 1), (1, 1, 2)],
+        [(3, 3, 1), (1, 1, 1)],
+        [(3, 3, 3)] * 2,
+    ]
     table = {f"{n // 2}_{n % 2}_{h}": windows[n][h] for n in range(4) for h in range(2)}
     (models / "mine.json").write_text(json.dumps(table), encoding="utf-16")
     output = method("SlidingTile", strategy="mine.json", tile_frames=2, tile_rows=4)
@@ -147,7 +154,9 @@ def test_the_public_strategy_drives_hunyuan_video(families, method, piloted, mod
 
     def attention(q, k, v, n):  # two steps stand for the file's steps 0 and 25
         windows = [stored[f"{n // 60 * 25}_{n % 60}_{head}"] for head in range(24)]
-        return exact(q, k, v, define.with_text(define.sliding_tile((4, 4, 6), (4, 1, 1), windows), 7, 0))
+        return exact(
+            q, k, v, define.with_text(define.sliding_tile((4, 4, 6), (4, 1, 1), windows), 7, 0)
+        )
 
     output = method("SlidingTile", strategy=STRATEGY, tile_frames=4, tile_rows=1, tile_columns=1)
     check(case, piloted(model, output)[0], defined(model, 96, attention), steps=2)
@@ -160,8 +169,9 @@ def test_the_public_thresholds_drive_cogvideox(families, method, piloted, models
         time_embed_dim=8, text_embed_dim=families.TEXT, max_text_seq_length=11,
     )  # fmt: skip
     for block in model.model.diffusion_model.blocks:
-        block.norm_q.weight.data *= 6  # sharp enough attention for these thresholds to skip some
+        block.norm_q.weight.data *= 3  # sharp enough attention for these thresholds to skip some
     latent = torch.randn(1, 16, 5, 1, 1) * 3 + torch.randn(1, 16, 5, 14, 14)
+    latent /= 4500  # the first sigma, which this model does not divide out
     case, masks = families.Case(model, latent, families.text()), []
 
     def attention(q, k, v, layer):
@@ -176,7 +186,9 @@ def test_the_public_thresholds_drive_cogvideox(families, method, piloted, models
 
 
 def linears(path, module, layers, shape, bias=True):
-    pairs = [(torch.randn(shape) / 4, torch.randn(shape[0]) if bias else None) for _ in range(layers)]
+    pairs = [
+        (torch.randn(shape) / 4, torch.randn(shape[0]) if bias else None) for _ in range(layers)
+    ]
     named = {
         f"{module.format(layer)}.{part}": tensor
         for layer, pair in enumerate(pairs)
@@ -203,7 +215,9 @@ def test_the_gate_reaches_vsa_through_the_model(families, method, piloted, model
         text = q.shape[2] - 495
         mask = define.video_sparse(q[:, :, text:], k[:, :, text:], GRID, (4, 4, 4), 0.2)
         tiles = define.numbered(define.tile_of_each_token(GRID, (4, 4, 4)))
-        coarse = define.coarse_branch(q, k, v, torch.cat([torch.zeros(text).long(), tiles + (text > 0)]))
+        coarse = define.coarse_branch(
+            q, k, v, torch.cat([torch.zeros(text).long(), tiles + (text > 0)])
+        )
         gate = torch.nn.functional.linear(hidden[-1], *gates[n % 2])
         gate = gate.view(len(q), -1, 2, q.shape[3]).transpose(1, 2)
         return exact(q, k, v, define.with_text(mask, text, 0)) + gate * coarse
@@ -233,8 +247,16 @@ def test_sla_takes_each_layers_projection(wan, method, piloted, models):
 @pytest.mark.parametrize(
     ("node", "module", "mask"),
     [
-        ("VideoSparse", "to_gate_compress", lambda q, k: define.video_sparse(q, k, GRID, (4, 4, 4), 0.3)),
-        ("SparseLinear", "attn1.attn_impl.proj_l", lambda q, k: define.sparse_linear(q, k, 0.3, (128, 64))),
+        (
+            "VideoSparse",
+            "to_gate_compress",
+            lambda q, k: define.video_sparse(q, k, GRID, (4, 4, 4), 0.3),
+        ),
+        (
+            "SparseLinear",
+            "attn1.attn_impl.proj_l",
+            lambda q, k: define.sparse_linear(q, k, 0.3, (128, 64)),
+        ),
     ],
 )
 def test_an_untrained_branch_is_left_out_and_that_is_said(
@@ -263,7 +285,9 @@ def test_light_forcing_on_causal_wan(comfy, families, method, piloted, monkeypat
     model, latent = families.causal_wan().model, torch.randn(1, 16, 12, 18, 20)
     text, dense_attention = [[families.text(), {}]], ar_model.optimized_attention
     if start_image:
-        model.model_options["transformer_options"]["ar_config"] = {"initial_latent": latent[:, :, :1]}
+        model.model_options["transformer_options"]["ar_config"] = {
+            "initial_latent": latent[:, :, :1]
+        }
 
     @torch.inference_mode()
     def sample(model):
@@ -344,13 +368,20 @@ def test_untuned_sparge(wan, method, piloted, selection):
 def test_a_file_for_another_model_is_refused_before_sampling(families, method, piloted, models):
     from attention_pilot.patterns import Sparge
 
-    (models / "heads.json").write_text(json.dumps({f"0_{n // 3}_{n % 3}": [1, 1, 1] for n in range(6)}))
+    (models / "heads.json").write_text(
+        json.dumps({f"0_{n // 3}_{n % 3}": [1, 1, 1] for n in range(6)})
+    )
     files.save_thresholds(models / "layers.json", [Sparge(cdf=[0.5] * 2)] * 5)
     linears(models / "wide.safetensors", "blocks.{}.to_gate_compress", 2, (48, 48))
     linears(models / "proj.safetensors", "blocks.{}.attn1.attn_impl.proj_l", 2, (8, 8))
     wan = families.wan().model
     for model, node, inputs, message in [
-        (wan, "SlidingTile", {"strategy": "heads.json"}, "heads.json .* 3 heads, but this one has 2"),
+        (
+            wan,
+            "SlidingTile",
+            {"strategy": "heads.json"},
+            "heads.json .* 3 heads, but this one has 2",
+        ),
         (wan, "Sparge", {"thresholds": "layers.json"}, "of 5 layers, but this one has 2"),
         (wan, "Sparge", {"thresholds": "heads.json"}, "holds no Sparge thresholds"),
         (wan, "VideoSparse", {"weights": "wide.safetensors"}, r"\[48, 48\], .* needs \[32, 32\]"),
@@ -387,7 +418,10 @@ def test_layers_and_heads_are_counted_as_the_calls_show_them(families, family):
 
     def spy(func, *args, **kwargs):
         call = read_call(Quality.EXACT, *args, **kwargs).call
-        if layouts.find(call, kwargs["transformer_options"]).tokens and blocks.now.layer is not None:
+        if (
+            layouts.find(call, kwargs["transformer_options"]).tokens
+            and blocks.now.layer is not None
+        ):
             seen.add((blocks.now.layer, call.heads))
         return func(*args, **kwargs)
 

@@ -1,7 +1,7 @@
 """The published methods against their definitions, through the library.
 
-`attend` runs a case in PyTorch, and `on_kernel` on the bundled kernel: in Triton's interpreter, or
-on the GPU if there is one. With a GPU, `attend` also runs on every backend that skips blocks.
+`attend` runs a case in PyTorch, and with a GPU also on every backend that skips blocks. Without one,
+the bundled kernel runs a case of each method in Triton's interpreter.
 """
 
 import math
@@ -13,9 +13,11 @@ import torch
 from oracle import DEVICE, error, exact, qkv
 
 import attention_pilot as ap
+from attention_pilot.backend_loader import flash, loader, sparge
 from attention_pilot.backend_loader.pytorch import Chunked
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
+from attention_pilot.core.device import describe
 from attention_pilot.patterns import (
     ChunkAware,
     FlashVSR,
@@ -216,11 +218,11 @@ def test_sparge(attend, block_size, thresholds):
 
 @pytest.mark.parametrize("pattern", [Sparge(cdf=0.2), Sparge(0.2), SparseLinear(0.2, (128, 128))])
 def test_methods_in_token_order_protect_text(pattern):
-    q, k, v = alike(900, 900)
+    q, k, v = alike(896, 896)
     out = ap.attention(q, k, v, pattern=pattern, layout=ap.Layout(128, 768))
     thresholds = {"cdf": [0.2] * 2} if getattr(pattern, "cdf", None) else {"top_k": [0.2] * 2}
     picture = define.sparge(q, k, (128, 128), [-1, -1], **thresholds)[..., 128:768, 128:768]
-    assert error(out, exact(q, k, v, define.with_text(picture, 128, 132))) < 1e-5
+    assert error(out, exact(q, k, v, define.with_text(picture, 128, 128))) < 1e-5
 
 
 def test_sparge_spends_nothing_on_hidden_blocks():
@@ -296,7 +298,7 @@ def test_flash_vsr_scales_its_ratio_with_the_resolution():
 
 
 def every_method():
-    """Each with q, k, v and its expected result, at 4 heads and small enough for the interpreter."""
+    """Each with q, k, v and its expected result: 4 heads, and few tokens for the interpreter."""
     grid, tile = (3, 6, 9), (4, 4, 4)
     q, k, v = alike(162, 162, heads=4, kv_heads=2)
     windows = [(1, 1, 1), (1, 3, 1), (1, 1, 3), (1, 1, 1)]
@@ -393,6 +395,33 @@ def test_no_method_waits_for_the_gpu(case):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not report.fallbacks
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("backend", "kind"), [("sparge", sparge.Sparge), ("flash", flash.Flash4)])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        SlidingTile((6, 16, 32), window=(1, 1, 3)),
+        VideoSparse((6, 16, 32), 0.3, (2, 8, 8)),
+        SparseLinear(0.3, (128, 128)),
+        ChunkAware(512, 9),
+        Sparge(cdf=0.5),
+        FlashVSR((6, 16, 32), 1.0),
+    ],
+    ids=lambda pattern: type(pattern).__name__,
+)
+def test_other_backends_take_whole_blocks(backend, kind, pattern):
+    device = describe(torch.device("cuda"))
+    if not isinstance(loader.load(kind, device), kind) or 100 <= device.sm < 120:
+        pytest.skip(f"{kind.title} takes no such blocks here")
+    keys = 4608 if isinstance(pattern, ChunkAware) else 3072
+    tensors, report = qkv(3072, keys, dtype=torch.float16, device="cuda"), ap.Report()
+    out = ap.attention(*tensors, pattern=pattern, backend=backend, quality="high", report=report)
+    assert report.summary().startswith(kind.title)
+    assert (
+        error(out.cpu(), ap.attention(*(x.cpu().float() for x in tensors), pattern=pattern)) < 0.06
+    )
 
 
 def test_methods_read_no_value_of_a_tensor(case):

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from types import SimpleNamespace
 
 import definitions as define
 import pytest
@@ -11,6 +12,7 @@ from stand_ins import ATTEND, gpu
 
 import attention_pilot as ap
 from attention_pilot import packed
+from attention_pilot.backend_loader.flash import Flash2
 from attention_pilot.patterns import SlidingTile
 
 QUERIES, KEYS = [70, 70, 0, 131, 5, 90, 64], [70, 70, 9, 40, 0, 200, 64]
@@ -65,7 +67,9 @@ def test_padded_and_packed_batches(setting, reach):
     assert out.dtype == q.dtype and error(out, expected) < bound
 
     cumulative = ends(QUERIES), torch.tensor(ends(KEYS), dtype=torch.int32)
-    out = ap.packed_attention(pack(q, QUERIES), pack(k, KEYS), pack(v, KEYS), *cumulative, **options)
+    out = ap.packed_attention(
+        pack(q, QUERIES), pack(k, KEYS), pack(v, KEYS), *cumulative, **options
+    )
     assert out.is_contiguous() and out.dtype == q.dtype
     assert error(*(x.transpose(0, 1)[None] for x in (out, pack(expected, QUERIES)))) < bound
 
@@ -101,7 +105,10 @@ def flash_attn_func(q, k, v, softmax_scale=None, causal=False, window_size=None)
 @pytest.mark.parametrize("works", [True, False])
 def test_flash_is_asked_for_its_own_window_and_a_failure_is_made_up_for(site, monkeypatch, works):
     site.add("flash_attn", f"{FLASH}\nWINDOWS = {works}", version="2.8.3")
-    monkeypatch.setattr(packed, "describe", lambda _: gpu("sm89"))
+    monkeypatch.setattr(packed, "backends_for", lambda _: [Flash2])
+    monkeypatch.setattr(
+        packed, "loader", SimpleNamespace(load=lambda kind, _: kind.load(gpu("sm89")))
+    )
     q, k, v = qkv(140, 200, batch=7, dtype=torch.float16)
     report = ap.Report()
     options = {"window": (None, 8), "scale": 0.2, "backend": "flash", "report": report}
@@ -150,10 +157,13 @@ def test_handed_over_tensors_are_reused_or_freed(setting, block_size):
     assert out.data_ptr() == memory and handed == [] and [x() for x in alive] == [None, None]
 
 
-@pytest.mark.parametrize("sharing", ["own", "same", "fused", "expanded"])
+@pytest.mark.parametrize("sharing", ["own", "same", "fused", "expanded", "locked"])
 def test_handing_over_never_changes_k_or_v(sharing):
     q, k, v = qkv(120, 120, heads=4, batch=2)
+    with torch.inference_mode():
+        locked = q.clone()
     q, k, v = {
+        "locked": (locked, k, v),
         "own": (q, k, v),
         "same": (q, q, v),
         "fused": torch.stack([q, k, v], 3).unbind(3),
@@ -170,7 +180,10 @@ def test_handing_over_never_changes_k_or_v(sharing):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"block_mask": torch.ones(1, 1, 2, 2, dtype=torch.bool)}, "block_mask must have the shape"),
+        (
+            {"block_mask": torch.ones(1, 1, 2, 2, dtype=torch.bool)},
+            "block_mask must have the shape",
+        ),
         ({"pattern": "sta"}, "pattern must be one such as"),
         ({"pattern": SlidingTile((2, 6, 10), (1, 2, 2), [(1, 1, 1)] * 3)}, "for 3 heads, not 4"),
         ({"pattern": ap.patterns.Sparge(cdf=[0.5] * 5)}, "for 5 heads, not 4"),
