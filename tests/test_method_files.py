@@ -62,6 +62,7 @@ def test_the_public_thresholds():
     "resave",
     [
         lambda text: text.encode(),
+        lambda text: text.replace("3,\n", "3.0,\n").encode(),
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),

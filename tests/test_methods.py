@@ -1,7 +1,7 @@
 """The published methods against their definitions, through the library.
 
-`attend` runs a case in PyTorch, and with a GPU also on every backend that skips blocks. Without one,
-the bundled kernel runs a case of each method in Triton's interpreter.
+`attend` runs a case in PyTorch, and with a GPU also on every backend that skips blocks. Without
+one, the bundled kernel runs a case of each method in Triton's interpreter.
 """
 
 import math
