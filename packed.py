@@ -16,6 +16,7 @@ from .core.call import Call, checked_call
 from .core.choices import Choice, Quality, parse
 from .core.device import describe, on_device
 from .core.problem import one_line
+from .dispatch import guard
 from .dispatch.report import Fallback, Report
 from .patterns.checks import is_count
 
@@ -155,6 +156,8 @@ class _Samples:
                 with on_device(call.q.device):
                     out = flash.run_window(call, left, right)
             except Exception as error:
+                if guard.must_pass(error, flash.title, call.q.device):
+                    raise
                 self.flash_raised = True
                 why = Fallback(flash.title, f"raised {one_line(error)}")
                 report.count("The window as a mask", [why])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .blocks import BlockMask, heads_of
 from .choices import Quality
+from .device import upload
 from .layout import Layout
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -143,7 +144,7 @@ class Call:
         """The dense call for any of the query heads, in rising order. It may hold copies."""
         if len(heads) == self.heads:
             return replace(self, pattern=None)
-        picked = torch.tensor(heads).to(self.q.device, non_blocking=True)
+        picked = upload(torch.tensor(heads), self.q.device)
         k, v = (x.index_select(1, picked // self.group) for x in (self.k, self.v))
         mask = self.mask
         if mask is not None and mask.shape[1] > 1:

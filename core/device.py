@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -68,3 +69,10 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
     elif device.type in ("mps", "xpu"):
         getattr(torch, device.type).synchronize()
+
+
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """`x` on the device, without waiting for the work that is queued there."""
+    if device.type == "cuda" and x.device.type == "cpu":
+        return x.pin_memory().to(device, non_blocking=True)
+    return x.to(device)

@@ -76,7 +76,7 @@ def _under_pattern(call: Call, request: Request, turn: int) -> Served:
         served = replace(parts[0], out=out) if parts else Served(out, Chunked.title, [])
     else:
         served = offer(call, auto.route(call, request).kinds, request, turn)
-    density = call.pattern.density
+    density = served.density if parts else call.pattern.density
     detail = "with a block mask" if density is None else f"at {density * 100:.3g}% density"
     fallbacks = list(dict.fromkeys(why for part in [served, *parts] for why in part.fallbacks))
     return replace(served, label=f"{served.label} {detail}", fallbacks=fallbacks, density=density)

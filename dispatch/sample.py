@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..backend_loader.pytorch import Fused
 from ..core.call import Call
-from ..core.device import describe
+from ..core.device import describe, upload
 from ..kernels import reference
 
 _ROWS, _CLOSE_ROWS = 128, 512
@@ -45,7 +45,7 @@ class Sample:
     def __init__(self, call: Call, turn: int, close: bool = False) -> None:
         """`close` takes more rows, for a sparse result, whose error may lie in a few of them."""
         count = min(call.queries, max(_CLOSE_ROWS, call.queries // 64) if close else _ROWS)
-        self._rows = _pick_rows(call.queries, count, turn % 64).to(call.q.device, non_blocking=True)
+        self._rows = upload(_pick_rows(call.queries, count, turn % 64), call.q.device)
         self._unseen = 1 - count / call.queries
         self._exact = _exact(_only_rows(call, self._rows)).float()
 

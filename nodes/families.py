@@ -144,6 +144,12 @@ def _cosmos(model: Any, inputs: Inputs) -> Order:
     return Order(_picture(inputs, patch), apart=(_text(inputs),))
 
 
+def _cogvideo(model: Any, inputs: Inputs) -> Order:
+    """Text, video."""
+    patch = (model.patch_size_t or 1, model.patch_size, model.patch_size)
+    return Order(_picture(inputs, patch), before=_text(inputs))
+
+
 def _pan2(model: Any, inputs: Inputs) -> Order:
     """Video, text."""
     return Order(_picture(inputs, model.patch_size), 0, _text(inputs), (_text(inputs),))
@@ -178,6 +184,7 @@ FAMILIES: dict[str, Callable[[Any, Inputs], Order]] = {
     "cosmos.model.GeneralDIT": _cosmos,
     "cosmos.predict2.MiniTrainDIT": _cosmos,
     "anima.model.Anima": _cosmos,
+    "cogvideo.model.CogVideoXTransformer3DModel": _cogvideo,
     "pan2.model.PAN2": _pan2,
 }
 

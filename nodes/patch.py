@@ -11,6 +11,7 @@ from torch import Tensor
 from ..backend_loader import loader
 from ..core.device import describe
 from ..dispatch.dispatcher import prepare
+from .blocks import Blocks
 from .layouts import Layouts
 from .method import Method
 from .policy import Policy
@@ -97,6 +98,8 @@ def patch(
     `on_report` gets the report of each sampling run when that ends, in whatever way.
     """
     clone = model.clone()
+    if hasattr(clone.get_model_object("diffusion_model"), "init_kv_caches"):
+        Blocks(clone, "Attention Pilot")  # or causal Wan's own sampler would bypass the hook
     method = method and method.install(clone)
     options = clone.model_options.setdefault("transformer_options", {})
     previous = options.get(_SLOT)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.call import Call, Pattern
+from ..core.device import upload
 from .checks import blocks_to_keep, check_density
 
 
@@ -36,4 +37,4 @@ class Ranked(Pattern):
         if not self._by_head:
             return blocks_to_keep(self.density, blocks)
         counts = [blocks_to_keep(density, blocks) for density in self._by_head[heads]]
-        return torch.tensor(counts, dtype=torch.int32).to(device, non_blocking=True)
+        return upload(torch.tensor(counts, dtype=torch.int32), device)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.blocks import heads_of
 from ..core.call import Call
-from ..core.scratch import upload
+from ..core.device import upload
 from .checks import check_heads, checked_triple
 from .composed import Attend
 from .tiled import Tiled, Tiles, block_for

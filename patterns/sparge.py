@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.blocks import BlockMask, cdiv
 from ..core.call import Arranged, Call, Pattern
-from ..core.scratch import upload
+from ..core.device import upload
 from .checks import blocks_within, check_heads, checked_block_size, is_number
 from .composed import Attend
 from .protect import keep_protected

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..core.blocks import cdiv
 from ..core.call import Call
-from ..core.scratch import head_groups, upload
+from ..core.device import upload
+from ..core.scratch import head_groups
 from ..kernels.reference import additive
 from .checks import blocks_within, check_density, checked_block_size
 from .composed import Attend, Chosen, Composed

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.blocks import cdiv
-from ..core.scratch import upload
+from ..core.device import upload
 
 Triple = tuple[int, int, int]
 

@@ -418,3 +418,11 @@ def cosmos():
 
 def cosmos_predict2():
     return Case(build("CosmosT2IPredict2", **COSMOS), randn(VIDEO), text())
+
+
+def cogvideox():
+    model = build(
+        "CogVideoX_T2V", num_attention_heads=3, num_layers=1, attention_head_dim=8,
+        time_embed_dim=8, text_embed_dim=TEXT, max_text_seq_length=11,
+    )  # fmt: skip
+    return Case(model, randn(VIDEO) / 4500, text())  # the first sigma, which it does not divide out

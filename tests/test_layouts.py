@@ -32,7 +32,7 @@ TRANSFORMERS = [
     "wan_humo", "wan_scail", "hunyuan_video", "hunyuan_video_reference",
     "hunyuan_video_guiding_frame", "hunyuan_video_15", "ltx_video", "ltx_video_guides", "ltx2",
     "minimax_h3", "minimax_h3_references", "kandinsky5", "kandinsky5_start_image",
-    "kandinsky5_image", "cosmos", "cosmos_predict2",
+    "kandinsky5_image", "cosmos", "cosmos_predict2", "cogvideox",
 ]  # fmt: skip
 
 

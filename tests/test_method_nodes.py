@@ -178,11 +178,12 @@ def test_the_public_thresholds_drive_cogvideox(families, method, piloted, models
         name = f"transformer_blocks.{layer}.attn1.inner_attention"
         cdf, similarity = (stored[f"{name}.{x}"].tolist() for x in ("cdfthreshd", "simthreshd1"))
         masks.append(define.sparge(q, k, (128, 64), similarity, cdf=cdf, sink=True))
+        masks[-1][:, :, :128] = True  # the block of queries that holds the text
         return exact(q, k, v, masks[-1])
 
     patched, _ = piloted(model, method("Sparge", thresholds=THRESHOLDS), **ALWAYS)
     check(case, patched, defined(model, 200, attention))
-    assert len(masks) == 30 and torch.stack(masks).float().mean() < 0.9
+    assert len(masks) == 30 and torch.stack(masks)[..., 128:, :].float().mean() < 0.9
 
 
 def linears(path, module, layers, shape, bias=True):
@@ -409,8 +410,8 @@ def test_a_changed_file_is_read_again(nodes, models):
      "kandinsky5", "cosmos", "cosmos_predict2"],
 )  # fmt: skip
 def test_layers_and_heads_are_counted_as_the_calls_show_them(families, family):
+    from attention_pilot.nodes.blocks import Blocks
     from attention_pilot.nodes.layouts import Layouts
-    from attention_pilot.nodes.methods.blocks import Blocks
 
     case, layouts, seen = getattr(families, family)(), Layouts(), set()
     blocks = Blocks(case.model, "The test")

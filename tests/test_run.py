@@ -263,3 +263,21 @@ def test_a_method_chooses_each_calls_pattern(render, scheduled, steps):
     assert counts(report)["PyTorch chunked at 50% density"] == len(steps)
     assert report["sparse_steps"] == steps and report["warnings"] == ["A branch is left out."]
     assert {"reason": "not the last layer", "count": 2 * len(steps)} in report["kept_dense"]
+
+
+def test_causal_wans_own_sampler_reaches_the_node(comfy):
+    import families
+
+    model, latent, text = families.causal_wan().model, torch.randn(1, 16, 4, 6, 8), families.text()
+
+    @torch.inference_mode()
+    def sample(model):
+        sampler = comfy.samplers.ksampler("ar_video", {"num_frame_per_block": 2})
+        return comfy.sample.sample_custom(
+            model, latent, 1.0, sampler, torch.tensor([1.0, 0.5, 0]), [[text, {}]], [[text, {}]],
+            latent * 0, disable_pbar=True, seed=0,
+        )  # fmt: skip
+
+    out = sample(patch(model, Settings("PyTorch", "exact"), on_report=(reports := []).append))
+    torch.testing.assert_close(out, sample(model), atol=1e-4, rtol=1e-4)
+    assert list(counts(reports[0])) == ["PyTorch"]

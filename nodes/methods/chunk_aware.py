@@ -7,8 +7,8 @@ from comfy_api.latest import io
 
 from ...core.call import Call, Pattern
 from ...patterns import ChunkAware
+from ..blocks import Blocks, family_of
 from ..method import Method, Place
-from .blocks import Blocks, family_of
 from .schema import block_size_input, output, parse_block_size, schema, share_input
 
 

@@ -11,9 +11,9 @@ from ...files.reading import JSON_SUFFIXES
 from ...patterns import SlidingTile
 from ...patterns.checks import checked_triple
 from ...patterns.tiling import Triple
+from ..blocks import OUTSIDE, Blocks
 from ..method import Method, Place
 from . import folder
-from .blocks import OUTSIDE, Blocks
 from .grid import NO_GRID, grid_of
 from .schema import output, schema
 

@@ -9,9 +9,9 @@ from ...core.call import Call, Pattern
 from ...files import load_thresholds
 from ...files.reading import JSON_SUFFIXES, TENSOR_SUFFIXES
 from ...patterns import Sparge
+from ..blocks import OUTSIDE, Blocks
 from ..method import Method, Place
 from . import folder
-from .blocks import OUTSIDE, Blocks
 from .schema import block_size_input, output, parse_block_size, schema, share_input
 
 

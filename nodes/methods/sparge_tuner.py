@@ -13,8 +13,8 @@ from ...core.call import Call, Pattern
 from ...core.problem import one_line
 from ...files import save_thresholds
 from ...patterns import Sparge, SpargeTuner
+from ..blocks import OUTSIDE, Blocks
 from ..method import Method, Place
-from .blocks import OUTSIDE, Blocks
 from .folder import FOLDER
 from .schema import block_size_input, output, parse_block_size, schema, share_input
 

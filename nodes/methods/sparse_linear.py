@@ -9,9 +9,9 @@ from ...core.call import Call, Pattern
 from ...files import load_projections
 from ...patterns import SparseLinear
 from ...patterns.sparse_linear import FEATURES
+from ..blocks import OUTSIDE
 from ..method import Place
 from . import folder
-from .blocks import OUTSIDE
 from .schema import block_size_input, output, parse_block_size, schema, share_input
 from .trained import Trained
 

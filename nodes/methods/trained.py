@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 from ...files.reading import TENSOR_SUFFIXES
 from ...files.weights import Linear
+from ..blocks import Blocks, family_of, first_attention
 from ..method import Method
 from . import folder
-from .blocks import Blocks, family_of, first_attention
 
 
 @dataclass(eq=False, kw_only=True)
