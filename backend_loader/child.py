@@ -1,11 +1,15 @@
 """Run a function of the pack in a child process, so that a crash or a hang costs only that."""
 
+import contextlib
 import json
 import subprocess
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 _ROOT = Path(__file__).resolve().parents[1]
@@ -20,6 +24,22 @@ result = getattr(module, task["function"])(**task["arguments"])
 print({_MARK!r} + json.dumps(result), flush=True)
 os._exit(0)  # a bad build can also hang while it is unloaded
 """
+_POLL_SECONDS = 0.1
+_must_give_way: ContextVar[Callable[[], bool]] = ContextVar("must_give_way", default=lambda: False)
+
+
+class GaveWay(Exception):
+    """The child was ended for other work's sake, which says nothing about its task."""
+
+
+@contextlib.contextmanager
+def giving_way(when: Callable[[], bool]) -> Iterator[None]:
+    """Within this, a child is ended as soon as `when()` holds, and `GaveWay` is raised."""
+    token = _must_give_way.set(when)
+    try:
+        yield
+    finally:
+        _must_give_way.reset(token)
 
 
 @dataclass(frozen=True)
@@ -41,11 +61,7 @@ def run_in_child(function: Callable[..., Any], seconds: float, **arguments: Any)
         "arguments": arguments,
     }
     try:
-        # -X faulthandler prints where a crash happened.
-        done = subprocess.run(
-            [sys.executable, "-X", "faulthandler", "-c", _START],
-            input=json.dumps(task).encode(), capture_output=True, timeout=seconds,
-        )  # fmt: skip
+        done = _run(json.dumps(task).encode(), seconds)
     except subprocess.TimeoutExpired as late:
         return Outcome(None, f"did not finish in {seconds:.0f} s", _text(late.stdout, late.stderr))
     except OSError as error:
@@ -55,6 +71,37 @@ def run_in_child(function: Callable[..., Any], seconds: float, **arguments: Any)
         return Outcome(json.loads(answer.partition("\n")[0]))
     failure = f"ended the process with code {done.returncode}"
     return Outcome(None, failure, _text(done.stdout, done.stderr))
+
+
+def _run(task: bytes, seconds: float) -> subprocess.CompletedProcess[bytes]:
+    # -X faulthandler prints where a crash happened.
+    command = [sys.executable, "-X", "faulthandler", "-c", _START]
+    # Files, since a pipe must be read all the time and stays open while a grandchild lives.
+    with TemporaryFile() as stdin, TemporaryFile() as stdout, TemporaryFile() as stderr:
+        stdin.write(task)
+        stdin.seek(0)
+        child = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr)
+        try:
+            code = _wait(child, seconds)
+        finally:
+            child.kill()
+            child.wait()
+        stdout.seek(0)
+        stderr.seek(0)
+        if code is None:
+            raise subprocess.TimeoutExpired(command, seconds, stdout.read(), stderr.read())
+        return subprocess.CompletedProcess(command, code, stdout.read(), stderr.read())
+
+
+def _wait(child: subprocess.Popen[bytes], seconds: float) -> int | None:
+    """The exit code, or None if time ran out."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        if _must_give_way.get()():
+            raise GaveWay
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return child.wait(_POLL_SECONDS)
+    return None
 
 
 def _text(*streams: bytes | None) -> str:

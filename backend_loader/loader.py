@@ -1,6 +1,8 @@
 """Load each backend once for each device, or say why it cannot be used there."""
 
+import importlib
 import logging
+import sys
 import threading
 import traceback
 from dataclasses import replace
@@ -9,7 +11,7 @@ from ..core.device import Device
 from ..core.problem import Kind, Problem, Unusable, one_line
 from . import remedies
 from .base import Backend
-from .verdicts import verdict
+from .verdicts import is_stored, verdict
 
 _lock = threading.Lock()
 _loaded: dict[tuple[type[Backend], Device], Backend | Problem] = {}
@@ -41,6 +43,38 @@ def load(backend: type[Backend], device: Device) -> Backend | Problem:
         return _loaded[key]
 
 
+def loaded(backend: type[Backend], device: Device) -> Backend | Problem | None:
+    """What `load` has found so far, if anything. It never waits."""
+    return _loaded.get((backend, device))
+
+
+def needs_probe(backend: type[Backend], device: Device) -> bool:
+    """Whether `diagnose` would start a child process."""
+    if not backend.installed() or backend.probe_tolerance is None:
+        return False
+    return (not device.is_gpu or backend.supports(device)) and not is_stored(backend, device)
+
+
+def recheck(backend: type[Backend], device: Device) -> Problem | None:
+    """Probe afresh, and let the next `load` go by the result."""
+    importlib.invalidate_caches()
+    key, problem = (backend, device), diagnose(backend, device, afresh=True)
+    if problem and remedies.out_of_memory(problem):
+        return problem  # this says nothing about the backend
+    with _lock:
+        before = _loaded.get(key)
+        failed = isinstance(before, Problem) and not remedies.out_of_memory(before)
+        if problem is None and failed and _is_imported(backend):
+            # The probe saw the files on disk. This process would go on using the faulty ones.
+            detail = "it passes its test now, but ComfyUI imported it before the fix"
+            problem = Problem(Kind.BROKEN, detail, "Restart ComfyUI.")
+        if problem:
+            _loaded[key] = problem
+        elif isinstance(before, Problem):
+            del _loaded[key]
+    return problem
+
+
 def retry_after_out_of_memory() -> None:
     """Forget the probes that failed only because the GPU was full."""
     with _lock:
@@ -58,6 +92,13 @@ def _import(backend: type[Backend], device: Device) -> Backend | Problem:
     except Exception as error:
         problem = Problem(Kind.BROKEN, one_line(error), traceback=traceback.format_exc())
     return _with_remedy(problem, backend, device)
+
+
+def _is_imported(backend: type[Backend]) -> bool:
+    """Whether any part of its package is. A failed import can leave submodules behind."""
+    package = backend.module.partition(".")[0]
+    modules = sys.modules.copy()
+    return any(name.partition(".")[0] == package and modules[name] for name in modules)
 
 
 def _with_remedy(problem: Problem, backend: type[Backend], device: Device) -> Problem:

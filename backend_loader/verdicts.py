@@ -46,6 +46,11 @@ def verdict(backend: type[Backend], device: Device, afresh: bool = False) -> Pro
     return problem
 
 
+def is_stored(backend: type[Backend], device: Device) -> bool:
+    """Whether `verdict` can answer without a probe."""
+    return cache.read("verdict", fingerprint(backend, device)) is not None
+
+
 def fingerprint(backend: type[Backend], device: Device) -> str:
     """Changes whenever the backend might behave differently."""
     # Builds of one version differ, so the package's own files count as well as its number.

@@ -1,1 +1,1 @@
-"""What `install.py` and `doctor` do. Nothing here runs inside ComfyUI."""
+"""What `install.py` and `doctor` do. Inside ComfyUI only `doctor` is used, by the panel."""

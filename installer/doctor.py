@@ -15,15 +15,23 @@ from ..backend_loader.pytorch import Chunked
 from ..backend_loader.versions import version_of
 from ..core.choices import Choice
 from ..core.device import Device, local_devices
+from ..core.problem import Problem
+from ..dispatch.dispatcher import HOST
 from ..dispatch.order import order
 
 #: Each child process holds a copy of torch and a GPU context.
 WORKERS = min(4, os.cpu_count() or 1)
-READY = "ready"
+READY, UNTESTED = "ready", "not tested yet"
+#: Each backend's problem, or None if it has none. Those not tested yet are absent.
+Findings = dict[type[Backend], Problem | None]
 
 
 def examine() -> dict[str, Any]:
     """Probe everything afresh, and store the verdicts that ComfyUI will use."""
+    return {**software(), "devices": [tabulate(each, _probe_all(each)) for each in local_devices()]}
+
+
+def software() -> dict[str, Any]:
     return {
         "system": platform.platform(),
         "python": platform.python_version(),
@@ -31,39 +39,57 @@ def examine() -> dict[str, Any]:
         "cuda": torch.version.cuda,
         "rocm": torch.version.hip,
         "triton": version_of(Triton.distributions),
-        "devices": [_examine_device(device) for device in local_devices()],
     }
 
 
-def _examine_device(device: Device) -> dict[str, Any]:
-    backends = [backend for backend in backends_for(device) if backend is not Chunked]
-    with ThreadPoolExecutor(WORKERS) as pool:
-        problems = list(pool.map(lambda backend: diagnose(backend, device, afresh=True), backends))
-    ready = {each for each, problem in zip(backends, problems, strict=True) if problem is None}
+def listed(device: Device) -> list[type[Backend]]:
+    """The backends that a report names."""
+    return [backend for backend in backends_for(device) if backend is not Chunked]
 
-    def first_ready(choice: Choice) -> str:
-        offered = order(choice, device, False, True, False, True)
-        return next((each.title for each in offered if each in ready), "ComfyUI's own function")
+
+def _probe_all(device: Device) -> Findings:
+    backends = listed(device)
+    with ThreadPoolExecutor(WORKERS) as pool:
+        problems = pool.map(lambda backend: diagnose(backend, device, afresh=True), backends)
+        return dict(zip(backends, problems, strict=True))
+
+
+def next_in_line(
+    choice: Choice, device: Device, findings: Findings, exact: bool = False
+) -> type[Backend] | None:
+    """The first backend with no known problem that a long dense call is offered to."""
+    for backend in order(choice, device, False, True, exact, True):
+        if findings.get(backend) is None and not (exact and backend.always_quantises):
+            return backend
+    return None
+
+
+def tabulate(device: Device, findings: Findings) -> dict[str, Any]:
+    """One device's part of the report."""
+
+    def runs(choice: Choice) -> str:
+        backend = next_in_line(choice, device, findings)
+        return backend.title if backend else HOST
 
     def row(backend: type[Backend]) -> dict[str, Any]:
-        problem = problems[backends.index(backend)]
+        problem = findings.get(backend)
         return {
             "name": backend.title,
             "choice": backend.choice.value,
             "version": version_of(backend.distributions) if backend.installed() else None,
-            "state": problem.kind.value if problem else READY,
+            "state": problem.kind.value if problem else READY if backend in findings else UNTESTED,
             "detail": problem.detail if problem else "",
             "remedy": problem.remedy if problem else "",
             "traceback": problem.traceback if problem else "",
-            "runs_instead": first_ready(backend.choice) if problem else None,
+            "runs_instead": runs(backend.choice) if problem else None,
         }
 
     return {
         "device": device.where,
         "name": device.name,
         "arch": device.arch,
-        "auto": first_ready(Choice.AUTO),
-        "backends": [row(backend) for backend in backends],
+        "auto": runs(Choice.AUTO),
+        "backends": [row(backend) for backend in listed(device)],
     }
 
 
@@ -83,7 +109,7 @@ def render(report: dict[str, Any], tracebacks: bool = False) -> str:
         lines += ["  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
         lines.append(f"  Auto runs long calls on: {device['auto']}")
         for row in rows:
-            if row["state"] != READY:
+            if row["state"] not in (READY, UNTESTED):
                 lines += _explain(row, tracebacks)
     return "\n".join(lines)
 
