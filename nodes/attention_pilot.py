@@ -6,6 +6,7 @@ from comfy_api.latest import io
 
 from ..core.choices import Choice, Quality
 from .method import METHOD, Method
+from .page.runs import reporter
 from .patch import patch
 from .settings import Settings
 
@@ -28,7 +29,7 @@ class AttentionPilot(io.ComfyNode):
                     options=[choice.value for choice in Choice],
                     default=Choice.AUTO.value,
                     tooltip="What computes attention. Triton-sparse is built in. A backend that "
-                    "is missing, or cannot serve a call, hands it on, and the console says why.",
+                    "is missing, or cannot serve a call, hands it on, and the node says why.",
                 ),
                 io.Combo.Input(
                     "quality",
@@ -80,10 +81,14 @@ class AttentionPilot(io.ComfyNode):
                 ),
             ],
             outputs=[io.Model.Output(tooltip="Connect this to the sampler or guider.")],
+            hidden=[io.Hidden.unique_id, io.Hidden.dynprompt],
+            # The patched model reports to this node, so the cache must not give it to an equal one.
+            not_idempotent=True,
         )
 
     @classmethod
     def execute(
         cls, model: Any, backend: str, quality: str, pattern: Method | None = None, **advanced: Any
     ) -> io.NodeOutput:
-        return io.NodeOutput(patch(model, Settings(backend, quality, **advanced), pattern))
+        settings = Settings(backend, quality, **advanced)
+        return io.NodeOutput(patch(model, settings, pattern, reporter(cls.hidden, settings)))

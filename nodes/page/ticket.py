@@ -1,0 +1,46 @@
+"""The text that a user pastes into a bug ticket."""
+
+import contextlib
+import getpass
+import json
+import os
+import re
+from pathlib import PureWindowsPath
+from typing import Any
+
+from ...installer import doctor
+
+#: A traceback may hold a path with either slash, or with its backslashes doubled.
+_SLASH = r"[\\/]+"
+#: Any account's folder, such as the short form of the user's own, or the Windows one under WSL.
+_ACCOUNT = re.compile(
+    r"""([\\/](?:home|Users)[\\/]+)(?:[^\\/\n:'"]+(?=[\\/])|[^\\/\s:'"]+)""", re.IGNORECASE
+)
+
+
+def ticket(status: dict[str, Any], comfyui: str, run: dict[str, Any] | None) -> str:
+    toolkit = f"ROCm {status['rocm']}" if status["rocm"] else f"CUDA {status['cuda'] or 'none'}"
+    parts = [f"Attention Pilot, in ComfyUI {comfyui}, {toolkit}"]
+    parts.append(doctor.render(status, tracebacks=True))
+    if run is not None:
+        report = {name: value for name, value in run["report"].items() if name != "cells"}
+        facts = {"settings": run["settings"], **report}.items()
+        parts.append("\nLast run")
+        parts += [f"  {name}: {json.dumps(value, ensure_ascii=False)}" for name, value in facts]
+    home = os.path.expanduser("~")
+    names = {PureWindowsPath(home).name}
+    with contextlib.suppress(OSError, KeyError, ImportError):  # an account may have no name
+        names.add(getpass.getuser())
+    return anonymous("\n".join(parts), home, names)
+
+
+def anonymous(text: str, home: str, names: set[str]) -> str:
+    """The text with `~` for the home folder, and `<user>` for each of the names."""
+    folders = re.split(_SLASH, home.rstrip("\\/"))
+    if len(folders) > 1:
+        pattern = _SLASH.join(map(re.escape, folders))
+        text = re.sub(rf"(?<!\w){pattern}(?![\w-])", "~", text, flags=re.IGNORECASE)
+    if words := sorted(names - {"", "~"}, key=len, reverse=True):
+        pattern = "|".join(map(re.escape, words))
+        text = re.sub(rf"(?<![^\W_])(?:{pattern})(?![^\W_])", "<user>", text, flags=re.IGNORECASE)
+    return _ACCOUNT.sub(r"\1<user>", text)

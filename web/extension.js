@@ -1,0 +1,25 @@
+// What ComfyUI registers. It loads every script in this folder; only this one acts when loaded.
+
+import { app } from "../../scripts/app.js";
+import { element } from "./dom.js";
+import { addStatus, refreshStatuses, watchStatuses } from "./node_status.js";
+import { addPanel } from "./panel.js";
+import { connect } from "./store.js";
+import { toastFallback } from "./toast.js";
+
+app.registerExtension({
+  name: "AttentionPilot",
+  init() {
+    const href = new URL("style.css", import.meta.url).href;
+    document.head.append(element("link", { rel: "stylesheet", href }));
+  },
+  setup() {
+    addPanel();
+    watchStatuses();
+    connect(toastFallback);
+  },
+  nodeCreated(node) {
+    if (node.comfyClass === "AttentionPilot") addStatus(node);
+  },
+  afterConfigureGraph: refreshStatuses,
+});
