@@ -1,0 +1,1 @@
+"""The benchmark node: one workflow, sampled with stock attention and with several settings."""

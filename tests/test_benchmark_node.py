@@ -1,0 +1,180 @@
+"""The benchmark node, on a tiny Wan in real ComfyUI code."""
+
+import math
+import sys
+
+import pytest
+import torch
+from PIL import ImageColor
+
+from attention_pilot.nodes.benchmark import chart
+from attention_pilot.nodes.benchmark.results import Results, Row
+from attention_pilot.nodes.benchmark.trials import parse_trials
+from attention_pilot.nodes.method import Method
+from attention_pilot.nodes.patch import patch
+from attention_pilot.nodes.settings import Settings
+from attention_pilot.patterns import TopK
+
+pytestmark = pytest.mark.xdist_group("comfyui")
+
+
+@pytest.fixture(scope="module")
+def comfy(comfyui):
+    sys.path.insert(0, str(comfyui))
+    import comfy.cli_args
+
+    comfy.cli_args.args.cpu = True
+    import comfy.nested_tensor
+    import comfy.sample
+    import comfy.utils
+
+    return comfy
+
+
+@pytest.fixture(scope="module")
+def wan(comfy):
+    import weightless
+
+    return weightless.wan(heads=2, layers=2, head_dim=32)
+
+
+@pytest.fixture
+def benchmark(wan):
+    import weightless
+
+    from attention_pilot.nodes.benchmark.compare import compare
+    from attention_pilot.nodes.benchmark.sampling import Sampling
+
+    @torch.inference_mode()
+    def benchmark(text, model=wan, pattern=None, warm_up=1, sampler="euler"):
+        prompt, latent = weightless.conditioning(20), {"samples": weightless.latent(17, 192, 256)}
+        sampling = Sampling(prompt, prompt, latent, 7, 3, 1.0, sampler, "simple")
+        return compare(model, sampling, parse_trials(text), pattern, warm_up, None)
+
+    return benchmark
+
+
+class Halves(Method):
+    title, scheduled = "Halves", False
+
+    def pattern(self, call, place):
+        return TopK(0.5) if call.queries == call.keys else "cross-attention"
+
+
+def test_each_setting_is_compared_with_stock_from_the_same_noise(benchmark, comfy, wan):
+    import weightless
+
+    text = "PyTorch exact\nPyTorch exact density=0.2 min_tokens=512\nSparge exact"
+    results, latents = benchmark(text, sampler="euler_ancestral")
+    prompt, empty = weightless.conditioning(20), weightless.latent(17, 192, 256)
+    with torch.inference_mode():
+        stock = comfy.sample.sample(
+            wan, comfy.sample.prepare_noise(empty, 7), 3, 1.0, "euler_ancestral", "simple",
+            prompt, prompt, empty, seed=7, disable_pbar=True,
+        )  # fmt: skip
+    assert len(latents) == 5 and torch.equal(latents[0]["samples"], stock)
+    for row, latent in zip(results.rows, latents, strict=True):
+        expected = float((latent["samples"] - stock).norm() / stock.norm())
+        assert row.difference == pytest.approx(expected, rel=1e-3) and row.seconds > 0
+    exact, sparse, _ = results.trials
+    assert 0 < results.floor.difference < 1e-4 and exact.difference < 1e-4 < sparse.difference
+    assert "density" in sparse.ran and "density" not in exact.ran
+    assert "Sparge exact: Sparge: not installed." in results.table()
+    assert "optimized_attention_override" not in wan.model_options["transformer_options"]
+
+
+def test_the_floor_is_another_kernel_whichever_is_stock(comfy):
+    from comfy.ldm.modules.attention import attention_pytorch, attention_sub_quad
+
+    from attention_pilot.nodes.benchmark.floor import OtherKernel
+
+    q, k, v = torch.randn(3, 1, 700, 64)
+    for stock in (attention_pytorch, attention_sub_quad):
+        out, expected = OtherKernel()(stock, q, k, v, heads=2), stock(q, k, v, heads=2)
+        assert not torch.equal(out, expected) and torch.allclose(out, expected, atol=1e-5)
+
+
+def test_a_pattern_serves_only_the_lines_that_name_it(benchmark):
+    results, _ = benchmark("PyTorch exact\nPyTorch exact pattern", pattern=Halves(), warm_up=0)
+    without, with_it = results.trials
+    assert without.difference < 1e-4 < with_it.difference
+    assert "no warm-up" in results.table()
+
+
+def test_one_bar_covers_every_run(benchmark, comfy, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        comfy.utils.ProgressBar, "update_absolute", lambda bar, n: seen.append((n, bar.total))
+    )
+    benchmark("PyTorch exact")
+    assert seen == [(done, 12) for done in range(1, 13)]
+
+
+def test_what_cannot_be_compared_is_refused(benchmark, wan):
+    with pytest.raises(ValueError, match="from before that node"):
+        benchmark("Auto fast", model=patch(wan, Settings("PyTorch")))
+    with pytest.raises(ValueError, match="none is connected"):
+        benchmark("Auto high pattern")
+    with pytest.raises(ValueError, match="no line of settings uses it"):
+        benchmark("Auto high", pattern=Halves())
+
+
+def test_audio_and_video_count_together(comfy):
+    from attention_pilot.nodes.benchmark.sampling import difference
+
+    def latent(audio):
+        return {"samples": comfy.nested_tensor.NestedTensor([torch.ones(1, 3, 5), audio])}
+
+    assert difference(latent(torch.zeros(1, 1)), latent(torch.ones(1, 1))) == 0.25
+
+
+def test_settings_are_read_generously():
+    text = (
+        "# first\n\ntriton_sparse, FAST  dense_layers = 0, 2-3, density=.2 # why\nauto high Pattern"
+    )
+    first, second = parse_trials(text)
+    assert first.settings == Settings("Triton-sparse", "fast", density=0.2, dense_layers="0, 2-3")
+    assert second.name == "Auto high pattern" and second.with_pattern and not first.with_pattern
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (" \n# nothing", "settings is empty"),
+        ("Auto fast\nbalanced", r"line 2 \(balanced\): Begin with a backend and a quality"),
+        ("Auto quick", "Unknown quality 'quick'"),
+        ("Auto fast densty=0.2", "Unknown input 'densty'. Choose from: density"),
+        ("Auto fast density=half", "density must be a number"),
+        ("Auto fast density=20", "density must be from 0 to 1"),
+        ("Auto fast min_tokens=0.5", "min_tokens must be a whole number"),
+        ("Auto fast density=0.1 density=0.2", "given twice"),
+        ("Auto fast\n" * 13, "13 lines"),
+    ],
+)
+def test_bad_settings_are_named(text, message):
+    with pytest.raises(ValueError, match=message):
+        parse_trials(text)
+
+
+def drawn(seconds, difference, floor=0.02):
+    rows = Row("Stock", 10, 0, ""), Row("Floor", 11, floor, "")
+    return chart.chart(Results(*rows, [Row("Trial", seconds, difference, "")], "CPU", []))[0]
+
+
+def middle(image, colour):
+    """The mean row and column of a colour, above the legend."""
+    wanted = torch.tensor(ImageColor.getrgb(colour)) / 255
+    return (image[:520] == wanted).all(-1).nonzero().float().mean(0)
+
+
+def test_the_chart_puts_faster_left_and_further_up():
+    near, far = (middle(drawn(*at), chart.TRIAL_COLOUR) for at in ((8, 0.005), (3, 0.018)))
+    assert far[0] < near[0] - 100 and far[1] < near[1] - 100
+    low, high = (middle(drawn(5, 0.1, floor), chart.FLOOR_COLOUR) for floor in (0.01, 0.08))
+    assert high[0] < low[0] - 100
+
+
+def test_the_chart_leaves_out_a_latent_that_is_not_finite():
+    image = drawn(5, math.nan, floor=math.inf)
+    assert middle(image, chart.TRIAL_COLOUR).isnan().all()
+    assert middle(image, chart.STOCK_COLOUR).isfinite().all()
