@@ -25,6 +25,12 @@ class Server:
     process: subprocess.Popen[bytes]
     port: int
     log_file: Path
+    #: An empty folder at the front of the server's import path.
+    site: Path
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
 
     def log(self) -> str:
         return self.log_file.read_text("utf-8", errors="replace")
@@ -32,11 +38,11 @@ class Server:
     def request(self, path: str, body: Any = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
-            f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"}
+            self.url + path, data, {"Content-Type": "application/json"}
         )
         try:
             with _DIRECT.open(request, timeout=60) as response:
-                return json.load(response)
+                return json.loads(response.read() or "null")
         except urllib.error.HTTPError as error:
             raise RuntimeError(f"ComfyUI refused {path}: {error.read().decode()}") from None
 
@@ -74,16 +80,17 @@ def running(python: str, comfyui: Path, folder_name: str = "attention-pilot") ->
         command = [python, "-u", str(comfyui / "main.py"), "--listen", "127.0.0.1"]
         command += ["--port", str(port), "--base-directory", base, "--disable-api-nodes"]
         command += ["--disable-auto-launch", "--database-url", "sqlite:///:memory:"]
-        command += ["--front-end-root", base]  # only the API is used
         command += [] if _has_gpu(python) else ["--cpu"]
-        log_file = Path(base, "log.txt")
+        log_file, site = Path(base, "log.txt"), Path(base, "site")
+        site.mkdir()
+        path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
         with log_file.open("wb") as log:
             process = subprocess.Popen(
-                command, cwd=comfyui, env=os.environ | {"PYTHONUTF8": "1"},
+                command, cwd=comfyui, env=os.environ | {"PYTHONUTF8": "1", "PYTHONPATH": path},
                 stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT,
             )  # fmt: skip
         try:
-            server = Server(process, port, log_file)
+            server = Server(process, port, log_file, site)
             server.wait_for(lambda: server.request("/queue"), 300)
             yield server
         finally:

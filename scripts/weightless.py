@@ -62,13 +62,14 @@ class WeightlessWan:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {}}
+        layers = {"default": 0, "min": 0, "max": 40, "tooltip": "0 takes a number for this device."}
+        return {"required": {}, "optional": {"layers": ("INT", layers)}}
 
-    def make(self) -> tuple[Any, ...]:
+    def make(self, layers: int = 0) -> tuple[Any, ...]:
         """480p and 81 frames on a GPU, and something that takes seconds on a CPU."""
         if comfy.model_management.get_torch_device().type == "cuda":
-            return wan(4, 4), conditioning(), {"samples": latent(81, 480, 832)}
-        return wan(2, 2, 64), conditioning(77), {"samples": latent(17, 256, 320)}
+            return wan(4, layers or 4), conditioning(), {"samples": latent(81, 480, 832)}
+        return wan(2, layers or 2, 64), conditioning(77), {"samples": latent(17, 256, 320)}
 
 
 NODE_CLASS_MAPPINGS = {"WeightlessWan": WeightlessWan}

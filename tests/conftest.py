@@ -1,9 +1,11 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from comfy_server import running
 from pack_plugin import ROOT
 from stand_ins import StandIns, gpu
 
@@ -47,6 +49,28 @@ def comfy(comfyui):
     import comfy.samplers
 
     return comfy
+
+
+@pytest.fixture(scope="session")
+def server(comfyui, _private_cache):
+    """One running ComfyUI, for the tests of the xdist group "server"."""
+    with running(sys.executable, comfyui, folder_name="My pack v1.2 (copy)") as server:
+        yield server
+
+
+@pytest.fixture
+def install(server):
+    """`install(name, code)` gives the server a stand-in package until the test ends."""
+
+    def install(name, code):
+        (server.site / name).mkdir()
+        (server.site / name / "__init__.py").write_text(code, "utf-8")
+
+    yield install
+    for package in server.site.iterdir():
+        shutil.rmtree(package)
+    server.request("/attention_pilot/check", {"backends": ["Flash 2", "Flash 4"]})
+    server.wait_for(lambda: not server.request("/attention_pilot/status")["checking"], 300)
 
 
 @pytest.fixture

@@ -1,18 +1,41 @@
 """A clone in `custom_nodes` of a running ComfyUI, driven over HTTP."""
 
-import sys
+import getpass
+import re
+import time
+import urllib.parse
+from pathlib import Path
 
 import pytest
 import torch
-from comfy_server import running, workflow
+from comfy_server import workflow
+from pack_plugin import ROOT
 
 pytestmark = pytest.mark.xdist_group("server")
 
 
-@pytest.fixture(scope="module")
-def server(comfyui):
-    with running(sys.executable, comfyui, folder_name="My pack v1.2 (copy)") as server:
-        yield server
+def benchmark(**inputs):
+    graph = workflow()
+    sampling = graph.pop("sampler")["inputs"] | {"model": ["wan", 0], "steps": 2}
+    graph["pilot"] = {"class_type": "AttentionPilotBenchmark", "inputs": sampling | inputs}
+    graph["result"]["inputs"]["source"] = ["pilot", 1]
+    return graph
+
+
+def checking(server):
+    return server.request("/attention_pilot/status")["checking"]
+
+
+def runs_of(server, job):
+    return [run for run in server.request("/attention_pilot/runs") if run["job"] == job]
+
+
+def finished(server, job):
+    return server.wait_for(lambda: server.request(f"/history/{job}"), 300)[job]
+
+
+def queue(server, graph):
+    return server.request("/prompt", {"prompt": graph})["prompt_id"]
 
 
 def test_the_node_is_registered(server):
@@ -38,3 +61,93 @@ def test_a_workflow_samples_through_the_node(server):
 def test_the_bundled_backend_is_probed_from_a_folder_of_any_name(server):
     summary = server.execute(workflow(backend="Triton-sparse", quality="exact"))[-1]
     assert ("No fallbacks" if torch.cuda.is_available() else "no kernel for this device") in summary
+
+
+def test_every_node_has_tooltips_a_help_page_and_search_aliases(server):
+    nodes = server.request("/object_info")
+    ours = {name: node for name, node in nodes.items() if "My pack" in node["python_module"]}
+    for name, node in ours.items():
+        inputs = node["input"].get("required", {}) | node["input"].get("optional", {})
+        help_page = (ROOT / "web" / "docs" / f"{name}.md").read_text("utf-8")
+        for input_name, (_, spec) in inputs.items():
+            assert spec["tooltip"] and f"`{input_name}`" in help_page, (name, input_name)
+    for name in ("AttentionPilot", "AttentionPilotBenchmark"):
+        assert {"sage", "sparge", "flash", "sparse"} <= set(ours[name]["search_aliases"])
+
+
+def test_the_examples_are_offered_as_templates(server):
+    ((pack, names),) = server.request("/workflow_templates").items()
+    assert sorted(names) == ["Benchmark on Wan", "Flux text to image", "Wan text to video"]
+    for name in names:
+        assert server.request(urllib.parse.quote(f"/api/workflow_templates/{pack}/{name}.json"))
+        assert (ROOT / "example_workflows" / f"{name}.jpg").exists()
+
+
+def test_equal_nodes_report_under_their_own_ids(server):
+    graph = workflow(backend="PyTorch", quality="exact")
+    server.execute(graph)
+    graph["twin"] = graph.pop("pilot")
+    graph["sampler"]["inputs"] |= {"model": ["twin", 0], "seed": 1}
+    finished(server, job := queue(server, graph))
+    assert [run["node"] for run in runs_of(server, job)] == ["twin"]
+
+
+def test_checks_wait_for_a_job_and_a_cancelled_run_is_reported(server):
+    server.wait_for(lambda: not checking(server), 300)
+    graph = workflow(backend="PyTorch", quality="exact")
+    graph["sampler"]["inputs"]["steps"] = 10_000
+    seen = len(server.log())
+    job = queue(server, graph)
+    try:
+        server.wait_for(lambda: re.search(r"[1-9]\d*/10000", server.log()[seen:]), 120)
+        seen = len(server.log())
+        server.request("/attention_pilot/check", {"backends": ["Triton-sparse"]})
+        time.sleep(1)
+        assert checking(server)["waiting"] and "testing" not in server.log()[seen:]
+    finally:
+        server.request("/interrupt", {})
+    finished(server, job)
+    assert [run["report"]["finished"] for run in runs_of(server, job)] == [False]
+    # The server answers while the probe runs.
+    server.wait_for(lambda: "testing Triton-sparse" in server.log()[seen:], 120)
+    assert checking(server)["waiting"] is False
+    server.wait_for(lambda: not checking(server), 300)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"backends": ["Sarge"]}, "Unknown backend 'Sarge'. Choose from: "),
+        ({"backends": "Sage"}, "Send JSON"),
+        ([], "Send JSON"),
+    ],
+)
+def test_a_bad_check_is_refused(server, body, message):
+    with pytest.raises(RuntimeError, match=message):
+        server.request("/attention_pilot/check", body)
+
+
+def test_the_ticket_holds_the_last_run_and_no_user_name_or_home(server, install):
+    home, user = str(Path.home()), getpass.getuser()
+    install("flash_attn", f"raise OSError({f'no {home}/lib.so for {user}'!r})")
+    server.request("/attention_pilot/check", {"backends": ["Flash 2"]})
+    server.wait_for(lambda: not checking(server), 300)
+    assert f"lib.so for {user}" in str(server.request("/attention_pilot/status"))
+    server.execute(workflow(backend="PyTorch", quality="high", sparse_end=0.77))
+    text = server.request("/attention_pilot/ticket")["text"]
+    assert "no ~/lib.so for <user>" in text and home not in text
+    assert torch.__version__ in text and '"sparse_end": 0.77' in text
+
+
+def test_a_mistyped_benchmark_is_refused_before_it_is_queued(server):
+    with pytest.raises(RuntimeError, match="Unknown quality 'quick'"):
+        queue(server, benchmark(settings="Auto quick"))
+
+
+def test_a_benchmark_can_be_cancelled(server):
+    job = queue(server, benchmark(settings="PyTorch exact", steps=10_000, warm_up_steps=0))
+    server.wait_for(lambda: server.request("/queue")["queue_running"], 60)
+    time.sleep(1)
+    server.request("/interrupt", {})
+    kind, event = finished(server, job)["status"]["messages"][-1]
+    assert (kind, event["node_type"]) == ("execution_interrupted", "AttentionPilotBenchmark")
