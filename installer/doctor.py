@@ -13,11 +13,11 @@ from ..backend_loader.catalogue import backends_for
 from ..backend_loader.loader import diagnose
 from ..backend_loader.pytorch import Chunked
 from ..backend_loader.versions import version_of
-from ..core.choices import Choice
+from ..core.choices import Choice, Quality
 from ..core.device import Device, local_devices
 from ..core.problem import Problem
-from ..dispatch.dispatcher import HOST
-from ..dispatch.order import order
+from ..dispatch.order import order, rivals
+from ..dispatch.request import HOST
 
 #: Each child process holds a copy of torch and a GPU context.
 WORKERS = min(4, os.cpu_count() or 1)
@@ -84,11 +84,15 @@ def tabulate(device: Device, findings: Findings) -> dict[str, Any]:
             "runs_instead": runs(backend.choice) if problem else None,
         }
 
+    field = order(Choice.AUTO, device, False, True, False, True)
+    field += rivals(device, False, Quality.FAST)
+    timed = [each.title for each in dict.fromkeys(field) if findings.get(each) is None]
     return {
         "device": device.where,
         "name": device.name,
         "arch": device.arch,
         "auto": runs(Choice.AUTO),
+        "auto_times": [*timed, HOST],
         "backends": [row(backend) for backend in listed(device)],
     }
 
@@ -107,7 +111,7 @@ def render(report: dict[str, Any], tracebacks: bool = False) -> str:
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines += ["", f"{device['device']}: {device['name']} ({device['arch']})"]
         lines += ["  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-        lines.append(f"  Auto runs long calls on: {device['auto']}")
+        lines.append(f"  Auto runs long calls on the fastest of: {', '.join(device['auto_times'])}")
         for row in rows:
             if row["state"] not in (READY, UNTESTED):
                 lines += _explain(row, tracebacks)

@@ -1,7 +1,6 @@
 """The benchmark node, on a tiny Wan in real ComfyUI code."""
 
 import math
-import sys
 
 import pytest
 import torch
@@ -16,19 +15,6 @@ from attention_pilot.nodes.settings import Settings
 from attention_pilot.patterns import TopK
 
 pytestmark = pytest.mark.xdist_group("comfyui")
-
-
-@pytest.fixture(scope="module")
-def comfy(comfyui):
-    sys.path.insert(0, str(comfyui))
-    import comfy.cli_args
-
-    comfy.cli_args.args.cpu = True
-    import comfy.nested_tensor
-    import comfy.sample
-    import comfy.utils
-
-    return comfy
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 pytestmark = pytest.mark.xdist_group("server")
 expect.set_options(timeout=60_000)
 #: For what does not depend on how nodes are drawn.
-one_renderer = pytest.mark.parametrize("tab", RENDERERS[:1], indirect=True)
+one_renderer = pytest.mark.parametrize("shared_tab", RENDERERS[:1], indirect=True)
 NO_RUN = "After a run, this shows"
 HTML = '<img src=x onerror="window.ran=1"><b>bold</b>'
 
@@ -27,7 +27,7 @@ def browser():
 
 
 @pytest.fixture(scope="module", params=RENDERERS)
-def tab(request, browser, server):
+def shared_tab(request, browser, server):
     """Loading the page is slow, so the tests of one renderer share a tab."""
     tab = ComfyPage(browser, server, request.param, viewport={"width": 1280, "height": 800})
     yield tab
@@ -35,8 +35,9 @@ def tab(request, browser, server):
 
 
 @pytest.fixture
-def comfy(tab):
+def tab(shared_tab):
     """An empty workflow. The test fails if one of our scripts logs or throws an error."""
+    tab = shared_tab
     tab.clear()
     tab.page.evaluate("app.extensionManager.toast.removeAll()")
     tab.page.evaluate("app.extensionManager.sidebarTab.activeSidebarTabId = null")
@@ -45,41 +46,41 @@ def comfy(tab):
     assert not errors
 
 
-def add_wan(comfy):
-    return comfy.add("WeightlessWan", 450, 650)
+def add_wan(tab):
+    return tab.add("WeightlessWan", 450, 650)
 
 
-def add_sampler(comfy, wan, model, seed=0):
+def add_sampler(tab, wan, model, seed=0):
     """Off the screen, where drawing them costs nothing."""
     links = {"positive": (wan, 1), "negative": (wan, 1), "latent_image": (wan, 2)}
-    sampler = comfy.add(
+    sampler = tab.add(
         "KSampler", 1500, 150, model=(model, 0), seed=seed, control_after_generate="fixed",
         steps=3, cfg=1, **links,
     )  # fmt: skip
-    comfy.add("PreviewAny", 1900, 150, source=(sampler, 0))
+    tab.add("PreviewAny", 1900, 150, source=(sampler, 0))
     return sampler
 
 
-def add_pilot(comfy, wan, x=450, **inputs):
-    return comfy.add("AttentionPilot", x, 150, model=(wan, 0), **inputs)
+def add_pilot(tab, wan, x=450, **inputs):
+    return tab.add("AttentionPilot", x, 150, model=(wan, 0), **inputs)
 
 
 def fact(parent, name):
     return parent.locator(f"dt:text-is('{name}') + dd").first
 
 
-def last_report(comfy):
-    return comfy.server.request("/attention_pilot/runs")[-1]["report"]
+def last_report(tab):
+    return tab.server.request("/attention_pilot/runs")[-1]["report"]
 
 
 def number_in(text):
     return float(re.search(r"\d[\d.]*(e-\d+)?", text)[0])
 
 
-def choose_backend(comfy, node, backend):
+def choose_backend(tab, node, backend):
     """With the mouse, since the renderers tell a node of a change in different ways."""
-    page = comfy.page
-    if comfy.renderer == "vue":
+    page = tab.page
+    if tab.renderer == "vue":
         page.locator(f"[data-node-id='{node}']").get_by_role("combobox", name="backend").click()
         page.get_by_role("option", name=backend, exact=True).click()
     else:
@@ -91,32 +92,32 @@ def choose_backend(comfy, node, backend):
         page.locator(".litemenu-entry", has_text=backend).click()
 
 
-def test_a_missing_backend_from_the_dropdown_to_the_saved_workflow(comfy):
-    page, wan = comfy.page, add_wan(comfy)
-    pilot = add_pilot(comfy, wan)
-    sampler = add_sampler(comfy, wan, pilot)
-    status = comfy.status(pilot)
+def test_a_missing_backend_from_the_dropdown_to_the_saved_workflow(tab):
+    page, wan = tab.page, add_wan(tab)
+    pilot = add_pilot(tab, wan)
+    sampler = add_sampler(tab, wan, pilot)
+    status = tab.status(pilot)
     expect(status).to_contain_text("Auto times the usable backends")
-    assert page.locator(".lg-node .ap-status").count() == (comfy.renderer == "vue")
+    assert page.locator(".lg-node .ap-status").count() == (tab.renderer == "vue")
 
-    choose_backend(comfy, pilot, "Sparge")
+    choose_backend(tab, pilot, "Sparge")
     instead = "Triton-sparse" if torch.cuda.is_available() else "PyTorch"
     expect(status).to_contain_text(f"Sparge: not installed. {instead} runs instead.")
     expect(status).to_contain_text(NO_RUN)
     before = page.evaluate("app.graph.serialize()")
 
-    comfy.run()
+    tab.run()
     toast = page.locator(".p-toast-message", has_text="fell back from Sparge")
     expect(toast).to_contain_text("Sparge: not installed")
-    expect(fact(status, "Ran")).to_contain_text(last_report(comfy)["calls"][0]["backend"])
+    expect(fact(status, "Ran")).to_contain_text(last_report(tab)["calls"][0]["backend"])
     expect(fact(status, "Fallback")).to_have_text("Sparge: not installed")
     page.evaluate("app.extensionManager.toast.removeAll()")
     expect(toast).to_have_count(0)
 
     # The node is now cached, and still hears of the run. The toast is not repeated.
-    comfy.set(sampler, seed=1, steps=2)
+    tab.set(sampler, seed=1, steps=2)
     status.locator(".ap-run").evaluate("view => view.dataset.old = 1")
-    cached = dict(comfy.run()["status"]["messages"])["execution_cached"]["nodes"]
+    cached = dict(tab.run()["status"]["messages"])["execution_cached"]["nodes"]
     assert pilot in cached and sampler not in cached
     expect(status.locator(".ap-run:not([data-old])")).to_be_visible()
     assert toast.count() == 0
@@ -126,38 +127,38 @@ def test_a_missing_backend_from_the_dropdown_to_the_saved_workflow(comfy):
     expect(row.get_by_role("link")).to_have_attribute("href", re.compile("thu-ml/SpargeAttn"))
     row.get_by_role("button", name="Copy command").click()
     expect(row.get_by_role("button", name="Copied")).to_be_visible()
-    assert re.search(r"python.* .*install\.py['\"]? --add WHEEL_OR_FOLDER$", comfy.clipboard())
+    assert re.search(r"python.* .*install\.py['\"]? --add WHEEL_OR_FOLDER$", tab.clipboard())
 
-    name = f"saved in {comfy.renderer}"
+    name = f"saved in {tab.renderer}"
     page.evaluate("() => void app.extensionManager.command.execute('Comfy.SaveWorkflow')")
     page.get_by_role("dialog").get_by_role("textbox").fill(name)
     with page.expect_response(lambda r: "userdata" in r.url and r.request.method == "POST"):
         page.keyboard.press("Enter")
-    saved = comfy.server.request(f"/userdata/workflows%2F{name.replace(' ', '%20')}.json")
+    saved = tab.server.request(f"/userdata/workflows%2F{name.replace(' ', '%20')}.json")
     node, unrun = (next(n for n in w["nodes"] if str(n["id"]) == pilot) for w in (saved, before))
     assert node["widgets_values"] == ["Sparge", "balanced", 0, 0.2, 1, "", 12288]
     assert node["size"] == unrun["size"] and "attention_pilot_status" not in json.dumps(saved)
     prompt = page.evaluate("async () => (await app.graphToPrompt()).output")
     assert "attention_pilot_status" not in prompt[pilot]["inputs"]
 
-    comfy.reload()
-    comfy.load(saved)
-    status = comfy.status(pilot)
+    tab.reload()
+    tab.load(saved)
+    status = tab.status(pilot)
     expect(status).to_contain_text(f"Sparge: not installed. {instead} runs instead.")
     expect(fact(status, "Fallback")).to_have_text("Sparge: not installed")
     assert toast.count() == 0
 
 
-def test_two_models_show_their_own_runs_and_the_panel_draws_them(comfy):
-    page, wan = comfy.page, add_wan(comfy)
-    dense = add_pilot(comfy, wan, backend="PyTorch", quality="exact")
-    sparse = add_pilot(comfy, wan, 850, backend="PyTorch", density=0.2, min_tokens=1024)
-    add_sampler(comfy, wan, dense, seed=RENDERERS.index(comfy.renderer))
-    add_sampler(comfy, wan, sparse, seed=RENDERERS.index(comfy.renderer))
-    comfy.run()
-    runs = {run["node"]: run["report"] for run in comfy.server.request("/attention_pilot/runs")}
-    report, status = runs[sparse], comfy.status(sparse)
-    expect(fact(comfy.status(dense), "Ran")).not_to_contain_text("density")
+def test_two_models_show_their_own_runs_and_the_panel_draws_them(tab):
+    page, wan = tab.page, add_wan(tab)
+    dense = add_pilot(tab, wan, backend="PyTorch", quality="exact")
+    sparse = add_pilot(tab, wan, 850, backend="PyTorch", density=0.2, min_tokens=1024)
+    add_sampler(tab, wan, dense, seed=RENDERERS.index(tab.renderer))
+    add_sampler(tab, wan, sparse, seed=RENDERERS.index(tab.renderer))
+    tab.run()
+    runs = {run["node"]: run["report"] for run in tab.server.request("/attention_pilot/runs")}
+    report, status = runs[sparse], tab.status(sparse)
+    expect(fact(tab.status(dense), "Ran")).not_to_contain_text("density")
     expect(fact(status, "Ran")).to_contain_text("density")
     shown = number_in(fact(status, "Error").inner_text())
     assert shown == pytest.approx(report["error"]["mean"], rel=0.05)
@@ -167,8 +168,8 @@ def test_two_models_show_their_own_runs_and_the_panel_draws_them(comfy):
     assert shown == pytest.approx([attention, step], abs=0.006) and "estimated" in speed
     assert page.locator(".p-toast-message", has_text="Attention Pilot").count() == 0
 
-    comfy.set(dense, quality="high")
-    expect(comfy.status(dense)).to_contain_text("with other settings")
+    tab.set(dense, quality="high")
+    expect(tab.status(dense)).to_contain_text("with other settings")
     expect(status).not_to_contain_text("with other settings")
 
     status.get_by_role("button", name="Details").click()
@@ -189,15 +190,15 @@ def test_two_models_show_their_own_runs_and_the_panel_draws_them(comfy):
         assert canvas.evaluate(pixel, [cell["layer"], cell["step"]])[3] == 255
 
     # Another workflow, whose node has the same id, has not run.
-    comfy.clear()
-    assert add_pilot(comfy, add_wan(comfy)) == dense
-    expect(comfy.status(dense)).to_contain_text(NO_RUN)
+    tab.clear()
+    assert add_pilot(tab, add_wan(tab)) == dense
+    expect(tab.status(dense)).to_contain_text(NO_RUN)
 
 
-def test_a_node_in_a_subgraph_that_is_used_twice_shows_both_runs(comfy):
-    page, wan = comfy.page, add_wan(comfy)
-    pilot = add_pilot(comfy, wan, backend="PyTorch", quality="exact")
-    add_sampler(comfy, wan, pilot, seed=10 + RENDERERS.index(comfy.renderer))
+def test_a_node_in_a_subgraph_that_is_used_twice_shows_both_runs(tab):
+    page, wan = tab.page, add_wan(tab)
+    pilot = add_pilot(tab, wan, backend="PyTorch", quality="exact")
+    add_sampler(tab, wan, pilot, seed=10 + RENDERERS.index(tab.renderer))
     host, kind = page.evaluate(
         """id => {
             const { node } = app.graph.convertToSubgraph(new Set([app.graph.getNodeById(id)]));
@@ -205,11 +206,11 @@ def test_a_node_in_a_subgraph_that_is_used_twice_shows_both_runs(comfy):
         }""",
         pilot,
     )
-    twin = comfy.add(kind, 850, 150, model=(wan, 0))
-    add_sampler(comfy, wan, twin, seed=20 + RENDERERS.index(comfy.renderer))
-    unused = add_pilot(comfy, wan, 60)
-    comfy.run()
-    expect(comfy.status(unused)).to_contain_text(NO_RUN)
+    twin = tab.add(kind, 850, 150, model=(wan, 0))
+    add_sampler(tab, wan, twin, seed=20 + RENDERERS.index(tab.renderer))
+    unused = add_pilot(tab, wan, 60)
+    tab.run()
+    expect(tab.status(unused)).to_contain_text(NO_RUN)
     inner = page.evaluate(
         """id => {
             const host = app.graph.getNodeById(id);
@@ -218,19 +219,19 @@ def test_a_node_in_a_subgraph_that_is_used_twice_shows_both_runs(comfy):
         }""",
         host,
     )
-    heads = comfy.status(inner).locator(".ap-run .ap-head")
+    heads = tab.status(inner).locator(".ap-run .ap-head")
     expect(heads).to_contain_text([f"in #{host},", f"in #{twin},"])
 
 
-def test_the_benchmark_shows_its_progress_chart_and_table(comfy):
-    page, wan = comfy.page, add_wan(comfy)
-    node = comfy.add(
+def test_the_benchmark_shows_its_progress_chart_and_table(tab):
+    page, wan = tab.page, add_wan(tab)
+    node = tab.add(
         "AttentionPilotBenchmark", 450, 100, model=(wan, 0), positive=(wan, 1), negative=(wan, 1),
         latent_image=(wan, 2), steps=2, cfg=1, warm_up_steps=0, settings="PyTorch exact",
-        seed=RENDERERS.index(comfy.renderer),
+        seed=RENDERERS.index(tab.renderer),
     )  # fmt: skip
-    table = comfy.add("PreviewAny", 900, 150, source=(node, 1))
-    latents = comfy.add("PreviewAny", 1500, 150, source=(node, 2))
+    table = tab.add("PreviewAny", 900, 150, source=(node, 1))
+    latents = tab.add("PreviewAny", 1500, 150, source=(node, 2))
     page.evaluate(
         """() => {
             window.progress = [];
@@ -238,7 +239,7 @@ def test_the_benchmark_shows_its_progress_chart_and_table(comfy):
         }"""
     )
     with page.expect_response(lambda response: "/view?" in response.url) as chart:
-        outputs = comfy.run()["outputs"]
+        outputs = tab.run()["outputs"]
     assert chart.value.headers["content-type"] == "image/png"
     assert outputs[node]["images"][0]["filename"] in chart.value.url
     names = re.findall(r"^\| \d \| (.+?) +\|", outputs[table]["text"][0], re.MULTILINE)
@@ -248,31 +249,31 @@ def test_the_benchmark_shows_its_progress_chart_and_table(comfy):
 
 
 @pytest.mark.parametrize("name", ["Wan text to video", "Flux text to image", "Benchmark on Wan"])
-def test_an_example_opens_and_lacks_only_its_model_files(comfy, name):
+def test_an_example_opens_and_lacks_only_its_model_files(tab, name):
     example = json.loads((ROOT / "example_workflows" / f"{name}.json").read_text("utf-8"))
-    comfy.load(example)
-    known = comfy.page.evaluate("Object.keys(LiteGraph.registered_node_types)")
+    tab.load(example)
+    known = tab.page.evaluate("Object.keys(LiteGraph.registered_node_types)")
     kinds = {node["type"] for node in example["nodes"]}
     assert kinds <= set(known) and any(kind.startswith("AttentionPilot") for kind in kinds)
-    prompt = comfy.page.evaluate("async () => (await app.graphToPrompt()).output")
+    prompt = tab.page.evaluate("async () => (await app.graphToPrompt()).output")
     with pytest.raises(RuntimeError) as refusal:
-        comfy.server.request("/prompt", {"prompt": prompt})
+        tab.server.request("/prompt", {"prompt": prompt})
     faults = json.loads(str(refusal.value).partition(": ")[2])["node_errors"].values()
     lacking = {error["extra_info"].get("received_value") for f in faults for error in f["errors"]}
     models = [model for node in example["nodes"] for model in node["properties"].get("models", [])]
     assert lacking == {model["name"] for model in models}
 
 
-def test_html_in_an_import_error_stays_text(comfy, install):
-    page, wan = comfy.page, add_wan(comfy)
-    message = f"{HTML} {comfy.renderer}"
+def test_html_in_an_import_error_stays_text(tab, install):
+    page, wan = tab.page, add_wan(tab)
+    message = f"{HTML} {tab.renderer}"
     install("flash_attn", f"raise ImportError({message!r})")
-    pilot = add_pilot(comfy, wan, backend="Flash")
-    add_sampler(comfy, wan, pilot, seed=RENDERERS.index(comfy.renderer))
-    status = comfy.status(pilot)
-    comfy.server.request("/attention_pilot/check", {"backends": ["Flash 2", "Flash 4"]})
+    pilot = add_pilot(tab, wan, backend="Flash")
+    add_sampler(tab, wan, pilot, seed=RENDERERS.index(tab.renderer))
+    status = tab.status(pilot)
+    tab.server.request("/attention_pilot/check", {"backends": ["Flash 2", "Flash 4"]})
     expect(status).to_contain_text("Flash: installed but broken.")
-    comfy.run()
+    tab.run()
     expect(page.locator(".p-toast-message", has_text="Attention Pilot")).to_contain_text(message)
     expect(fact(status, "Fallback")).to_contain_text(message)
     status.get_by_role("button", name="See the fix").click()
@@ -284,8 +285,8 @@ def test_html_in_an_import_error_stays_text(comfy, install):
 
 
 @one_renderer
-def test_the_panel_checks_again_and_copies_a_report(comfy, install):
-    panel = comfy.panel()
+def test_the_panel_checks_again_and_copies_a_report(tab, install):
+    panel = tab.panel()
     row, again = panel.locator("[data-backend='Flash 2']"), panel.get_by_text("Check again")
     expect(row).to_contain_text("not installed")
     expect(panel).not_to_contain_text("not tested yet")
@@ -296,13 +297,13 @@ def test_the_panel_checks_again_and_copies_a_report(comfy, install):
     expect(again).to_be_enabled()
     panel.get_by_role("button", name="Copy report").click()
     expect(panel.get_by_role("button", name="Copied")).to_be_visible()
-    assert "ImportError: made for another torch" in comfy.clipboard()
+    assert "ImportError: made for another torch" in tab.clipboard()
 
 
 @one_renderer
-def test_an_error_in_our_scripts_is_noticed(comfy):
+def test_an_error_in_our_scripts_is_noticed(tab):
     """Without this, "no console error" could hold because the harness sees none."""
-    with comfy.page.expect_console_message(lambda message: "TypeError" in message.text):
-        comfy.page.evaluate("app.api.dispatchCustomEvent('attention_pilot.run', null)")
-    assert comfy.errors
-    comfy.errors.clear()
+    with tab.page.expect_console_message(lambda message: "TypeError" in message.text):
+        tab.page.evaluate("app.api.dispatchCustomEvent('attention_pilot.run', null)")
+    assert tab.errors
+    tab.errors.clear()

@@ -55,7 +55,7 @@ function problems(report, describeFallback) {
   return [
     ...report.warnings.map((text) => ["Warning", text, "warn"]),
     ...report.fallbacks.map((each) => ["Fallback", describeFallback(each), "warn"]),
-    ...report.events.map((text) => ["Guard", text, "warn"]),
+    ...report.events.map((text) => ["Note", text, "warn"]),
   ];
 }
 

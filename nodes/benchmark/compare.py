@@ -7,6 +7,7 @@ from typing import Any
 import comfy.utils
 
 from ...core.device import describe
+from ...dispatch.request import HOST
 from ..method import Method
 from ..page.runs import reporter, running_server, shown_id
 from ..patch import Override, patch
@@ -48,7 +49,7 @@ def compare(
         latent, seconds = sampling.run(each, progress.counter(index, warm_up.steps))
         latents.append(latent)
         if index == 0:
-            ran = "ComfyUI's own function"
+            ran = HOST
         elif index == 1:
             ran = ", ".join(kernel for kernel, _ in other.calls.most_common()) or "the same kernel"
         else:

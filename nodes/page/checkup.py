@@ -9,6 +9,7 @@ from ...backend_loader import child, loader
 from ...backend_loader.base import Backend
 from ...core.device import Device
 from ...core.problem import Kind, Problem, one_line
+from ...dispatch import timings
 from ...installer.doctor import Findings, listed
 
 Task = tuple[type[Backend], Device]
@@ -63,6 +64,8 @@ class Checkup:
             try:
                 with child.giving_way(self._busy):
                     self._results[task] = loader.recheck(*task)
+                with timings._lock:  # so that Auto also times what has just become usable
+                    timings._known.clear()
             except child.GaveWay:
                 continue
             except Exception as error:

@@ -8,7 +8,7 @@ from ...backend_loader.remedies import installer_command
 from ...core.choices import Choice, Quality
 from ...core.device import Device
 from ...core.problem import Kind
-from ...dispatch.dispatcher import HOST
+from ...dispatch.request import HOST
 from ...installer import doctor
 from .checkup import Checkup
 
