@@ -1,10 +1,12 @@
 """What ComfyUI registers."""
 
 from comfy_api.latest import ComfyExtension, io
+from nodes import EXTENSION_WEB_DIRS
 from server import PromptServer
 
 from .attention_pilot import AttentionPilot
 from .benchmark.node import AttentionPilotBenchmark
+from .page.address import mend_address
 from .page.routes import add_routes
 
 
@@ -13,6 +15,7 @@ class Extension(ComfyExtension):
         # Programs that run workflows without ComfyUI's server have no instance.
         if server := getattr(PromptServer, "instance", None):
             add_routes(server)
+            mend_address(EXTENSION_WEB_DIRS)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [AttentionPilot, AttentionPilotBenchmark]

@@ -12,11 +12,11 @@ app.registerExtension({
   init() {
     const href = new URL("style.css", import.meta.url).href;
     document.head.append(element("link", { rel: "stylesheet", href }));
+    connect(toastFallback);
   },
   setup() {
     addPanel();
     watchStatuses();
-    connect(toastFallback);
   },
   nodeCreated(node) {
     if (node.comfyClass === "AttentionPilot") addStatus(node);

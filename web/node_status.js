@@ -45,6 +45,7 @@ function refreshAfter(owner, method) {
 export function watchStatuses() {
   subscribe(refreshStatuses);
   api.addEventListener("graphChanged", refreshStatuses);
+  refreshStatuses();
 }
 
 /** Redraw every box, once the current change to the graph is complete. */
