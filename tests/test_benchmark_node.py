@@ -65,6 +65,7 @@ def test_each_setting_is_compared_with_stock_from_the_same_noise(benchmark, comf
     exact, sparse, _ = results.trials
     assert 0 < results.floor.difference < 1e-4 and exact.difference < 1e-4 < sparse.difference
     assert "density" in sparse.ran and "density" not in exact.ran
+    assert [row.fell_back for row in results.trials] == [False, False, True]
     assert "Sparge exact: Sparge: not installed." in results.table()
     assert "optimized_attention_override" not in wan.model_options["transformer_options"]
 

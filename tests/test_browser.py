@@ -195,6 +195,20 @@ def test_two_models_show_their_own_runs_and_the_panel_draws_them(tab):
     expect(tab.status(dense)).to_contain_text(NO_RUN)
 
 
+def test_the_box_follows_undo_and_a_linked_backend(tab):
+    pilot = tab.add("AttentionPilot", 450, 150, backend="Sage")
+    checkpoint = "app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()"
+    tab.page.evaluate(checkpoint)
+    tab.set(pilot, backend="PyTorch")
+    tab.page.evaluate(checkpoint)
+    box = tab.page.locator(".ap-status:visible")
+    expect(box).to_contain_text("is ready")
+    tab.page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
+    expect(box).to_contain_text("Sage: not installed")
+    tab.set(pilot, backend=(tab.add("PrimitiveNode", 100, 150), 0))
+    expect(box).to_contain_text("The backend comes from a link")
+
+
 def test_a_node_in_a_subgraph_that_is_used_twice_shows_both_runs(tab):
     page, wan = tab.page, add_wan(tab)
     pilot = add_pilot(tab, wan, backend="PyTorch", quality="exact")
@@ -298,6 +312,35 @@ def test_the_panel_checks_again_and_copies_a_report(tab, install):
     panel.get_by_role("button", name="Copy report").click()
     expect(panel.get_by_role("button", name="Copied")).to_be_visible()
     assert "ImportError: made for another torch" in tab.clipboard()
+
+
+@one_renderer
+def test_a_loss_a_broken_ceiling_and_a_cancelled_run_are_shown_as_such(tab):
+    """A real run cannot be made to give these on demand, so its report is edited and sent again."""
+    wan = add_wan(tab)
+    pilot = add_pilot(tab, wan, backend="PyTorch", density=0.3, min_tokens=1024)
+    add_sampler(tab, wan, pilot)
+    tab.run()
+    run, status = tab.server.request("/attention_pilot/runs")[-1], tab.status(pilot)
+
+    def send(**changes):
+        run["ended"] += 0.001
+        edited = run | {"report": run["report"] | changes}
+        tab.page.evaluate("run => app.api.dispatchCustomEvent('attention_pilot.run', run)", edited)
+
+    loss = {"saved_seconds": -1.5, "attention_speedup": 0.5, "step_speedup": 0.75}
+    send(time=run["report"]["time"] | loss, ceiling=1e-3, events=[HTML])
+    expect(status).to_contain_text("Run 2 of 2")
+    expect(fact(status, "Speed-up")).to_contain_text("0.75× (slower; estimated)")  # noqa: RUF001
+    expect(fact(status, "Error")).to_have_class("ap-warn")
+    expect(fact(status, "Note")).to_have_text(HTML)
+    expect(fact(tab.panel(), "Lost")).to_have_text("1.50 s (estimated)")
+    expect(tab.panel().locator(".ap-error .ap-scale")).to_contain_text("over")
+
+    send(finished=False, time=None, error=None, density=None, cells=[], calls=[])
+    expect(status).to_contain_text("stopped early")
+    expect(fact(status, "Ran")).to_have_text("no attention call was seen")
+    expect(tab.panel().locator("canvas")).to_have_count(0)
 
 
 @one_renderer

@@ -31,12 +31,20 @@ export function backendsView(devices) {
 function backendView(row, key) {
   const tone = TONES[row.state] ?? "faint";
   const version = row.version && element("span.ap-faint", {}, ` ${row.version}`);
-  const head = [verdict(tone, row.name, version), element(`span.ap-state.ap-${tone}`, {}, row.state)];
+  const head = [
+    verdict(tone, row.name, version),
+    element(`span.ap-state.ap-${tone}`, {}, row.state),
+  ];
   const view = row.remedy
-    ? element("details.ap-backend", { open: unfolded.has(key) }, element("summary", {}, head), fixView(row))
+    ? element(
+        "details.ap-backend",
+        { open: unfolded.has(key) },
+        element("summary", {}, head),
+        fixView(row),
+      )
     : element("div.ap-backend", {}, element("div.ap-plain", {}, head));
   view.ontoggle = () => (view.open ? unfolded.add(key) : unfolded.delete(key));
-  Object.assign(view.dataset, { backend: row.name, choice: row.choice });
+  Object.assign(view.dataset, { backend: row.name, choice: row.choice, state: row.state });
   return view;
 }
 
@@ -56,7 +64,12 @@ function fixView(row) {
       copyButton(row.command ? "Copy command" : "Copy fix", () => row.command ?? row.remedy),
     ),
     row.traceback &&
-      element("details", {}, element("summary", {}, "The whole error"), element("pre", {}, row.traceback)),
+      element(
+        "details",
+        {},
+        element("summary", {}, "The whole error"),
+        element("pre", {}, row.traceback),
+      ),
   );
 }
 

@@ -3,7 +3,7 @@
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
 import { addStatus, refreshStatuses, watchStatuses } from "./node_status.js";
-import { addPanel } from "./panel.js";
+import { addPanel, refreshPanel } from "./panel.js";
 import { connect } from "./store.js";
 import { toastFallback } from "./toast.js";
 
@@ -21,5 +21,8 @@ app.registerExtension({
   nodeCreated(node) {
     if (node.comfyClass === "AttentionPilot") addStatus(node);
   },
-  afterConfigureGraph: refreshStatuses,
+  afterConfigureGraph() {
+    refreshStatuses();
+    refreshPanel();
+  },
 });

@@ -3,14 +3,24 @@
 import { element } from "./dom.js";
 import { figure, percent } from "./wording.js";
 
-const BLUES = [[214, 232, 250], [92, 158, 224], [30, 78, 168]];
-const AMBERS = [[253, 240, 205], [245, 184, 74], [196, 110, 16]];
+const BLUES = [
+  [214, 232, 250],
+  [92, 158, 224],
+  [30, 78, 168],
+];
+const AMBERS = [
+  [253, 240, 205],
+  [245, 184, 74],
+  [196, 110, 16],
+];
 const OVER = "rgb(214 31 105)";
 
 function shade(ramp, share) {
   const at = Math.min(Math.max(share, 0), 1) * (ramp.length - 1);
   const low = Math.min(Math.floor(at), ramp.length - 2);
-  const mixed = ramp[low].map((from, channel) => from + (ramp[low + 1][channel] - from) * (at - low));
+  const mixed = ramp[low].map(
+    (from, channel) => from + (ramp[low + 1][channel] - from) * (at - low),
+  );
   return `rgb(${mixed.map(Math.round).join(" ")})`;
 }
 
@@ -26,8 +36,22 @@ export function heatmaps({ cells, steps, ceiling }) {
   };
   const top = ceiling || largest(cells.map((cell) => cell.error ?? 0));
   return [
-    heatmap(cells, size, { field: "density", title: "Density", ramp: BLUES, top: 1, text: percent, pick: Math.min }),
-    heatmap(cells, size, { field: "error", title: "Error", ramp: AMBERS, top, text: figure, pick: Math.max }),
+    heatmap(cells, size, {
+      field: "density",
+      title: "Density",
+      ramp: BLUES,
+      top: 1,
+      text: percent,
+      pick: Math.min,
+    }),
+    heatmap(cells, size, {
+      field: "error",
+      title: "Error",
+      ramp: AMBERS,
+      top,
+      text: figure,
+      pick: Math.max,
+    }),
   ];
 }
 
@@ -41,7 +65,12 @@ function heatmap(cells, size, { field, title, ramp, top, text, pick }) {
   if (!values.size) return null;
 
   const label = `${title} by layer and step`;
-  const canvas = element("canvas", { width: size.layers, height: size.steps, role: "img", ariaLabel: label });
+  const canvas = element("canvas", {
+    width: size.layers,
+    height: size.steps,
+    role: "img",
+    ariaLabel: label,
+  });
   canvas.style.height = `${Math.min(Math.max(8 * size.steps, 64), 160)}px`;
   const pen = canvas.getContext("2d");
   for (const [place, value] of values) {
@@ -62,7 +91,14 @@ function heatmap(cells, size, { field, title, ramp, top, text, pick }) {
   };
 
   const over = largest([...values.values()]) > top;
-  const scale = element("span.ap-scale", {}, "0", swatch(gradient(ramp)), text(top), over && [swatch(OVER), "over"]);
+  const scale = element(
+    "span.ap-scale",
+    {},
+    "0",
+    swatch(gradient(ramp)),
+    text(top),
+    over && [swatch(OVER), "over"],
+  );
   return element(
     `figure.ap-map.ap-${field}`,
     {},
@@ -85,5 +121,9 @@ function swatch(background) {
 }
 
 function axis(direction, ...labels) {
-  return element(`div.ap-axis.ap-${direction}`, {}, labels.map((each) => element("span", {}, String(each))));
+  return element(
+    `div.ap-axis.ap-${direction}`,
+    {},
+    labels.map((each) => element("span", {}, String(each))),
+  );
 }

@@ -1,6 +1,7 @@
 // The box at the foot of the node: what to expect, and what the last run did.
 
 import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
 import { element, facts, update, verdict } from "./dom.js";
 import { isOfOpenWorkflow, placements } from "./graph.js";
 import { openPanel } from "./panel.js";
@@ -26,7 +27,7 @@ export function addStatus(node) {
     getMinHeight: () => HEIGHT,
   });
   widget.serialize = false; // keeps it out of the saved workflow
-  boxes.set(node, parts);
+  boxes.set(node, { ...parts, frame });
   node.setSize([Math.max(node.size[0], WIDTH), node.computeSize()[1]]);
 
   for (const each of node.widgets) refreshAfter(each, "callback");
@@ -56,7 +57,10 @@ export function refreshStatuses() {
     scheduled = false;
     const all = placements().filter(({ node }) => boxes.has(node));
     for (const node of new Set(all.map((use) => use.node))) {
-      draw(node, all.filter((use) => use.node === node));
+      draw(
+        node,
+        all.filter((use) => use.node === node),
+      );
     }
   });
 }
@@ -67,18 +71,40 @@ function valueOf(node, name) {
   return node.widgets.find((widget) => widget.name === name)?.value;
 }
 
+/**
+ * Undo, or another workflow, makes a new node with the same id. The Vue renderer then keeps what it
+ * has drawn, and in it the box of the old node.
+ */
+function replaceStaleFrame(node, frame) {
+  if (frame.isConnected || node.graph !== app.canvas.graph) return;
+  document.querySelector(`[data-node-id="${CSS.escape(node.id)}"] .ap-status`)?.replaceWith(frame);
+}
+
 function draw(node, uses) {
   const parts = boxes.get(node);
+  replaceStaleFrame(node, parts.frame);
   const [tone, text, hasFix] = outlook(valueOf(node, "backend"), valueOf(node, "quality"));
   update(parts.outlook, [tone, text], () =>
-    verdict(tone, text, hasFix && " ", hasFix && link("See the fix", { backend: valueOf(node, "backend") })),
+    verdict(
+      tone,
+      text,
+      hasFix && " ",
+      hasFix && link("See the fix", { backend: valueOf(node, "backend") }),
+    ),
   );
 
   const last = uses.flatMap((use) => lastJob(node, use, uses.length > 1));
-  update(parts.runs, last.map(({ run, title }) => [runId(run), title]), () =>
-    last.length
-      ? last.map(runView)
-      : element("p.ap-faint", {}, "After a run, this shows what ran, the speed-up and the error."),
+  update(
+    parts.runs,
+    last.map(({ run, title }) => [runId(run), title]),
+    () =>
+      last.length
+        ? last.map(runView)
+        : element(
+            "p.ap-faint",
+            {},
+            "After a run, this shows what ran, the speed-up and the error.",
+          ),
   );
 }
 
@@ -97,7 +123,10 @@ function outlook(backend, quality) {
       return ["good", `${known.runs} is ready.`];
     case "untested": {
       const waiting = store.status.checking?.waiting;
-      return ["faint", waiting ? `${known.runs} is tested once the queue is empty.` : `Testing ${known.runs}…`];
+      return [
+        "faint",
+        waiting ? `${known.runs} is tested once the queue is empty.` : `Testing ${known.runs}…`,
+      ];
     }
     default: {
       const instead = `${known.runs} runs instead${known.untested ? ", if it passes its test" : ""}.`;
@@ -111,7 +140,9 @@ function lastJob(node, use, shared) {
   const all = store.runs.filter((run) => run.node === use.id && isOfOpenWorkflow(run));
   const runs = all.filter((run) => run.job === all.at(-1).job);
   const titled = runs.map((run, index) => {
-    const edited = Object.entries(run.settings).some(([name, was]) => (valueOf(node, name) ?? was) !== was);
+    const edited = Object.entries(run.settings).some(
+      ([name, was]) => (valueOf(node, name) ?? was) !== was,
+    );
     const title = [
       runs.length > 1 ? `Run ${index + 1} of ${runs.length}` : "Last run",
       shared && `in #${use.hosts.map((host) => host.id).join(":")}`,

@@ -15,8 +15,13 @@ const parts = {};
 let picked = null;
 
 export function addPanel() {
-  for (const name of ["run", "machine", "progress", "backends"]) parts[name] = element(`div.ap-${name}`);
-  parts.again = element("button.ap-button", { type: "button", onclick: () => check() }, "Check again");
+  for (const name of ["run", "machine", "progress", "backends"])
+    parts[name] = element(`div.ap-${name}`);
+  parts.again = element(
+    "button.ap-button",
+    { type: "button", onclick: () => check() },
+    "Check again",
+  );
   const report = copyButton("Copy report", ticket);
   report.title = "For a bug ticket. It holds no user name or home path.";
   const section = (title, action, ...body) =>
@@ -29,7 +34,7 @@ export function addPanel() {
     section("Backends", parts.again, parts.progress, parts.backends),
     section("This machine", report, parts.machine),
   );
-  subscribe(draw);
+  subscribe(refreshPanel);
   app.extensionManager.registerSidebarTab({
     id: ID,
     icon: "pi pi-gauge",
@@ -41,7 +46,7 @@ export function addPanel() {
       if (parts.root.parentElement === host) return;
       host.replaceChildren(parts.root);
       loadStatus();
-      setTimeout(draw); // by then the host is in the document
+      setTimeout(refreshPanel); // by then the host is in the document
     },
     destroy: () => parts.root.remove(),
   });
@@ -50,14 +55,17 @@ export function addPanel() {
 /** Open the panel at a run, or at the fixes for a value of the `backend` dropdown. */
 export async function openPanel({ run, backend }) {
   if (run) pick(runId(run));
-  if (!parts.root.isConnected) await app.extensionManager.command.execute(`Workspace.ToggleSidebarTab.${ID}`);
+  if (!parts.root.isConnected)
+    await app.extensionManager.command.execute(`Workspace.ToggleSidebarTab.${ID}`);
   setTimeout(() => {
-    draw();
+    refreshPanel();
     const fixes = [...parts.backends.querySelectorAll("details")].filter(
       (row) => backend && row.dataset.choice === backend,
     );
-    for (const row of fixes) row.open = true;
-    (fixes[0] ?? parts.root.firstChild).scrollIntoView({ block: "nearest" });
+    // Of Flash 2 and Flash 4, say, the one that is installed has the fix that matters.
+    const fix = fixes.find((row) => row.dataset.state !== "not installed") ?? fixes[0];
+    if (fix) fix.open = true;
+    (fix ?? parts.root.firstChild).scrollIntoView({ block: "nearest" });
   });
 }
 
@@ -65,11 +73,13 @@ function pick(id) {
   picked = { id, latest: runId(store.runs.at(-1)) };
 }
 
-function draw() {
+export function refreshPanel() {
   if (!parts.root.isConnected) return;
   drawRun();
   const { status, failure } = store;
-  update(parts.progress, [status?.checking, failure], () => progressView(status?.checking, failure));
+  update(parts.progress, [status?.checking, failure], () =>
+    progressView(status?.checking, failure),
+  );
   parts.again.disabled = Boolean(status?.checking) && !failure;
   if (!status) return;
   update(parts.backends, status.devices, () => backendsView(status.devices));
@@ -89,9 +99,14 @@ function drawRun() {
   const runs = [...store.runs].reverse();
   if (runs.length && picked?.latest !== runId(runs[0])) picked = null;
   const run = runs.find((each) => runId(each) === picked?.id) ?? runs[0];
-  const names = runs.map((each) => `${clock(each)} · ${nodeName(each)} · ${each.report.backend}, ${each.report.quality}`);
+  const names = runs.map((each) => `${clock(each)} · ${nodeName(each)} · ${each.report.quality}`);
   update(parts.run, [runs.map(runId), names, run && runId(run)], () => {
-    if (!run) return element("p.ap-faint", {}, "Nothing has been sampled through an Attention Pilot node yet.");
+    if (!run)
+      return element(
+        "p.ap-faint",
+        {},
+        "Nothing has been sampled through an Attention Pilot node yet.",
+      );
     const options = runs.map((each, index) =>
       element("option", { value: runId(each), selected: each === run }, names[index]),
     );

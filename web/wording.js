@@ -6,7 +6,8 @@ export function percent(share) {
 
 export function figure(value) {
   if (value === null) return "not finite";
-  return value && value < 0.0001 ? value.toExponential(1) : String(Number(value.toPrecision(2)));
+  if (value === 0) return "0";
+  return value < 0.0001 ? value.toExponential(1) : value.toPrecision(2);
 }
 
 export function clock(run) {
@@ -26,7 +27,10 @@ function seconds(value) {
 }
 
 function speedUp(time) {
-  const parts = [["attention", time?.attention_speedup], ["step", time?.step_speedup]];
+  const parts = [
+    ["attention", time?.attention_speedup],
+    ["step", time?.step_speedup],
+  ];
   const known = parts.filter(([, ratio]) => ratio != null);
   if (!known.length) return ["Speed-up", "not measured", "faint"];
   const text = known.map(([name, ratio]) => `${name}\u00a0${ratio.toFixed(2)}×`).join(", ");
@@ -35,7 +39,7 @@ function speedUp(time) {
 }
 
 function error({ error, ceiling }) {
-  if (!error) return ["Error", "no call was checked", "faint"];
+  if (!error) return ["Error", "no call needed a check", "faint"];
   const limit = ceiling ? `, ceiling ${ceiling}` : "";
   const text = `${figure(error.mean)}, worst call ${figure(error.worst_call)}${limit}`;
   return ["Error", text, ceiling && !(error.worst_call <= ceiling) && "warn"];
@@ -60,18 +64,19 @@ function problems(report, describeFallback) {
 }
 
 function tally(name, rows, describe) {
-  return rows.map((row, index) => [index ? "" : name, `${describe(row)} ×${row.count}`]);
+  return rows.map((row, index) => [index ? "" : name, `${describe(row)}\u00a0×${row.count}`]);
 }
 
 /** Rows for `facts`, short enough for the node. */
 export function briefFacts(report) {
   const [first, ...others] = report.calls;
-  if (!first) return [["Ran", "no attention call was seen", "warn"], ...problems(report, fallbackText)];
+  if (!first)
+    return [["Ran", "no attention call was seen", "warn"], ...problems(report, fallbackText)];
   const sparse = report.density !== null && !first.backend.includes("density");
-  const density = sparse ? `, density ${percent(report.density)}` : "";
+  const density = sparse ? `; sparse calls at ${percent(report.density)} density` : "";
   const more = others.length ? ` (+${others.length} more)` : "";
   return [
-    ["Ran", first.backend + density + more],
+    ["Ran", first.backend + more + density],
     speedUp(report.time),
     error(report),
     ...problems(report, fallbackText),
@@ -83,7 +88,7 @@ export function fullFacts(report) {
   const { time } = report;
   const rows = [["Asked for", `${report.backend}, ${report.quality}`]];
   rows.push(...tally("Ran", report.calls, (each) => each.backend));
-  rows.push(...problems(report, (each) => `${fallbackText(each)} ×${each.count}`));
+  rows.push(...problems(report, (each) => `${fallbackText(each)}\u00a0×${each.count}`));
   if (!report.calls.length) return rows;
   rows.push(speedUp(time));
   if (time?.saved_seconds != null) {
@@ -92,7 +97,10 @@ export function fullFacts(report) {
   }
   if (time) {
     const about = time.attention_estimated ? "about " : "";
-    const share = time.attention_share == null ? "" : `, ${about}${percent(time.attention_share)} of it attention`;
+    const share =
+      time.attention_share == null
+        ? ""
+        : `, ${about}${percent(time.attention_share)} of it attention`;
     rows.push(["Model time", seconds(time.model_seconds) + share]);
     if (time.measuring_seconds) rows.push(["Measuring", seconds(time.measuring_seconds)]);
   }
@@ -103,7 +111,9 @@ export function fullFacts(report) {
   }
   if (report.density !== null) {
     const steps = report.sparse_steps;
-    const when = steps.length ? `, in step${steps.length > 1 ? "s" : ""} ${stepRanges(steps)} of ${report.steps}` : "";
+    const when = steps.length
+      ? `, in step${steps.length > 1 ? "s" : ""} ${stepRanges(steps)} of ${report.steps}`
+      : "";
     rows.push(["Density", percent(report.density) + when]);
   }
   return [...rows, ...tally("Kept dense", report.kept_dense, (each) => each.reason)];

@@ -136,6 +136,8 @@ def _draw_legend(sheet: _Sheet, results: Results, colours: list[str]) -> None:
     for number, (row, colour) in enumerate(zip(results.rows, colours, strict=True), 1):
         y = _LEGEND_TOP + _LINE * number
         sheet.badge((44, y), number, colour)
-        sheet.text((70, y), row.name, room=560)
+        sheet.text((70, y), row.name, room=490 if row.fell_back else 560)
+        if row.fell_back:
+            sheet.text((640, y), "fell back", 16, FLOOR_COLOUR, "rm")
         for x, figure in zip(columns, results.figures(row), strict=True):
             sheet.text((x, y), figure, anchor="rm")

@@ -43,7 +43,7 @@ def compare(
     latents: list[dict[str, Any]] = []
     rows, notes = [], []
     for index, (name, each) in enumerate(zip(names, models, strict=True)):
-        progress.announce(index, name)
+        progress.say(f"Sampling {index + 1} of {len(models)}: {name}")
         if warm_up.steps:
             warm_up.run(each, progress.counter(index, 0))
         latent, seconds = sampling.run(each, progress.counter(index, warm_up.steps))
@@ -56,7 +56,9 @@ def compare(
             ran = what_ran(reports[-1])
             notes += notes_on(name, reports[-1])
             reporter(hidden, trials[index - 2].settings)(reports[-1])
-        rows.append(Row(name, seconds, difference(latent, latents[0]), ran))
+        fell_back = index > 1 and reports[-1]["fell_back"]
+        rows.append(Row(name, seconds, difference(latent, latents[0]), ran, fell_back))
+    progress.say(f"Sampled {len(models)} times.")
 
     if not other.calls:
         notes.append("No other exact kernel served this model, so the floor says nothing.")
@@ -90,12 +92,11 @@ class _Progress:
     """One bar for all the runs, and the name of the current one on the node."""
 
     def __init__(self, runs: int, steps: int, node: str | None) -> None:
-        self._runs, self._steps, self._node = runs, steps, node
+        self._steps, self._node = steps, node
         self._bar = comfy.utils.ProgressBar(runs * steps)
 
-    def announce(self, run: int, name: str) -> None:
+    def say(self, text: str) -> None:
         if self._node is not None and (server := running_server()):
-            text = f"{run + 1} of {self._runs}: {name}"
             server.send_progress_text(text, self._node, server.client_id)
 
     def counter(self, run: int, steps_before: int) -> Callable[[int], None]:

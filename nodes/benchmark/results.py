@@ -12,6 +12,8 @@ class Row:
     #: From the stock latent. It is not finite if either latent is not.
     difference: float
     ran: str
+    #: Whether the backend in its name left calls to another.
+    fell_back: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def what_ran(report: dict[str, Any]) -> str:
         return "no attention call was seen"
     ran: str = report["calls"][0]["backend"]
     if report["density"] is not None and "density" not in ran:
-        ran += f", density {report['density']:.0%}"
+        ran += f"; sparse calls at {report['density']:.0%} density"
     return ran
 
 
@@ -61,4 +63,6 @@ def notes_on(name: str, report: dict[str, Any]) -> list[str]:
     """What a reader must know to trust this row."""
     told = [f"{each['backend']}: {each['reason']}." for each in report["fallbacks"]]
     told += [*report["events"], *report["warnings"]]
+    if report["time"] and (seconds := report["time"]["measuring_seconds"]) >= 0.01:
+        told.append(f"Its time includes {seconds:.2f} s of timing backends, which happens once.")
     return [f"{name}: {' '.join(told)}"] if told else []
