@@ -23,6 +23,7 @@ from attention_pilot.nodes.page.ticket import anonymous
 
 RTX_4090 = gpu("sm89")
 MISSING, BROKEN = Problem(Kind.MISSING), Problem(Kind.BROKEN, "DLL load failed")
+QUANTISES = "it quantises, which exact forbids"
 
 
 def until(condition):
@@ -107,7 +108,7 @@ def test_a_full_gpu_does_not_take_a_working_backend_away(fresh, monkeypatch):
         ("Auto", "fast", {}, ("auto", None, None)),
         ("Sage", "fast", {Sage: None}, ("ready", "Sage", None)),
         ("Sage", "fast", {Triton: None}, ("unusable", "Triton-sparse", "not installed")),
-        ("Sage", "exact", {Sage: None}, ("ruled out", "PyTorch", "it quantises, which exact forbids")),
+        ("Sage", "exact", {Sage: None}, ("ruled out", "PyTorch", QUANTISES)),
         ("Flash", "fast", {Flash4: BROKEN, Flash2: None}, ("ready", Flash2.title, None)),
         ("Flash", "fast", {Flash2: BROKEN}, ("unusable", "PyTorch", "installed but broken")),
     ],

@@ -142,6 +142,7 @@ def test_a_mistyped_benchmark_is_refused_before_it_is_queued(server):
 
 
 def test_a_benchmark_can_be_cancelled(server):
+    server.execute(benchmark(settings="PyTorch exact", warm_up_steps=0))  # this caches the model
     job = queue(server, benchmark(settings="PyTorch exact", steps=10_000, warm_up_steps=0))
     server.wait_for(lambda: server.request("/queue")["queue_running"], 60)
     time.sleep(1)

@@ -54,7 +54,7 @@ def _parse_line(line: str) -> Trial:
 
 
 def _parse_value(name: str, text: str) -> Any:
-    kinds = {each.name: type(each.default) for each in fields(Settings)}
+    kinds: dict[str, type] = {each.name: type(each.default) for each in fields(Settings)}
     del kinds["backend"], kinds["quality"]
     if name not in kinds:
         raise ValueError(f"Unknown input {name!r}. Choose from: {', '.join(kinds)}.")
