@@ -8,17 +8,17 @@ import sys
 from pathlib import Path
 
 from browser import RENDERERS, ComfyPage, chromium
-from comfy_server import running
+from comfy_server import running, workflow
 from environment import ROOT, prepare
 
 
-def stage(tab: ComfyPage, seed: int = 0) -> None:
+def stage(tab: ComfyPage) -> None:
     tab.clear()
     wan = tab.add("WeightlessWan", 400, 660, layers=12)
     pilot = tab.add("AttentionPilot", 700, 150, model=(wan, 0), backend="Sparge")
     tab.set(pilot, density=0.2, min_tokens=1024, dense_layers="0")
     links = {"positive": (wan, 1), "negative": (wan, 1), "latent_image": (wan, 2)}
-    sampler = tab.add("KSampler", 1120, 620, model=(pilot, 0), seed=seed, steps=10, cfg=1, **links)
+    sampler = tab.add("KSampler", 1120, 620, model=(pilot, 0), steps=10, cfg=1, **links)
     tab.add("PreviewAny", 1600, 620, source=(sampler, 0))
     tab.run()
     tab.status(pilot).get_by_role("button", name="Details").click()
@@ -37,6 +37,8 @@ def main() -> None:
     options = parser.parse_args()
     _, comfyui = prepare(use_this_python=True)
     with running(sys.executable, comfyui) as server, chromium() as browser:
+        # Backends are timed once for each size, which the picture should not include.
+        server.execute(workflow(backend="Sparge", density=0.2, min_tokens=1024))
         size = {"width": 1420, "height": 1000}
         tab = ComfyPage(browser, server, options.renderer, options.theme, viewport=size)
         stage(tab)

@@ -1,5 +1,6 @@
 """ComfyUI's real page in headless Chromium, in both renderers."""
 
+import itertools
 import json
 import os
 import re
@@ -14,6 +15,8 @@ pytestmark = pytest.mark.xdist_group("server")
 expect.set_options(timeout=60_000)
 #: For what does not depend on how nodes are drawn.
 one_renderer = pytest.mark.parametrize("shared_tab", RENDERERS[:1], indirect=True)
+#: A new one for each sampler, which ComfyUI would otherwise take from its cache.
+SEEDS = itertools.count(100)
 NO_RUN = "After a run, this shows"
 HTML = '<img src=x onerror="window.ran=1"><b>bold</b>'
 
@@ -50,11 +53,11 @@ def add_wan(tab):
     return tab.add("WeightlessWan", 450, 650)
 
 
-def add_sampler(tab, wan, model, seed=0):
+def add_sampler(tab, wan, model):
     """Off the screen, where drawing them costs nothing."""
     links = {"positive": (wan, 1), "negative": (wan, 1), "latent_image": (wan, 2)}
     sampler = tab.add(
-        "KSampler", 1500, 150, model=(model, 0), seed=seed, control_after_generate="fixed",
+        "KSampler", 1500, 150, model=(model, 0), seed=next(SEEDS), control_after_generate="fixed",
         steps=3, cfg=1, **links,
     )  # fmt: skip
     tab.add("PreviewAny", 1900, 150, source=(sampler, 0))
@@ -115,7 +118,7 @@ def test_a_missing_backend_from_the_dropdown_to_the_saved_workflow(tab):
     expect(toast).to_have_count(0)
 
     # The node is now cached, and still hears of the run. The toast is not repeated.
-    tab.set(sampler, seed=1, steps=2)
+    tab.set(sampler, seed=next(SEEDS))
     status.locator(".ap-run").evaluate("view => view.dataset.old = 1")
     cached = dict(tab.run()["status"]["messages"])["execution_cached"]["nodes"]
     assert pilot in cached and sampler not in cached
@@ -153,8 +156,8 @@ def test_two_models_show_their_own_runs_and_the_panel_draws_them(tab):
     page, wan = tab.page, add_wan(tab)
     dense = add_pilot(tab, wan, backend="PyTorch", quality="exact")
     sparse = add_pilot(tab, wan, 850, backend="PyTorch", density=0.2, min_tokens=1024)
-    add_sampler(tab, wan, dense, seed=RENDERERS.index(tab.renderer))
-    add_sampler(tab, wan, sparse, seed=RENDERERS.index(tab.renderer))
+    add_sampler(tab, wan, dense)
+    add_sampler(tab, wan, sparse)
     tab.run()
     runs = {run["node"]: run["report"] for run in tab.server.request("/attention_pilot/runs")}
     report, status = runs[sparse], tab.status(sparse)
@@ -212,7 +215,7 @@ def test_the_box_follows_undo_and_a_linked_backend(tab):
 def test_a_node_in_a_subgraph_that_is_used_twice_shows_both_runs(tab):
     page, wan = tab.page, add_wan(tab)
     pilot = add_pilot(tab, wan, backend="PyTorch", quality="exact")
-    add_sampler(tab, wan, pilot, seed=10 + RENDERERS.index(tab.renderer))
+    add_sampler(tab, wan, pilot)
     host, kind = page.evaluate(
         """id => {
             const { node } = app.graph.convertToSubgraph(new Set([app.graph.getNodeById(id)]));
@@ -221,7 +224,7 @@ def test_a_node_in_a_subgraph_that_is_used_twice_shows_both_runs(tab):
         pilot,
     )
     twin = tab.add(kind, 850, 150, model=(wan, 0))
-    add_sampler(tab, wan, twin, seed=20 + RENDERERS.index(tab.renderer))
+    add_sampler(tab, wan, twin)
     unused = add_pilot(tab, wan, 60)
     tab.run()
     expect(tab.status(unused)).to_contain_text(NO_RUN)
@@ -242,7 +245,7 @@ def test_the_benchmark_shows_its_progress_chart_and_table(tab):
     node = tab.add(
         "AttentionPilotBenchmark", 450, 100, model=(wan, 0), positive=(wan, 1), negative=(wan, 1),
         latent_image=(wan, 2), steps=2, cfg=1, warm_up_steps=0, settings="PyTorch exact",
-        seed=RENDERERS.index(tab.renderer),
+        seed=next(SEEDS),
     )  # fmt: skip
     table = tab.add("PreviewAny", 900, 150, source=(node, 1))
     latents = tab.add("PreviewAny", 1500, 150, source=(node, 2))
@@ -283,7 +286,7 @@ def test_html_in_an_import_error_stays_text(tab, install):
     message = f"{HTML} {tab.renderer}"
     install("flash_attn", f"raise ImportError({message!r})")
     pilot = add_pilot(tab, wan, backend="Flash")
-    add_sampler(tab, wan, pilot, seed=RENDERERS.index(tab.renderer))
+    add_sampler(tab, wan, pilot)
     status = tab.status(pilot)
     tab.server.request("/attention_pilot/check", {"backends": ["Flash 2", "Flash 4"]})
     expect(status).to_contain_text("Flash: installed but broken.")
