@@ -29,6 +29,11 @@ WEB_DIRECTORY = "web"
 
 def comfy_entrypoint() -> Any:
     """Called by ComfyUI. The nodes are imported only now, so the library works without it."""
-    from .nodes.extension import Extension
+    from .nodes.host_version import blaming_an_old_comfyui
 
+    with blaming_an_old_comfyui():
+        from .nodes.extension import NODES, Extension
+
+        for node in NODES:
+            node.define_schema()
     return Extension()

@@ -45,6 +45,12 @@ def rates(
         return _known[key]
 
 
+def forget() -> None:
+    """Go back to the disk, whose timings count only while the same backends are usable."""
+    with _lock:
+        _known.clear()
+
+
 def _recall_or_time(
     key: str, call: Call, request: Request, runners: Runners, limit: float, floor: float
 ) -> dict[str, float]:

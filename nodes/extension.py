@@ -4,10 +4,13 @@ from comfy_api.latest import ComfyExtension, io
 from nodes import EXTENSION_WEB_DIRS
 from server import PromptServer
 
+from . import methods
 from .attention_pilot import AttentionPilot
 from .benchmark.node import AttentionPilotBenchmark
 from .page.address import mend_address
 from .page.routes import add_routes
+
+NODES: list[type[io.ComfyNode]] = [AttentionPilot, AttentionPilotBenchmark, *methods.NODES]
 
 
 class Extension(ComfyExtension):
@@ -18,4 +21,4 @@ class Extension(ComfyExtension):
             mend_address(EXTENSION_WEB_DIRS)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [AttentionPilot, AttentionPilotBenchmark]
+        return NODES

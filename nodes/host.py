@@ -36,17 +36,5 @@ def measuring() -> Iterator[Progress]:
     # Later ComfyUIs record a pass's allocations to replay them, and these happen only once.
     pause = getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", None)
     bar = comfy.utils.ProgressBar(1)
-    _show("Attention Pilot is timing backends, once for this size")
-    try:
-        with pause(sync=True) if pause else contextlib.nullcontext():
-            yield bar.update_absolute
-    finally:
-        _show("")
-
-
-def _show(text: str) -> None:
-    from comfy_execution.utils import get_executing_context
-
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-    if server is not None and (context := get_executing_context()) is not None:
-        server.send_progress_text(text, context.node_id)
+    with pause(sync=True) if pause else contextlib.nullcontext():
+        yield bar.update_absolute

@@ -69,10 +69,21 @@ class Server:
 
 
 @contextlib.contextmanager
-def running(python: str, comfyui: Path, folder_name: str = "attention-pilot") -> Iterator[Server]:
+def running(
+    python: str,
+    comfyui: Path,
+    folder_name: str = "attention-pilot",
+    install: Callable[[Path, Path], None] | None = None,
+) -> Iterator[Server]:
+    """`install(custom_nodes, site)` brings the pack in, in place of a copy named `folder_name`."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base:
-        custom_nodes = Path(base, "custom_nodes")
-        shutil.copytree(ROOT, custom_nodes / folder_name, ignore=shutil.ignore_patterns(".*"))
+        custom_nodes, site = Path(base, "custom_nodes"), Path(base, "site")
+        custom_nodes.mkdir()
+        site.mkdir()
+        if install is None:
+            shutil.copytree(ROOT, custom_nodes / folder_name, ignore=shutil.ignore_patterns(".*"))
+        else:
+            install(custom_nodes, site)
         shutil.copy(ROOT / "scripts" / "weightless.py", custom_nodes)
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
@@ -81,8 +92,7 @@ def running(python: str, comfyui: Path, folder_name: str = "attention-pilot") ->
         command += ["--port", str(port), "--base-directory", base, "--disable-api-nodes"]
         command += ["--disable-auto-launch", "--database-url", "sqlite:///:memory:"]
         command += [] if _has_gpu(python) else ["--cpu"]
-        log_file, site = Path(base, "log.txt"), Path(base, "site")
-        site.mkdir()
+        log_file = Path(base, "log.txt")
         path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
         with log_file.open("wb") as log:
             process = subprocess.Popen(

@@ -64,8 +64,7 @@ class Checkup:
             try:
                 with child.giving_way(self._busy):
                     self._results[task] = loader.recheck(*task)
-                with timings._lock:  # so that Auto also times what has just become usable
-                    timings._known.clear()
+                timings.forget()  # so that Auto also times what has just become usable
             except child.GaveWay:
                 continue
             except Exception as error:
