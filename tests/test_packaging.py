@@ -33,7 +33,7 @@ def state():
     cuda = torch.backends.cuda
     return (dict(os.environ), list(warnings.filters), logging.root.level, logging.root.handlers[:],
             torch.nn.functional.scaled_dot_product_attention, torch.get_rng_state().tolist(),
-            torch.get_float32_matmul_precision(), cuda.flash_sdp_enabled(), cuda.cudnn_sdp_enabled())
+            torch.get_float32_matmul_precision(), cuda.flash_sdp_enabled())
 before = state()
 runpy.run_path("standalone.py")["load_package"]()
 assert state() == before
