@@ -66,9 +66,10 @@ def _under_pattern(call: Call, request: Request, turn: int) -> Served:
     request = replace(request, host=None)
 
     def serve(part: Call) -> Tensor:
-        parts.append(offer(part, auto.route(part, request).kinds, request, turn))
-        assert parts[-1].out is not None
-        return parts[-1].out
+        served = offer(part, auto.route(part, request).kinds, request, turn)
+        assert served.out is not None
+        parts.append(replace(served, out=None))  # the method may want to free it
+        return served.out
 
     if call.binding:
         out = call.pattern.compute(call, serve)
@@ -125,5 +126,5 @@ def _sparse_way(
         kinds = tuple(kind for kind in kinds if kind is not Chunked)
     pays_below = auto.break_even(call, request, dense, kinds, pattern)
     if pays_below is None:
-        return pattern, (), 0.0, "no sparse kernel is usable"
+        return pattern, (), 0.0, "no sparse kernel could be timed"
     return pattern, kinds, pays_below, "sparsity would not pay"

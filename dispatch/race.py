@@ -28,6 +28,7 @@ class Results:
     #: Seconds for each unit of `Call.work`. It is infinite for a runner that was not timed.
     rates: dict[str, float]
     failures: dict[str, str] = field(default_factory=dict)
+    ran_out_of_time: bool = False
 
 
 def race(call: Call, runners: Runners, limit: float, floor: float, progress: Progress) -> Results:
@@ -68,6 +69,7 @@ def race(call: Call, runners: Runners, limit: float, floor: float, progress: Pro
     for done, name in enumerate(runners):
         progress(done, len(runners))
         if done and spent + 2 * slowest > limit:
+            results.ran_out_of_time = True
             break
         if name not in results.failures and (seconds := first_lap(name, part)) < math.inf:
             laps[name].append(seconds)

@@ -71,7 +71,8 @@ def _recall_or_time(
     request.report.measuring_seconds += time.perf_counter() - start
     for name, failure in results.failures.items():
         request.report.note(f"{name} could not be timed: it raised {failure}.")
-    if not results.failures:  # their cause, such as a full GPU, may be gone after a restart
+    # The cause of either, such as a full or busy GPU, may be gone after a restart.
+    if not (results.failures or results.ran_out_of_time):
         cache.write("timings", key, json.dumps(results.rates).encode())
     return results.rates
 

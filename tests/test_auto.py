@@ -187,3 +187,11 @@ def test_measuring_leaves_the_random_state_and_the_inputs_alone(track):
     before, copies = torch.get_rng_state(), [x.clone() for x in TENSORS]
     winner()
     assert torch.equal(before, torch.get_rng_state()) and all(map(torch.equal, copies, TENSORS))
+
+
+def test_timings_that_a_stall_cut_short_are_not_kept(track):
+    track.seconds["PyTorch"] = 1.0
+    assert winner() == "PyTorch"  # the first to be timed, and then the time was up
+    track.seconds["PyTorch"] = 0.008
+    track.restart()
+    assert winner() == "Sage"
