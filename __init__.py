@@ -31,9 +31,10 @@ def comfy_entrypoint() -> Any:
     """Called by ComfyUI. The nodes are imported only now, so the library works without it."""
     from .nodes.host_version import blaming_an_old_comfyui
 
-    with blaming_an_old_comfyui():
+    with blaming_an_old_comfyui() as is_old:
         from .nodes.extension import NODES, Extension
 
-        for node in NODES:
-            node.define_schema()
+        if is_old:  # ComfyUI builds the schemas later, where a failure could not be explained
+            for node in NODES:
+                node.define_schema()
     return Extension()

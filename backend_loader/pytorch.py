@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..core.call import Call
 from ..core.choices import Choice
-from ..core.device import Device
+from ..core.device import Device, without_autocast
 from ..kernels import reference
 from . import refuse
 from .base import Backend
@@ -61,11 +61,8 @@ class Fused(_Torch):
             k, v = call.ungrouped()
         # Given a bool mask, cuDNN gets a finite bias, and a row that sees no key comes out wrong.
         mask = None if call.mask is None else reference.additive(call.mask, call.q.dtype)
-        with contextlib.ExitStack() as settings:
-            if call.q.is_cuda:
-                settings.enter_context(sdpa_kernel(list(self.kernels)))
-            if not call.q.is_meta and torch.is_autocast_enabled(call.q.device.type):
-                settings.enter_context(torch.autocast(call.q.device.type, enabled=False))
+        only_ours = sdpa_kernel(list(self.kernels)) if call.q.is_cuda else contextlib.nullcontext()
+        with only_ours, without_autocast(call.q):
             # Not the one in torch.nn.functional, which some packs replace with Sage.
             out: Tensor = torch.ops.aten.scaled_dot_product_attention(
                 call.q, k, v, mask,

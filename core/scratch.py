@@ -8,6 +8,10 @@ from .call import Call
 
 def head_groups(call: Call, parts: int) -> Iterator[slice]:
     """The query heads in about this many equal slices, none of which splits a key head."""
-    step = cdiv(call.k.shape[1], max(1, parts)) * call.group
+    return head_slices(call, cdiv(call.k.shape[1], max(1, parts)) * call.group)
+
+
+def head_slices(call: Call, step: int) -> Iterator[slice]:
+    """The query heads, `step` at a time."""
     for first in range(0, call.heads, step):
         yield slice(first, min(first + step, call.heads))

@@ -12,6 +12,7 @@ from ..backend_loader.pytorch import Chunked, Fused
 from ..core.blocks import cdiv
 from ..core.call import Call
 from ..core.choices import Choice, Quality
+from ..core.scratch import head_slices
 from ..kernels import reference
 from .report import Report
 from .request import Request, Watch
@@ -92,8 +93,7 @@ def in_head_groups(backend: Backend, call: Call, report: Report) -> Tensor:
             if step == call.heads:
                 return backend.run(call)
             out = call.empty_output()
-            for first in range(0, call.heads, step):
-                heads = slice(first, min(first + step, call.heads))
+            for heads in head_slices(call, step):
                 out[:, heads] = backend.run(call.part(heads))
         except Exception as error:
             if not is_out_of_memory(error) or step == call.group:
@@ -112,27 +112,33 @@ def _has_bad_inputs(call: Call) -> bool:
 
 
 def _has_drifted(backend: Backend, call: Call, reading: Reading, report: Report, turn: int) -> bool:
-    worst = max(reading.errors)
-    first = reading.errors.index(worst) // call.group * call.group
-    suspect = call.part(slice(first, first + call.group))
     if call.pattern is not None:
-        return not _pattern_explains(backend, suspect, worst, report, turn)
+        return not _pattern_explains(backend, call, reading, report, turn)
+    worst = max(reading.errors)
     if call.quality is Quality.EXACT:
         return worst > _BEYOND_ROUNDING
     if reading.mean > _BEYOND_QUANTISING:
         return True
-    return worst > 2 * call.quality.ceiling and _fails_on_noise(backend, suspect, turn)
+    return worst > 2 * call.quality.ceiling and _fails_on_noise(
+        backend, _worst_group(call, reading), turn
+    )
+
+
+def _worst_group(call: Call, reading: Reading) -> Call:
+    first = reading.errors.index(max(reading.errors)) // call.group * call.group
+    return call.part(slice(first, first + call.group))
 
 
 def _pattern_explains(
-    backend: Backend, call: Call, error: float, report: Report, turn: int
+    backend: Backend, call: Call, reading: Reading, report: Report, turn: int
 ) -> bool:
     """Whether the plain version of the pattern is about as far from dense. It is slow, so it is
     asked only when the error is well above any that it has explained."""
-    key = (type(backend), type(call.pattern))
+    key, error = (type(backend), type(call.pattern)), max(reading.errors)
     if type(backend) is Chunked or error <= report.excused.get(key, _USUAL_FOR_A_PATTERN):
         return True
-    if error > 1.5 * max(Sample(call, turn).read(reference.attend(call)).errors) + 0.1:
+    suspect = _worst_group(call, reading)
+    if error > 1.5 * max(Sample(suspect, turn).read(reference.attend(suspect)).errors) + 0.1:
         return False
     report.excused[key] = 1.5 * error
     return True

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..backend_loader.pytorch import Fused
 from ..core.call import Call
 from ..core.device import describe, upload
+from ..core.scratch import head_slices
 from ..kernels import reference
 
 _ROWS, _CLOSE_ROWS = 128, 512
@@ -99,5 +100,4 @@ def _exact(call: Call) -> Tensor:
             if next(fused.objections(call), None) is None:
                 return fused.run(call)
     step = call.group * max(1, _WIDENED_AT_ONCE // (call.k[:, 0].numel() * call.group))
-    starts = range(0, call.heads, step)
-    return torch.cat([reference.attend(call.for_heads(slice(h, h + step))) for h in starts], 1)
+    return torch.cat([reference.attend(call.for_heads(h)) for h in head_slices(call, step)], 1)

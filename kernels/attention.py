@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.blocks import cdiv
 from ..core.call import Arranged, Call
 from ..core.choices import Quality
+from ..core.scratch import head_groups
 from .operands import aligned
 from .tables import padded_dim
 
@@ -60,6 +61,4 @@ def _head_groups(call: Call, eight_bit: bool) -> Iterator[slice]:
         per_kv_head += call.group * blocks * 48  # the summaries' bias, in two units
         allowed *= _REORDERING_ALLOWANCE
     most = max(1, allowed // max(1, batch * per_kv_head))
-    step = cdiv(kv_heads, cdiv(kv_heads, most)) * call.group
-    for first in range(0, call.heads, step):
-        yield slice(first, min(first + step, call.heads))
+    return head_groups(call, cdiv(kv_heads, most))

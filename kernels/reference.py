@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..core.blocks import BlockMask
 from ..core.call import Call
+from ..core.device import without_autocast
 
 _SCORES_AT_ONCE = 1 << 25
 #: No score makes up for a bias this far below another, so such padding is skipped like -inf.
@@ -37,7 +38,7 @@ def _attend(call: Call, blocks: BlockMask | None) -> Tensor:
             bias += leading.gather(3, keys.clamp_max(leading.shape[3] - 1))
         for start in range(first, last, step):
             rows = slice(start, min(start + step, last))
-            with torch.autocast(call.q.device.type, enabled=False):
+            with without_autocast(call.q):
                 scores = _widened(call.q[:, :, rows]) @ band_k.mT * call.scale
                 scores = _masked(scores, call, rows, keys) + bias
                 unseen = scores.amax(-1, keepdim=True) == -torch.inf

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-_APPLY_MODEL, _KEY = "apply_model", "attention_pilot_method"
+from .wrappers import METHOD_KEY, set_wrapper
+
 #: Where models keep their blocks, in the order in which those run.
 _STACKS = (
     "double_blocks", "single_blocks", "blocks", "transformer_blocks", "joint_blocks", "layers",
@@ -49,8 +50,7 @@ class Blocks:
                 f"and none was found in this {family_of(model)}."
             )
         self.now = _Now()
-        model.remove_wrappers_with_key(_APPLY_MODEL, _KEY)
-        model.add_wrapper_with_key(_APPLY_MODEL, _KEY, self._around_pass)
+        set_wrapper(model, "apply_model", METHOD_KEY, self._around_pass)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Blocks":
         return self  # a copy would follow passes that the method never asks it about
@@ -105,6 +105,10 @@ class Blocks:
 
 def family_of(model: Any) -> str:
     return type(model.get_model_object("diffusion_model")).__name__
+
+
+def is_causal_wan(model: Any) -> bool:
+    return hasattr(model.get_model_object("diffusion_model"), "init_kv_caches")
 
 
 def first_attention(model: Any) -> Any:

@@ -9,6 +9,9 @@ from torch import Tensor
 from ..core.call import Call, checked_call
 from ..core.choices import Quality
 
+#: The key of `transformer_options` that holds the one attention override.
+SLOT = "optimized_attention_override"
+
 
 @dataclass(frozen=True)
 class HookCall:

@@ -10,15 +10,15 @@ OLDEST_TESTED = Version("0.30.0")
 
 
 @contextlib.contextmanager
-def blaming_an_old_comfyui() -> Iterator[None]:
-    """An older one is not refused outright, since it may well work."""
+def blaming_an_old_comfyui() -> Iterator[bool]:
+    """Yields whether it is old. An old one is not refused outright, since it may well work."""
     try:
-        yield
+        found = Version(importlib.import_module("comfyui_version").__version__)
+    except (ImportError, InvalidVersion):
+        found = OLDEST_TESTED
+    try:
+        yield found < OLDEST_TESTED
     except Exception as error:
-        try:
-            found = Version(importlib.import_module("comfyui_version").__version__)
-        except (ImportError, InvalidVersion):
-            raise error from None
         if found >= OLDEST_TESTED:
             raise
         raise RuntimeError(

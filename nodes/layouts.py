@@ -8,9 +8,8 @@ from ..core.call import Call
 from ..core.layout import Layout
 from .families import read_order
 from .token_order import Order
+from .wrappers import NODE_KEY, set_wrapper
 
-# Every family runs the wrappers of `apply_model`, and runs them outside torch.compile.
-_APPLY_MODEL, _KEY = "apply_model", "attention_pilot"
 _POSITIONAL = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
 _log = logging.getLogger("attention_pilot")
 
@@ -32,8 +31,8 @@ class Layouts:
 
     def install(self, model_patcher: Any) -> None:
         """Follow this `ModelPatcher`, which is changed in place, and its later clones."""
-        model_patcher.remove_wrappers_with_key(_APPLY_MODEL, _KEY)
-        model_patcher.add_wrapper_with_key(_APPLY_MODEL, _KEY, self._around_pass)
+        # Every family runs the wrappers of `apply_model`, and runs them outside torch.compile.
+        set_wrapper(model_patcher, "apply_model", NODE_KEY, self._around_pass)
 
     def find(self, call: Call, options: dict[str, Any]) -> Layout | None:
         """The call's layout, or None if that is unknown. `options` is its `transformer_options`."""

@@ -11,17 +11,18 @@ from torch import Tensor
 from ..backend_loader import loader
 from ..core.device import describe
 from ..dispatch.dispatcher import prepare
-from .blocks import Blocks
+from .blocks import Blocks, is_causal_wan
+from .hook import SLOT
 from .layouts import Layouts
 from .method import Method
 from .policy import Policy
 from .run import Run
 from .schedule import Schedule
 from .settings import Settings
+from .wrappers import NODE_KEY, set_wrapper
 
 OnReport = Callable[[dict[str, Any]], None]
 
-_SLOT, _KEY = "optimized_attention_override", "attention_pilot"
 #: Options that carry state from one evaluation to the next: EasyCache's, and causal Wan's.
 _STATEFUL = {"easycache", "ar_state"}
 _log = logging.getLogger("attention_pilot")
@@ -98,21 +99,16 @@ def patch(
     `on_report` gets the report of each sampling run when that ends, in whatever way.
     """
     clone = model.clone()
-    if hasattr(clone.get_model_object("diffusion_model"), "init_kv_caches"):
+    if is_causal_wan(clone):
         Blocks(clone, "Attention Pilot")  # or causal Wan's own sampler would bypass the hook
     method = method and method.install(clone)
     options = clone.model_options.setdefault("transformer_options", {})
-    previous = options.get(_SLOT)
+    previous = options.get(SLOT)
     if isinstance(previous, Override):  # of two of these nodes in a row, the later one counts
         previous = previous.previous
-    override = options[_SLOT] = Override(clone, settings, method, previous, on_report)
-    wrappers: dict[str, Callable[..., Any]] = {
-        "outer_sample": override.around_sampling,
-        "calc_cond_batch": override.around_evaluation,
-    }
-    for kind, wrapper in wrappers.items():
-        clone.remove_wrappers_with_key(kind, _KEY)
-        clone.add_wrapper_with_key(kind, _KEY, wrapper)
+    override = options[SLOT] = Override(clone, settings, method, previous, on_report)
+    set_wrapper(clone, "outer_sample", NODE_KEY, override.around_sampling)
+    set_wrapper(clone, "calc_cond_batch", NODE_KEY, override.around_evaluation)
     override.layouts.install(clone)
     # A probe needs GPU memory of its own, so it is best run before the model is loaded.
     policy = Policy(settings, method)

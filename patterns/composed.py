@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.blocks import BlockMask
 from ..core.call import Arranged, Call, Pattern
+from .protect import protection_objection
 from .scores import helpers_for
 
 Attend = Callable[[Call], Tensor]
@@ -18,9 +19,7 @@ class Composed(Pattern):
     """A method that no backend is handed. It hands them the calls that it is made of."""
 
     def objection(self, call: Call) -> str | None:
-        if call.layout is not None and not call.layout.tokens:
-            return "has only protected tokens in this call"
-        return None
+        return protection_objection(call)
 
     def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
         raise TypeError(f"{type(self).__name__} is more than a block mask: call its `compute`.")

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from ..core.blocks import BlockMask, cdiv
 from ..core.call import Arranged, Call
+from ..core.device import without_autocast
 from ..kernels import grouping_reference, reference
 from ..kernels.grouping_reference import BLOCK, RUN
 from .protect import masks_picture, picture_of, with_protected
@@ -41,7 +42,7 @@ class Grouped(Ranked):
         whole = call.for_heads(heads)
         part = picture_of(whole)
         k, v = part.ungrouped()  # each query head groups the keys its own way
-        with torch.autocast(k.device.type, enabled=False):
+        with without_autocast(k):
             q_side, k_side = grouping.sides(part.q, k)
             q_order, k_order = grouping.orders(q_side, k_side)
             tilt = q_side.mean * call.scale

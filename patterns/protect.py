@@ -22,6 +22,12 @@ def keep_protected(kept: Tensor, call: Call, block_size: tuple[int, int]) -> Ten
     return kept | rows[:, None] | columns
 
 
+def protection_objection(call: Call) -> str | None:
+    if call.layout is not None and not call.layout.tokens:
+        return "has only protected tokens in this call"
+    return None
+
+
 def masks_picture(call: Call) -> bool:
     """Whether the mask does more than hide or bias protected keys. This may wait for the GPU."""
     if call.mask is None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.call import Call, Pattern
 from ..core.device import upload
 from .checks import blocks_to_keep, check_density
+from .protect import protection_objection
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,7 @@ class Ranked(Pattern):
         return self.by_head(self._by_head[heads]) if self._by_head else self
 
     def objection(self, call: Call) -> str | None:
-        if call.layout is not None and not call.layout.tokens:
-            return "has only protected tokens in this call"
-        return None
+        return protection_objection(call)
 
     def counts(self, heads: slice, blocks: int, device: torch.device) -> int | Tensor:
         """How many of `blocks` a row keeps: one number, or one for each of these heads."""

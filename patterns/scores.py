@@ -1,13 +1,11 @@
 """Score blocks by their mean query and mean key."""
 
-import contextlib
 from types import ModuleType
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..core.call import Call
+from ..core.device import without_autocast
 from ..kernels import reference
 
 
@@ -18,12 +16,6 @@ def helpers_for(fused: bool) -> ModuleType:
     from ..kernels import selection
 
     return selection
-
-
-def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    if not torch.amp.is_autocast_available(x.device.type):
-        return contextlib.nullcontext()
-    return torch.autocast(x.device.type, enabled=False)
 
 
 def products(left: Tensor, right: Tensor) -> Tensor:

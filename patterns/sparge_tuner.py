@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.call import Call
+from ..core.device import without_autocast
 from ..kernels import reference
 from .checks import checked_block_size, is_number
 from .composed import Attend, Composed
 from .protect import keep_protected
-from .scores import block_scores, without_autocast
+from .scores import block_scores
 from .sparge import Sparge, self_similarities, within_cdf
 
 _SIMILARITIES = (-1.0, *(step / 16 for step in range(1, 16)))

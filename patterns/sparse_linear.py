@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ..core.blocks import cdiv
 from ..core.call import Call
-from ..core.device import upload
+from ..core.device import upload, without_autocast
 from ..core.scratch import head_groups
 from ..kernels.reference import additive
 from .checks import blocks_within, check_density, checked_block_size
 from .composed import Attend, Chosen, Composed
 from .protect import keep_protected
-from .scores import block_scores, live_keys, mask_objection, products, without_autocast
+from .scores import block_scores, live_keys, mask_objection, products
 
 FEATURES: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda x: x.softmax(3),

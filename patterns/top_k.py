@@ -1,17 +1,13 @@
 """Keep the highest-scoring blocks, as SpargeAttn (Zhang et al.) does in its top-k mode."""
 
 from dataclasses import dataclass
-from types import ModuleType
-
-import torch
-from torch import Tensor
 
 from ..core.blocks import BlockMask
 from ..core.call import Arranged, Call
-from ..kernels import reference
 from .checks import checked_block_size
 from .protect import keep_protected
 from .ranked import Ranked
+from .scores import block_scores, helpers_for
 
 
 @dataclass(frozen=True)
@@ -29,17 +25,8 @@ class TopK(Ranked):
         object.__setattr__(self, "block_size", checked_block_size(self.block_size))
 
     def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
-        helpers: ModuleType = reference
-        if fused:
-            from ..kernels import selection as helpers
-        part = call.for_heads(heads)
-        q_means: Tensor = helpers.block_means(part.q.detach(), self.block_size[0]) * call.scale
-        k_means: Tensor = helpers.block_means(part.k.detach(), self.block_size[1])
-        with torch.autocast(call.q.device.type, enabled=False):
-            scores = q_means.unflatten(1, (-1, call.group)).flatten(2, 3) @ k_means.mT
-        scores = scores.view(*q_means.shape[:3], -1)
-        if (bias := reference.block_bias(part, self.block_size)) is not None:
-            scores += bias.detach()
+        helpers, part = helpers_for(fused), call.for_heads(heads)
+        scores = block_scores(part, self.block_size, helpers)
         kept = helpers.keep_highest(scores, self.counts(heads, scores.shape[3], scores.device))
         kept = keep_protected(kept, call, self.block_size)
         return Arranged(part, BlockMask(kept, self.block_size))

@@ -8,10 +8,11 @@ import comfy.utils
 
 from ...core.device import describe
 from ...dispatch.request import HOST
+from ..hook import SLOT
 from ..method import Method
 from ..page.runs import reporter, running_server, shown_id
 from ..patch import Override, patch
-from .floor import SLOT, OtherKernel, stock_caveat
+from .floor import OtherKernel, stock_caveat
 from .results import Results, Row, notes_on, what_ran
 from .sampling import Sampling, difference
 from .trials import Trial

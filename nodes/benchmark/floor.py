@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...core.choices import Quality
-from ..hook import read_call
+from ..hook import SLOT, read_call
 
-SLOT = "optimized_attention_override"
 Kernel = Callable[..., Tensor]
 
 

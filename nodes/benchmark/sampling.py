@@ -9,6 +9,8 @@ import comfy.model_management
 import comfy.sample
 import torch
 
+from ...core.device import wait_for
+
 _RATIOS = ("downscale_ratio_spacial", "downscale_ratio_temporal")
 
 
@@ -52,8 +54,7 @@ class Sampling:
 
 def _clock(device: torch.device) -> float:
     """The time, once the device has finished its work."""
-    if wait := getattr(getattr(torch, device.type, None), "synchronize", None):
-        wait(device) if device.type == "cuda" else wait()
+    wait_for(device)
     return time.perf_counter()
 
 

@@ -7,7 +7,7 @@ from comfy_api.latest import io
 
 from ...core.call import Call, Pattern
 from ...patterns import ChunkAware
-from ..blocks import Blocks, family_of
+from ..blocks import Blocks, family_of, is_causal_wan
 from ..method import Method, Place
 from .schema import block_size_input, output, parse_block_size, schema, share_input
 
@@ -20,7 +20,7 @@ class ChunkAwareMethod(Method):
     blocks: Blocks | None = None
 
     def install(self, model: Any) -> Method:
-        if not hasattr(model.get_model_object("diffusion_model"), "init_kv_caches"):
+        if not is_causal_wan(model):
             raise ValueError(
                 f"{self.title} needs a causal Wan model, which makes a video chunk by chunk, "
                 f"but this is a {family_of(model)}."

@@ -15,11 +15,9 @@ from ...files import save_thresholds
 from ...patterns import Sparge, SpargeTuner
 from ..blocks import OUTSIDE, Blocks
 from ..method import Method, Place
+from ..wrappers import METHOD_KEY, set_wrapper
 from .folder import FOLDER
 from .schema import block_size_input, output, parse_block_size, schema, share_input
-
-# This wrapper runs inside the one that reports on the run, so the report can name the file.
-_SAMPLER, _KEY = "sampler_sample", "attention_pilot_method"
 
 
 @dataclass(eq=False)
@@ -48,8 +46,8 @@ class SpargeTunerMethod(Method):
 
     def install(self, model: Any) -> Method:
         installed = replace(self, blocks=Blocks(model, self.title))
-        model.remove_wrappers_with_key(_SAMPLER, _KEY)
-        model.add_wrapper_with_key(_SAMPLER, _KEY, installed._around_sampling)
+        # This wrapper runs inside the one that reports on the run, so the report can name the file.
+        set_wrapper(model, "sampler_sample", METHOD_KEY, installed._around_sampling)
         return installed
 
     @property

@@ -27,13 +27,11 @@ class SparseLinearMethod(Trained):
     def pattern(self, call: Call, place: Place) -> Pattern | str:
         if call.queries != call.keys:
             return "cross-attention"
-        # The density that rounding down reaches keeps the same blocks, and is what gets reported.
-        pattern = replace(self.plain, density=1 - self.plain.sparsity(call.keys))
         if self.blocks is None:
-            return pattern
+            return self.plain
         if (layer := self.blocks.now.layer) is None or self.blocks.now.hidden is None:
             return OUTSIDE
-        return replace(pattern, projection=self.weights[layer])
+        return replace(self.plain, projection=self.weights[layer])
 
 
 class SparseLinearNode(io.ComfyNode):

@@ -1,0 +1,13 @@
+"""Put the pack's wrappers on a `ModelPatcher`."""
+
+from collections.abc import Callable
+from typing import Any
+
+#: For the node's own wrappers, and for those of the method that is plugged into it.
+NODE_KEY, METHOD_KEY = "attention_pilot", "attention_pilot_method"
+
+
+def set_wrapper(model: Any, kind: str, key: str, wrapper: Callable[..., Any]) -> None:
+    """It replaces an earlier node's, so that of two in a row the later one counts."""
+    model.remove_wrappers_with_key(kind, key)
+    model.add_wrapper_with_key(kind, key, wrapper)
