@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +77,21 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
     elif device.type in ("mps", "xpu"):
         getattr(torch, device.type).synchronize()
+
+
+def download(x: Tensor) -> Callable[[], Tensor]:
+    """Start copying `x` to the CPU. The function that is returned waits for the copy."""
+    if not x.is_cuda:
+        copy = x.cpu()
+        return lambda: copy
+    copy, done = x.to("cpu", non_blocking=True), torch.cuda.Event()
+    done.record(torch.cuda.current_stream(x.device))
+
+    def arrived() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return arrived
 
 
 def upload(x: Tensor, device: torch.device) -> Tensor:

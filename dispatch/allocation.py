@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 #: The densities that a head can have.
 LADDER = (*(step / 100 for step in (*range(4, 40), *range(40, 92, 2))), 1.0)
-
-
+#: No head is accepted above this multiple of the ceiling.
+HEAD_LIMIT = 1.8
 #: A head with this much error is like noise, whose error falls far more slowly than `falloff`.
 _NOISE_LIKE = 0.6
 

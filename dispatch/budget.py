@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.call import Call
 from ..core.choices import Quality
-from .allocation import allocate, falloff
+from .allocation import HEAD_LIMIT, allocate, falloff
 from .memory import Memory
 from .offer import Served
 from .sample import Reading, Sample
@@ -18,8 +18,8 @@ _AIM = 0.95
 #: A reading holds if it is under the ceiling by this many of its standard errors. It takes fewer
 #: when earlier calls predicted as much.
 _MARGIN, _MARGIN_AS_PLANNED = 1.5, 0.5
-#: No head is planned above the first multiple of the ceiling, or accepted above the second.
-_HEAD_AIM, _HEAD_LIMIT = 1.3, 1.8
+#: No head is planned above this multiple of the ceiling.
+_HEAD_AIM = 1.3
 #: With no history, one cheap try shows how hard each head is.
 _FIRST_DENSITY = 0.08
 _SPARSE_TRIES = 3
@@ -61,7 +61,9 @@ class Budget:
         label = " and ".join(dict.fromkeys(served.label for served in parts))
         fallbacks = list(dict.fromkeys(why for served in parts for why in served.fallbacks))
         density = fmean(self._density)
-        return Served(self._out, label, fallbacks, reading, density, refined=self._refined)
+        plain = density == 1 and not self._memory.finer
+        backend = self._served[0].backend if plain else None
+        return Served(self._out, label, fallbacks, reading, density, None, self._refined, backend)
 
     def _plan(self, aim: float) -> dict[int, float]:
         """A density for each head that may be sparse. It is empty where sparsity would not pay."""
@@ -127,7 +129,7 @@ class Budget:
         """The heads to redo, with their settings changed: none if the reading holds."""
         errors = reading.errors
         bound = reading.mean + margin * reading.doubt
-        if bound <= self._ceiling and max(errors) <= _HEAD_LIMIT * self._ceiling:
+        if bound <= self._ceiling and max(errors) <= HEAD_LIMIT * self._ceiling:
             return []
         # The larger the doubt, the lower the next reading has to be.
         aim = 0.9 * reading.mean / (reading.mean + _MARGIN * reading.doubt)
@@ -155,7 +157,7 @@ class Budget:
         excess = sum(errors) - aim * self._ceiling * len(errors)
         redo = []
         for head in sorted(expected, key=lambda head: expected[head] - errors[head]):
-            if excess > 0 or errors[head] > _HEAD_LIMIT * self._ceiling:
+            if excess > 0 or errors[head] > HEAD_LIMIT * self._ceiling:
                 redo.append(head)
                 excess -= errors[head] - expected[head]
         return sorted(redo)

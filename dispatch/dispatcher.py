@@ -51,7 +51,7 @@ def _attend(call: Call, request: Request, memory: Memory) -> Served:
         return _within_budget(call, request, memory)
     if objection := call.pattern.objection(call):
         notes = [Fallback(type(call.pattern).__name__, objection)]
-    elif (served := _under_pattern(call, request, memory.calls)).out is not None:
+    elif (served := _under_pattern(call, request, memory)).out is not None:
         return served
     else:
         notes = [Fallback("density", "no backend here can skip blocks in such a call")]
@@ -60,13 +60,13 @@ def _attend(call: Call, request: Request, memory: Memory) -> Served:
     return replace(dense, fallbacks=list(dict.fromkeys(dense.fallbacks + notes)))
 
 
-def _under_pattern(call: Call, request: Request, turn: int) -> Served:
+def _under_pattern(call: Call, request: Request, memory: Memory) -> Served:
     assert call.pattern is not None
     parts: list[Served] = []
     request = replace(request, host=None)
 
     def serve(part: Call) -> Tensor:
-        served = offer(part, auto.route(part, request).kinds, request, turn)
+        served = offer(part, auto.route(part, request).kinds, request, memory)
         assert served.out is not None
         parts.append(replace(served, out=None))  # the method may want to free it
         return served.out
@@ -76,7 +76,7 @@ def _under_pattern(call: Call, request: Request, turn: int) -> Served:
         # The first part is the method's sparse one. Its error is that of the blocks left out.
         served = replace(parts[0], out=out) if parts else Served(out, Chunked.title, [])
     else:
-        served = offer(call, auto.route(call, request).kinds, request, turn)
+        served = offer(call, auto.route(call, request).kinds, request, memory)
     density = served.density if parts else call.pattern.density
     detail = "with a block mask" if density is None else f"at {density * 100:.3g}% density"
     fallbacks = list(dict.fromkeys(why for part in [served, *parts] for why in part.fallbacks))
@@ -84,23 +84,25 @@ def _under_pattern(call: Call, request: Request, turn: int) -> Served:
 
 
 def _within_budget(call: Call, request: Request, memory: Memory) -> Served:
-    route, turn = auto.route(call, request), memory.calls
+    route = auto.route(call, request)
     if call.quality is Quality.EXACT or (request.watch is Watch.NONE and not memory.finer):
-        return offer(call, route.before_host, request, turn)
+        return offer(call, route.before_host, request, memory)
     pattern, sparse_kinds, pays_below, why_dense = _sparse_way(call, request, route.kinds)
 
     def serve(heads: list[int], quality: Quality, densities: list[float] | None) -> Served:
         part = replace(call.picking(heads), quality=quality)
         if densities is not None:
             part = replace(part, pattern=pattern.by_head(densities))
-            served = offer(part, sparse_kinds, request, turn, budgeted=True)
+            served = offer(part, sparse_kinds, request, memory, budgeted=True)
             return replace(served, label=f"{served.label} sparse")
         kinds = route.before_host if len(heads) == call.heads else route.kinds
         if quality is Quality.EXACT:
             kinds = auto.fixed_order(part, request.choice, False)
         # That the chosen backend is too coarse for a redo is no fallback: an event tells of it.
         asking = request if quality is call.quality else replace(request, choice=Choice.AUTO)
-        return offer(part, kinds, asking, turn)
+        if len(heads) < call.heads:  # the budget reads the whole result at once
+            asking = replace(asking, later=None)
+        return offer(part, kinds, asking, memory)
 
     served = Budget(call, memory, serve, pays_below).meet()
     if served.refined:

@@ -1,7 +1,9 @@
 """Run one backend on one call, and judge what comes back."""
 
 import logging
+import math
 import re
+from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
@@ -12,9 +14,13 @@ from ..backend_loader.pytorch import Chunked, Fused
 from ..core.blocks import cdiv
 from ..core.call import Call
 from ..core.choices import Choice, Quality
+from ..core.problem import one_line
 from ..core.scratch import head_slices
 from ..kernels import reference
-from .report import Report
+from .allocation import HEAD_LIMIT
+from .deferred import Check, Deferred
+from .memory import Memory
+from .report import Fallback, Report
 from .request import Request, Watch
 from .sample import Reading, Sample
 
@@ -24,6 +30,7 @@ _BEYOND_ROUNDING = 0.02
 _BEYOND_QUANTISING = 0.5
 #: A pattern's error is put down to the pattern up to here, without a second opinion.
 _USUAL_FOR_A_PATTERN = 0.3
+NOT_FINITE = "returned NaN or infinity"
 BAD_INPUTS = "NaN or infinity arrived in q, k or v. Its cause is before attention."
 _FATAL = re.compile(
     "illegal (memory access|instruction)|device-side assert|launch failure|misaligned address"
@@ -36,26 +43,56 @@ class Fault(Exception):
 
 
 def run(
-    backend: Backend, call: Call, request: Request, turn: int, budgeted: bool
+    backend: Backend, call: Call, request: Request, memory: Memory, budgeted: bool
 ) -> tuple[Tensor, Reading | None]:
-    """The result, and its reading if it was watched. A reading is unusable only if the inputs are.
+    """The result, and its reading if one was taken. A reading is unusable only if the inputs are.
 
     `budgeted` says that the pattern is the error budget's, which answers any error with density.
     """
-    sample = Sample(call, turn, budgeted) if _is_watched(backend, call, request.watch) else None
-    out = in_head_groups(backend, call, request.report)
-    if out.shape != call.q.shape or out.dtype != call.q.dtype:
-        raise Fault(f"returned {out.dtype} of shape {list(out.shape)}")
-    if sample is None:
+    report, turn = request.report, memory.calls
+    if not _is_watched(backend, call, request.watch):
+        return run_unchecked(backend, call, report), None
+    sample, key = Sample(call, turn, budgeted), key_of(type(backend), call)
+    out = run_unchecked(backend, call, report)
+    if not budgeted and request.later is not None and memory.was_at_ease(key):
+        request.later.append(Deferred(_check(backend, call, report, memory), sample.compare(out)))
         return out, None
     reading = sample.read(out)
     if not reading.usable and _has_bad_inputs(call):
-        request.report.note(BAD_INPUTS)
+        report.note(BAD_INPUTS)
     elif not reading.finite:
-        raise Fault("returned NaN or infinity")
-    elif not budgeted and _has_drifted(backend, call, reading, request.report, turn):
+        raise Fault(NOT_FINITE)
+    elif not budgeted and _has_drifted(backend, call, reading, report, turn):
         raise Fault("drifted from exact attention on the sampled rows")
+    if not budgeted:
+        _check(backend, call, report, memory).passes(reading)
     return out, reading
+
+
+def run_unchecked(backend: Backend, call: Call, report: Report) -> Tensor:
+    out = in_head_groups(backend, call, report)
+    if out.shape != call.q.shape or out.dtype != call.q.dtype:
+        raise Fault(f"returned {out.dtype} of shape {list(out.shape)}")
+    return out
+
+
+def key_of(kind: type[Backend], call: Call) -> Hashable:
+    """A backend that fails is set aside for the calls that share this."""
+    tensors = (call.q.device, call.q.dtype, call.dim)
+    exact = call.quality is Quality.EXACT
+    return kind, tensors, call.mask is None, call.causal, type(call.pattern), exact
+
+
+def blame(kind: type[Backend], call: Call, report: Report, error: Exception) -> Fallback:
+    """Set aside a backend that raised, unless it only lacked memory: the next call may well fit."""
+    _log.debug("%s failed", kind.title, exc_info=error)
+    if is_out_of_memory(error):
+        return Fallback(kind.title, "ran out of memory")
+    why = Fallback(
+        kind.title, str(error) if isinstance(error, Fault) else f"raised {one_line(error)}"
+    )
+    report.put_aside(key_of(kind, call), why)
+    return why
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -82,6 +119,17 @@ def _is_watched(backend: Backend, call: Call, watch: Watch) -> bool:
         return backend.choice not in (Choice.TRITON, Choice.PYTORCH)
     is_the_yardstick = type(backend) in (Fused, Chunked) and call.pattern is None
     return watch is Watch.ALL and not is_the_yardstick
+
+
+def _check(backend: Backend, call: Call, report: Report, memory: Memory) -> Check:
+    """The errors that neither this guard nor the budget would act on."""
+    if call.pattern is not None:
+        limits = (math.inf, _excused(backend, call, report))
+    elif call.quality is Quality.EXACT:
+        limits = (math.inf, _BEYOND_ROUNDING)
+    else:
+        limits = (call.quality.ceiling, HEAD_LIMIT * call.quality.ceiling)
+    return Check(backend.title, key_of(type(backend), call), memory, *limits)
 
 
 def in_head_groups(backend: Backend, call: Call, report: Report) -> Tensor:
@@ -134,14 +182,19 @@ def _pattern_explains(
 ) -> bool:
     """Whether the plain version of the pattern is about as far from dense. It is slow, so it is
     asked only when the error is well above any that it has explained."""
-    key, error = (type(backend), type(call.pattern)), max(reading.errors)
-    if type(backend) is Chunked or error <= report.excused.get(key, _USUAL_FOR_A_PATTERN):
+    if (error := max(reading.errors)) <= _excused(backend, call, report):
         return True
     suspect = _worst_group(call, reading)
     if error > 1.5 * max(Sample(suspect, turn).read(reference.attend(suspect)).errors) + 0.1:
         return False
-    report.excused[key] = 1.5 * error
+    report.excused[type(backend), type(call.pattern)] = 1.5 * error
     return True
+
+
+def _excused(backend: Backend, call: Call, report: Report) -> float:
+    if type(backend) is Chunked:
+        return math.inf
+    return report.excused.get((type(backend), type(call.pattern)), _USUAL_FOR_A_PATTERN)
 
 
 def _fails_on_noise(backend: Backend, call: Call, turn: int) -> bool:

@@ -1,5 +1,7 @@
 """What earlier calls of one layer showed."""
 
+from collections.abc import Hashable
+
 from ..core.call import Call
 from ..core.choices import Quality
 from .allocation import hardness_of
@@ -24,12 +26,23 @@ class Memory:
         #: Heads that need finer arithmetic than the call's quality allows. They run dense.
         self.finer: dict[int, Quality] = {}
         self._retry_at, self._rest = 0, _FIRST_REST
+        self._was_at_ease: dict[Hashable, bool] = {}
+        self._is_at_ease: dict[Hashable, bool] = {}
 
     def begin(self, call: Call) -> None:
         """Count a call. Another shape or quality starts afresh."""
         if (shape := (call.heads, call.queries, call.keys, call.dim, call.quality)) != self._shape:
             self._start(shape)
         self.calls += 1
+        self._was_at_ease |= self._is_at_ease
+        self._is_at_ease = {}
+
+    def note_ease(self, key: Hashable, at_ease: bool) -> None:
+        """Whether a check of this call, which may have several, was well within its limits."""
+        self._is_at_ease[key] = at_ease and self._is_at_ease.get(key, True)
+
+    def was_at_ease(self, key: Hashable) -> bool:
+        return self._was_at_ease.get(key, False)
 
     def learn(self, head: int, density: float, reading: Reading) -> None:
         if density < 1:

@@ -10,10 +10,11 @@ from ..backend_loader import loader
 from ..backend_loader.base import Backend
 from ..backend_loader.pytorch import Chunked
 from ..core.call import Call
-from ..core.choices import Choice, Quality
+from ..core.choices import Choice
 from ..core.device import Device, describe
-from ..core.problem import Kind, Problem, one_line
+from ..core.problem import Kind, Problem
 from . import guard
+from .memory import Memory
 from .order import Order
 from .report import Fallback
 from .request import HOST, Request
@@ -35,6 +36,8 @@ class Served:
     why_dense: str | None = None
     #: Whether some heads missed the ceiling, and were redone in finer arithmetic.
     refined: bool = False
+    #: What computed it, if one backend did so in one precision.
+    backend: Backend | None = None
 
 
 @dataclass(frozen=True)
@@ -47,20 +50,10 @@ class _Passed:
 
 
 def offer(
-    call: Call, kinds: Order, request: Request, turn: int = 0, budgeted: bool = False
+    call: Call, kinds: Order, request: Request, memory: Memory, budgeted: bool = False
 ) -> Served:
     """The result of the first backend that is usable, has no objection and passes the guard."""
     device, report = describe(call.q.device), request.report
-    exact = call.quality is Quality.EXACT
-    sort = (
-        device,
-        call.q.dtype,
-        call.dim,
-        call.mask is None,
-        call.causal,
-        type(call.pattern),
-        exact,
-    )
     passed: list[_Passed] = []
     for kind in kinds:
         backend = loader.load(kind, device)
@@ -68,31 +61,23 @@ def offer(
             why = Fallback(kind.title, str(backend), backend.remedy)
             passed.append(_Passed(kind, why, backend.kind))
             continue
-        if (kind, sort) in report.set_aside:
-            passed.append(_Passed(kind, report.set_aside[kind, sort], Kind.BROKEN))
+        if report.set_aside and (fault := report.set_aside.get(guard.key_of(kind, call))):
+            passed.append(_Passed(kind, fault, Kind.BROKEN))
             continue
         try:
             if (objection := next(backend.objections(call), None)) is not None:
                 passed.append(_Passed(kind, Fallback(kind.title, objection), None))
                 continue
-            out, reading = guard.run(backend, call, request, turn, budgeted)
+            out, reading = guard.run(backend, call, request, memory, budgeted)
         except Exception as error:
             is_last_resort = kind is Chunked and call.binding and not budgeted
             if is_last_resort or guard.must_pass(error, kind.title, call.q.device):
                 raise
-            _log.debug("%s failed", kind.title, exc_info=True)
-            if guard.is_out_of_memory(error):  # the next call may well fit
-                why = Fallback(kind.title, "ran out of memory")
-            else:
-                fault = isinstance(error, guard.Fault)
-                why = Fallback(kind.title, str(error) if fault else f"raised {one_line(error)}")
-                report.set_aside[kind, sort] = why
-                report.note(f"{kind.title} was set aside, and its call was redone.")
-            passed.append(_Passed(kind, why, Kind.BROKEN))
+            passed.append(_Passed(kind, guard.blame(kind, call, report, error), Kind.BROKEN))
             continue
         told = _worth_telling(passed, request.choice, backend.choice, device)
         density = 1.0 if call.pattern is None else call.pattern.density
-        return Served(out, backend.label(call), told, reading, density)
+        return Served(out, backend.label(call), told, reading, density, backend=backend)
     return Served(None, HOST, _worth_telling(passed, request.choice, None, device))
 
 

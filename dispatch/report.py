@@ -61,17 +61,23 @@ class Report:
         self.excused: dict[object, float] = {}
         self._lock = threading.Lock()
 
-    def count(self, ran: str, fallbacks: list[Fallback], reading: Reading | None = None) -> None:
+    def count(
+        self, ran: str, fallbacks: list[Fallback], reading: Reading | None = None, calls: int = 1
+    ) -> None:
         with self._lock:
-            self.calls[ran] += 1
+            self.calls[ran] += calls
             if reading is not None and reading.usable:
                 self.errors.add(reading)
             for fallback in fallbacks:
-                self.fallbacks[fallback] += 1
+                self.fallbacks[fallback] += calls
                 if fallback not in _logged:
                     _logged.add(fallback)
                     fix = f" Fix: {fallback.remedy}" if fallback.remedy else ""
                     _log.warning("Attention Pilot: %s. %s runs instead.%s", fallback, ran, fix)
+
+    def put_aside(self, key: object, why: Fallback) -> None:
+        self.set_aside[key] = why
+        self.note(f"{why.backend} was set aside, and its call was redone.")
 
     def note(self, event: str) -> None:
         with self._lock:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.call import Call
 from ..core.choices import Choice
+from .deferred import Deferred
 from .report import Report
 
 HOST = "ComfyUI's own function"
@@ -50,3 +51,5 @@ class Request:
     host: Host | None = None
     #: Entered while backends are timed.
     measuring: Callable[[], contextlib.AbstractContextManager[Progress]] = _unseen
+    #: Where checks may be left unread, if the caller reads them and redoes what does not pass.
+    later: list[Deferred] | None = None

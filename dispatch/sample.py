@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ..backend_loader.pytorch import Fused
 from ..core.call import Call
-from ..core.device import describe, upload
+from ..core.device import describe, download, upload
 from ..core.scratch import head_slices
 from ..kernels import reference
 
@@ -29,6 +30,7 @@ class Reading:
     doubt: float
     #: Whether the whole result, and not only its sample, is free of NaN and infinity.
     finite: bool
+    exact_is_finite: bool
 
     @property
     def mean(self) -> float:
@@ -48,23 +50,35 @@ class Sample:
         count = min(call.queries, max(_CLOSE_ROWS, call.queries // 64) if close else _ROWS)
         self._rows = upload(_pick_rows(call.queries, count, turn % 64), call.q.device)
         self._unseen = 1 - count / call.queries
-        self._exact = _exact(_only_rows(call, self._rows)).float()
+        self._exact = _exact(_only_rows(call, self._rows))
 
-    @torch.no_grad()
     def read(self, out: Tensor) -> Reading:
         """This waits for the GPU, once."""
+        return self.compare(out)()
+
+    @torch.no_grad()
+    def compare(self, out: Tensor) -> Callable[[], Reading]:
+        """Queue the comparison. The function that is returned waits for it, and holds no GPU
+        memory meanwhile."""
         pair = torch.stack([out.index_select(2, self._rows) - self._exact, self._exact])
-        pair /= self._exact.abs().amax((0, 2, 3), keepdim=True).clamp_min(1e-20)  # no overflow
-        squares = pair.square().sum((1, 4))
-        wrong, right = squares / squares[1].sum(1, keepdim=True).clamp_min(1e-12)  # [heads, rows]
-        total = wrong.sum(1, keepdim=True)
-        errors = total.sqrt()
-        pulls = (wrong - total * right) / (2 * errors + 1e-12)  # of each row on its head's error
-        doubts = torch.cat([pulls, pulls.mean(0, keepdim=True)]).norm(dim=1) * self._unseen**0.5
-        checksum = out.sum(dtype=torch.float32)[None]
-        *figures, doubt, finite = torch.cat([errors[:, 0], doubts, checksum]).tolist()
-        heads = len(errors)
-        return Reading(figures[:heads], figures[heads:], doubt, math.isfinite(finite))
+        # Squares of large bfloat16 values overflow float32, but not every device has float64.
+        wide = torch.float64 if out.is_cuda or out.is_cpu else torch.float32
+        norms = torch.linalg.vector_norm(pair, dim=(1, 4), dtype=wide)
+        checksum = download(out.sum(dtype=torch.float32))
+        return functools.partial(_reading, download(norms), checksum, self._unseen)
+
+
+def _reading(norms: Callable[[], Tensor], checksum: Callable[[], Tensor], unseen: float) -> Reading:
+    """`norms` are those of the error and of the exact result, [2, heads, rows]."""
+    squares = norms().square()
+    power = squares[1].sum(1, keepdim=True)
+    wrong, right = squares / power.clamp_min(1e-30)
+    total = wrong.sum(1, keepdim=True)
+    errors = total.sqrt()
+    pulls = (wrong - total * right) / (2 * errors + 1e-12) * unseen**0.5  # on the head's error
+    doubts, doubt = pulls.norm(dim=1).tolist(), float(pulls.mean(0).norm())
+    finite = (math.isfinite(x) for x in (checksum(), power.sum()))
+    return Reading(errors[:, 0].tolist(), doubts, doubt, *finite)
 
 
 @functools.lru_cache(256)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +10,8 @@ from ..core.choices import Choice
 from ..dispatch.offer import Served
 from ..dispatch.report import Report
 from ..dispatch.request import HOST
+from ..dispatch.sample import Reading
+from ..dispatch.shortcut import Shortcut
 from .clock import Clock
 
 _NEVER_CALLED = (
@@ -25,9 +27,14 @@ class Sort:
     work: int
     host_seconds: float | None
     own_seconds: float | None
-    #: Whether they go straight to ComfyUI's function, and are only counted.
+    #: Whether they go straight to ComfyUI's function.
     is_handed_on: bool = False
-    handed_on: int = 0
+    #: The way to the backend that serves them, and whether a layer has ruled that out.
+    shortcut: Shortcut | None = None
+    needs_dispatch: bool = False
+    #: How the last one was served, and how many have since gone the same way.
+    last: Served = field(default=Served(None, HOST, []))
+    repeats: int = 0
     why_dense: str | None = None
 
 
@@ -57,6 +64,8 @@ class Ledger:
         reading = served.reading
         error = reading.mean if reading is not None and reading.usable else None
         with self._lock:
+            self._count_repeats(sort)
+            sort.last = replace(served, out=None)
             self._work[served.label] += sort.work
             self._on_host.append(sort.host_seconds)
             if not timed:
@@ -68,14 +77,28 @@ class Ledger:
                 self._sparse_steps.add(cell[0])
                 self._densities += [] if served.density is None else [served.density]
             if timed or error is not None:
-                # A layer's largest call speaks for it, and of equal ones the worst.
-                held = self._cells.get(cell, (0, None, None))
-                if (sort.work, error or 0.0) >= (held[0], held[2] or 0.0):
-                    self._cells[cell] = (sort.work, served.density, error)
+                self._fill(cell, sort, served.density, error)
+
+    def add_reading(
+        self, sort: Sort, cell: tuple[int, int], density: float | None, reading: Reading
+    ) -> None:
+        """For a call that was added before its check was read."""
+        with self._lock:
+            self.report.errors.add(reading)
+            self._fill(cell, sort, density, reading.mean)
+
+    def _fill(
+        self, cell: tuple[int, int], sort: Sort, density: float | None, error: float | None
+    ) -> None:
+        """A layer's largest call speaks for it, and of equal ones the worst."""
+        held = self._cells.get(cell, (0, None, None))
+        if (sort.work, error or 0.0) >= (held[0], held[2] or 0.0):
+            self._cells[cell] = (sort.work, density, error)
 
     def close(self, finished: bool, warnings: list[str]) -> dict[str, Any]:
         """The report as JSON data. docs/report.md describes it."""
-        self._count_handed_on()
+        for sort in self.sorts.values():
+            self._count_repeats(sort)
         report = self.report
         calls = sorted(report.calls.items(), key=lambda item: -self._work[item[0]])
         fallbacks = report.fallbacks.most_common()
@@ -104,17 +127,17 @@ class Ledger:
         }
         return data
 
-    def _count_handed_on(self) -> None:
-        for sort in self.sorts.values():
-            if sort.handed_on:
-                self.report.calls[HOST] += sort.handed_on
-                self._work[HOST] += sort.handed_on * sort.work
-                if sort.why_dense is not None:
-                    self._kept_dense[sort.why_dense] += sort.handed_on
-                seconds = sort.host_seconds and sort.handed_on * sort.host_seconds
-                self._untimed.append(seconds)
-                self._on_host.append(seconds)
-                sort.handed_on = 0
+    def _count_repeats(self, sort: Sort) -> None:
+        count, sort.repeats, last = sort.repeats, 0, sort.last
+        if not count:
+            return
+        self.report.count(last.label, last.fallbacks, calls=count)
+        self._work[last.label] += count * sort.work
+        if sort.why_dense is not None:
+            self._kept_dense[sort.why_dense] += count
+        own = sort.host_seconds if last.label == HOST else sort.own_seconds
+        self._untimed.append(own and count * own)
+        self._on_host.append(sort.host_seconds and count * sort.host_seconds)
 
     def _time(self) -> dict[str, Any] | None:
         measuring = self.report.measuring_seconds

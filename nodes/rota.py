@@ -1,7 +1,7 @@
-"""Check a few of the short calls, and redo an evaluation in which an unchecked one may be wrong.
+"""Check an evaluation of the model at little cost, and redo it if any of it may be wrong.
 
-A check waits for the GPU. That is nothing beside a video's attention, and too much for each of the
-hundred short calls of an image model.
+Reading a check waits for the GPU, so most are read together when the evaluation ends. Even making
+one costs too much for each of the hundred short calls of an image model, so those take turns.
 """
 
 import threading
@@ -10,8 +10,12 @@ from collections.abc import Callable, Hashable
 
 from torch import Tensor
 
-from ..dispatch.guard import BAD_INPUTS
-from ..dispatch.report import Report
+from ..dispatch.deferred import Check, Deferred
+from ..dispatch.guard import BAD_INPUTS, NOT_FINITE
+from ..dispatch.report import Fallback, Report
+from ..dispatch.sample import Reading
+
+Record = Callable[[Reading], None]
 
 
 class Rota:
@@ -22,6 +26,9 @@ class Rota:
         self._before: Counter[Hashable] | None = None
         self._seen: Counter[Hashable] = Counter()
         self._evaluations = 0
+        #: Calls to go until the one whose turn it is.
+        self._until_turn = 0
+        self._unread: list[tuple[Deferred, Record | None]] = []
         self._skipped = False
         self._check_next = False
         self._check_always = False
@@ -29,38 +36,61 @@ class Rota:
     def is_due(self, kind: Hashable) -> bool:
         """Due are new calls, each kind's last (a lasting fault shows there), and one in turn."""
         with self._lock:
+            seen = self._seen[kind] = self._seen[kind] + 1
             if self._before is None:
-                self._seen[kind] += 1
                 return True
-            in_turn = self._seen.total() == self._evaluations % max(1, self._before.total())
-            self._seen[kind] += 1
-            due = in_turn or self._seen[kind] >= self._before[kind]
+            self._until_turn -= 1
+            due = self._until_turn == -1 or seen >= self._before[kind]
             self._skipped |= not due
             return due
+
+    def room_for_later(self) -> list[Deferred] | None:
+        """A list for one call's unread checks, if this evaluation can be redone."""
+        return None if self._before is None else []
+
+    def expect(self, checks: list[Deferred], record: Record | None) -> None:
+        """`record` gets the reading of the first, if the evaluation stands."""
+        self._unread += [(each, None if i else record) for i, each in enumerate(checks)]
 
     def check_all_next(self) -> None:
         self._check_next = True
 
     def evaluate(self, compute: Callable[[], list[Tensor]], repeatable: bool) -> list[Tensor]:
-        """`compute` evaluates the model. If that cannot be repeated, every call is checked."""
+        """`compute` evaluates the model. Unless that is repeatable, no check is put off."""
         set_aside, events = len(self._report.set_aside), self._report.events
         inputs_were_bad = BAD_INPUTS in events
         outs = self._once(compute, repeatable and not (self._check_next or self._check_always))
-        if not self._skipped:
+        doubted = self._skipped and (
+            len(self._report.set_aside) > set_aside or not all(x.isfinite().all() for x in outs)
+        )
+        readings = [(each.check, each.read(), record) for each, record in self._unread]
+        failed = [(check, reading) for check, reading, _ in readings if not check.passes(reading)]
+        if not (doubted or failed):
+            for _, reading, record in readings:
+                if record is not None:
+                    record(reading)
             return outs
-        if len(self._report.set_aside) == set_aside and all(x.isfinite().all() for x in outs):
-            return outs
+
         if BAD_INPUTS in events and not inputs_were_bad:  # an unchecked call may have spoiled them
             events.remove(BAD_INPUTS)
         self._report.note("One evaluation of the model was redone with every call checked.")
         outs = self._once(compute, False)
         self._check_always = len(self._report.set_aside) == set_aside  # no culprit was found
+        if self._check_always and failed:
+            self._blame(*failed[0])
         return outs
+
+    def _blame(self, check: Check, reading: Reading) -> None:
+        """For a fault that did not recur. The redo has shown whether the inputs were sound."""
+        if reading.exact_is_finite and not reading.finite and BAD_INPUTS not in self._report.events:
+            self._report.put_aside(check.key, Fallback(check.title, NOT_FINITE))
 
     def _once(self, compute: Callable[[], list[Tensor]], may_skip: bool) -> list[Tensor]:
         self._before, self._seen = self._seen if may_skip else None, Counter()
         self._skipped = self._check_next = False
+        self._unread = []
         self._evaluations += 1
+        self._until_turn = self._evaluations % max(1, self._before.total()) if self._before else 0
         try:
             return compute()
         finally:

@@ -19,12 +19,13 @@ from ..dispatch import auto, dispatcher, guard
 from ..dispatch.memory import Memory
 from ..dispatch.report import Fallback
 from ..dispatch.request import HOST, Request, Watch
+from ..dispatch.shortcut import Shortcut
 from .hook import HookCall, read_call
 from .host import as_host, measuring
 from .layouts import Layouts
 from .ledger import Ledger, Sort
 from .method import Method, Place
-from .passes import Passes
+from .passes import Pass, Passes
 from .policy import Policy
 from .rota import Rota
 from .schedule import Schedule
@@ -64,7 +65,7 @@ class Run:
         shape = _shape_of(func, args, kwargs)
         sort = self._ledger.sorts.get(shape)
         if sort is not None and sort.is_handed_on:
-            sort.handed_on += 1
+            sort.repeats += 1
             return func(*args, **kwargs)
 
         host = func if self._previous is None else functools.partial(self._previous, func)
@@ -78,10 +79,16 @@ class Run:
         call = hooked.call
         is_large = min(call.queries, call.keys) >= _ALWAYS_CHECKED_FROM
         timed = (is_large or self._policy.may_ever_be_sparse(call)) and not call.is_captured
+        due = timed or self._rota.is_due(shape)
+        if not due and sort and sort.shortcut and (out := sort.shortcut.serve(call)) is not None:
+            self._count(call, shape, kwargs.get("transformer_options") or {})
+            sort.repeats += 1
+            return hooked.result(out)
+
         measured = self.report.measuring_seconds
         clock = self._ledger.attention_clock
         with clock.timing(call.q.device) if timed else contextlib.nullcontext():
-            out = self._guarded(hooked, shape, func, kwargs, timed)
+            out = self._guarded(hooked, shape, func, kwargs, timed, due)
             out = host(*args, **kwargs) if out is None else hooked.result(out)
         if timed:
             self._ledger.measuring_while_timed += self.report.measuring_seconds - measured
@@ -109,11 +116,12 @@ class Run:
         func: Attention,
         kwargs: dict[str, Any],
         timed: bool,
+        due: bool,
     ) -> Tensor | None:
         """The last net: whatever goes wrong in the pack, ComfyUI's function finishes the render."""
         if (why := self._given_up.get(shape)) is None:
             try:
-                return self._serve(hooked, shape, func, kwargs, timed)
+                return self._serve(hooked, shape, func, kwargs, timed, due)
             except Exception as error:
                 if guard.must_pass(error, "Attention Pilot", hooked.call.q.device):
                     raise
@@ -133,33 +141,46 @@ class Run:
         func: Attention,
         kwargs: dict[str, Any],
         timed: bool,
+        due: bool,
     ) -> Tensor | None:
         call, policy = hooked.call, self._policy
         options = kwargs.get("transformer_options") or {}
         if policy.may_ever_be_sparse(call):
             call = replace(call, layout=self._layouts.find(call, options))
-        this_pass = self._passes.current(options)
-        number = this_pass.number(shape)
-        layer = this_pass.block(options)
-        if layer is None:
-            layer = this_pass.number("long") if policy.is_long(call) else number
+        this_pass, number, layer = self._count(call, shape, options)
         place = Place(this_pass.step, self._schedule.steps, layer, options)
         ruling = policy.rule(call, place, this_pass.may_be_sparse, hooked.may_approximate)
 
-        watch = Watch.ALL if timed or self._rota.is_due(shape) else Watch.NONE
+        watch, later = Watch.ALL if due else Watch.NONE, self._rota.room_for_later()
         host = as_host(func, kwargs, is_next=self._previous is None)
-        request = Request(policy.choice, self.report, watch, ruling.may_thin, host, measuring)
+        request = Request(
+            policy.choice, self.report, watch, ruling.may_thin, host, measuring, later
+        )
         if (sort := self._ledger.sorts.get(shape)) is None:
             sort = self._ledger.sorts[shape] = _sort_of(call, request)
         memory = self._memories[shape, number, str(options.get("cond_or_uncond"))]
         served = dispatcher.attend(ruling.call, request, memory)
         if served.refined:
             self._rota.check_all_next()
-        why_dense = ruling.why_dense or served.why_dense
-        self._ledger.add(served, sort, (place.step, layer), why_dense, timed)
+        cell = (place.step, layer)
+        self._ledger.add(served, sort, cell, ruling.why_dense or served.why_dense, timed)
+        if later:
+            record = functools.partial(self._ledger.add_reading, sort, cell, served.density)
+            self._rota.expect(later, record if served.reading is None else None)
+        sort.needs_dispatch |= timed or call.mask is not None or bool(memory.finer)
+        backend = None if sort.needs_dispatch or served.density != 1 else served.backend
+        sort.shortcut = backend and Shortcut(backend, call, self.report)
         if served.out is None and host.competes and not timed and hooked.may_approximate:
             sort.is_handed_on = policy.choice is Choice.AUTO and not served.fallbacks
         return served.out
+
+    def _count(self, call: Call, shape: Hashable, options: dict[str, Any]) -> tuple[Pass, int, int]:
+        """The call's pass through the model, its number among those of its shape, and its layer."""
+        this_pass = self._passes.current(options)
+        number, layer = this_pass.number(shape), this_pass.block(options)
+        if layer is None:
+            layer = this_pass.number("long") if self._policy.is_long(call) else number
+        return this_pass, number, layer
 
 
 def _shape_of(func: Attention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:

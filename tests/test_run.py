@@ -10,8 +10,12 @@ from test_budget import on_a_ring
 from test_node import SLOT, offered, options_of, sample, stock, wan  # noqa: F401 (fixtures)
 
 import attention_pilot as ap
+from attention_pilot.backend_loader import refuse
+from attention_pilot.backend_loader.sage import Sage
+from attention_pilot.core.choices import Quality
 from attention_pilot.dispatch import auto, dispatcher, timings
 from attention_pilot.dispatch.request import HOST
+from attention_pilot.dispatch.sample import Sample
 from attention_pilot.nodes import run as run_module
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.patch import patch
@@ -155,8 +159,6 @@ def test_the_node_protects_a_known_familys_text(comfy, offered):
 @pytest.fixture
 def flaky(pretend, site, monkeypatch):
     """A Sage, taking float32, that spoils its results on the calls that `when` picks by number."""
-    from attention_pilot.backend_loader.sage import Sage
-
     pretend("sm89", triton=False)
     timed_as(monkeypatch, {})
     monkeypatch.setattr(Sage, "objections", lambda self, call: iter(()))
@@ -206,18 +208,82 @@ def test_few_short_calls_are_checked(render, flaky):
     assert 6 + 4 * 2 <= render("Sage")[1]["error"]["checked_calls"] <= 6 + 4 * 3
 
 
-@pytest.mark.parametrize("why", ["long", "stateful"])
-def test_long_calls_and_those_of_a_stateful_model_are_all_checked(
-    wan, render, flaky, monkeypatch, why
-):
+def test_every_call_of_a_stateful_model_is_checked_at_once(wan, render, flaky):
     flaky("n == 13")
     model = wan.clone()
-    if why == "long":
-        monkeypatch.setattr(run_module, "_ALWAYS_CHECKED_FROM", 0)
-    else:
-        options_of(model)["easycache"] = None
+    options_of(model)["easycache"] = None
     out, report = render("Sage", model=model)
     assert out.isfinite().all() and counts(report) == {"Sage 2": 12, "PyTorch": 18}
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Every call counts as long. Lists the checks that were read as soon as they were made."""
+    monkeypatch.setattr(run_module, "_ALWAYS_CHECKED_FROM", 0)
+    waits, read = [], Sample.read
+    monkeypatch.setattr(Sample, "read", lambda *a: waits.append(None) or read(*a))
+    return waits
+
+
+@pytest.mark.parametrize(("gain", "waited"), [(1.01, 6), (1.045, 30)])
+def test_long_calls_are_all_checked_and_wait_only_when_new_or_near_the_ceiling(
+    render, flaky, waits, gain, waited
+):
+    flaky("True", f"out *= {gain}")
+    _, report = render("Sage")
+    assert counts(report) == {"Sage 2": 30} and len(waits) == waited and not report["events"]
+    assert report["error"]["checked_calls"] == 30
+    assert [cell["error"] for cell in report["cells"]] == pytest.approx([gain - 1] * 15, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("statement", "calls"),
+    [
+        ("out[0, 0, 3, 1] = torch.nan", {"Sage 2": 24, "PyTorch": 12}),
+        ("out *= 1.06", {"Sage 2": 36}),
+    ],
+)
+def test_one_long_call_that_goes_wrong_is_redone_with_its_evaluation(
+    wan, render, sample, flaky, waits, statement, calls
+):
+    flaky("n == 13", statement)
+    out, report = render("Sage")
+    torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
+    assert counts(report) == calls and report["error"]["worst_call"] < 1e-4
+
+
+def test_short_calls_skip_dispatch_and_are_counted_all_the_same(render, flaky, offered):
+    flaky("False")
+    _, report = render("Sage")
+    assert len(offered) == report["error"]["checked_calls"] < 20
+    assert counts(report) == {"Sage 2": 30}
+
+
+def test_a_backend_that_raises_on_the_shortcut_is_set_aside(wan, render, sample, flaky):
+    flaky("n == 13", "raise RuntimeError('once')")
+    out, report = render("Sage")
+    torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
+    assert counts(report)["Sage 2"] == 12 and "Sage: raised RuntimeError: once" in report["summary"]
+
+
+def test_a_call_that_must_be_exact_takes_no_8_bit_shortcut(wan, stock, flaky, monkeypatch):
+    flaky("True", "out *= 1.01")
+    monkeypatch.setattr(
+        Sage, "objections", lambda _, call: refuse.stricter_than(call, Quality.HIGH)
+    )
+    run = options_of(patch(wan, Settings("Sage")))[SLOT].run
+    tensors = torch.randn(3, 1, 1, 64, 64).unbind()
+    layout = {"skip_reshape": True, "skip_output_reshape": True}
+
+    def evaluation(*flags):
+        calls = [layout | {"low_precision_attention": flag} for flag in flags]
+        return run.evaluate(
+            lambda: [run.attend(stock, (*tensors, 1), each) for each in calls], tensors[0], True
+        )
+
+    evaluation(*[True] * 6)
+    outs = evaluation(True, False, True, True, False, True)
+    assert [error(out, exact(*tensors)) < 1e-4 for out in outs] == [False, True, False] * 2
 
 
 def test_nan_from_the_model_is_not_blamed_on_the_backend(wan, render, flaky):

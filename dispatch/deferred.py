@@ -1,0 +1,36 @@
+"""Checks that are read later, by a caller who can redo the work, so that no call waits for them."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from .memory import Memory
+from .sample import Reading
+
+#: A layer's check is put off only while its last one used no more than this share of the limits.
+_AT_EASE = 0.75
+
+
+@dataclass(frozen=True)
+class Check:
+    """What one backend's result for one layer is held to. It keeps no tensor of the call."""
+
+    title: str
+    #: The backend and the sort of call, as `Report.set_aside` knows them.
+    key: Hashable
+    memory: Memory
+    most_mean: float
+    most_head: float
+
+    def passes(self, reading: Reading) -> bool:
+        """Also tells the layer's memory whether its next check may wait."""
+        mean, worst = reading.mean + reading.doubt, max(reading.errors)
+        strain = max(mean / self.most_mean, worst / self.most_head)
+        self.memory.note_ease(self.key, reading.usable and strain <= _AT_EASE)
+        return reading.usable and strain <= 1
+
+
+@dataclass(frozen=True)
+class Deferred:
+    check: Check
+    #: This waits for the GPU.
+    read: Callable[[], Reading]
