@@ -11,7 +11,7 @@ from ..core.choices import Choice, Quality
 from ..core.device import Device
 from ..core.problem import Kind, Unusable
 from ..kernels.operands import aligned
-from . import refuse
+from . import reach, refuse
 from .base import Backend
 
 
@@ -48,7 +48,7 @@ class Kitchen(Backend):
         yield from refuse.stricter_than(call, Quality.HIGH)
         yield from refuse.causal(call)
         yield from refuse.odd_scale(call)
-        yield from refuse.wide_offsets(call)
+        yield from reach.objections(call)
         if call.pattern is None:
             yield from refuse.beyond(call, range(8, 257, 8), (*refuse.HALF, torch.float32))
             return
@@ -66,6 +66,9 @@ class Kitchen(Backend):
             yield "skips blocks only with as many keys as queries"
 
     def run(self, call: Call) -> Tensor:
+        return reach.run(call, self._run)
+
+    def _run(self, call: Call) -> Tensor:
         out: Tensor
         if call.pattern is None:
             q, k, v = (aligned(x) for x in (call.q, call.k, call.v))

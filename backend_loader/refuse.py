@@ -69,15 +69,6 @@ def blocks_not_of(call: Call, size: tuple[int, int]) -> Iterator[str]:
         yield f"needs block sides that are multiples of {size[0]} and {size[1]}"
 
 
-def wide_offsets(call: Call) -> Iterator[str]:
-    """For kernels that address memory with 32 bits, and silently wrap round beyond that."""
-    for x in (call.q, call.k, call.v):
-        span = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        if max(span, x.numel()) >= 1 << 31:
-            yield "cannot address tensors this large"
-            return
-
-
 def graph_capture(call: Call) -> Iterator[str]:
     """For kernels that launch on the default stream, whichever one is current."""
     if call.is_captured:

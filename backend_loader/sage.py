@@ -7,12 +7,13 @@ from types import ModuleType
 
 from torch import Tensor
 
+from ..core.blocks import cdiv
 from ..core.call import Call
 from ..core.choices import Choice, Quality
 from ..core.device import Device
 from ..core.problem import Kind, Unusable
 from ..kernels.operands import aligned
-from . import refuse
+from . import reach, refuse
 from .adapt import with_small_values
 from .base import Backend
 
@@ -67,7 +68,7 @@ class Sage(Backend):
         yield from refuse.patterns(call)
         yield from refuse.uneven_causal(call)
         yield from refuse.odd_scale(call)
-        yield from refuse.wide_offsets(call)
+        yield from reach.objections(call)
         yield from refuse.graph_capture(call)
         # Version 1 counts the padding of its last 64 keys as keys, which shrinks the output by
         # at most padding / keys.
@@ -75,6 +76,9 @@ class Sage(Backend):
             yield "miscounts short key sequences that are no multiple of 64"
 
     def run(self, call: Call) -> Tensor:
+        return reach.run(call, self._run)
+
+    def _run(self, call: Call) -> Tensor:
         q, k, v = (x if x.shape[3] % 8 else aligned(x) for x in (call.q, call.k, call.v))
         options = {"tensor_layout": "HND", "is_causal": call.causal, "sm_scale": call.scale}
         if self._version == 1:  # it would centre the caller's keys in place
@@ -113,11 +117,17 @@ class Sage3(Backend):
         yield from refuse.patterns(call)
         yield from refuse.uneven_causal(call)
         yield from refuse.graph_capture(call)
-        # Its table of corrections has 32-bit strides.
-        if call.q.shape[0] * call.heads * (call.queries // 128 + 1) * (call.keys + 128) >= 1 << 31:
-            yield "cannot address tensors this large"
+        yield from reach.objections(call, self._corrections(call))
+
+    @staticmethod
+    def _corrections(call: Call) -> int:
+        """Its largest table has this many entries for each key: one for each block of queries."""
+        return cdiv(call.queries, 128)
 
     def run(self, call: Call) -> Tensor:
+        return reach.run(call, self._run, self._corrections(call))
+
+    def _run(self, call: Call) -> Tensor:
         # It takes no scale, and centres the keys in place.
         k, v = call.ungrouped()
         q = call.q * (call.scale * call.dim**0.5)

@@ -12,7 +12,7 @@ from ..core.call import Call
 from ..core.choices import Choice, Quality
 from ..core.device import Device
 from ..core.problem import Kind, Unusable
-from . import refuse
+from . import reach, refuse
 from .adapt import with_small_values
 from .base import Backend
 
@@ -64,12 +64,15 @@ class Sparge(Backend):
         yield from refuse.odd_scale(call)
         yield from refuse.blocks_not_of(call, self._block_size)
         yield from refuse.reordering(call)
-        yield from refuse.wide_offsets(call)
+        yield from reach.objections(call)
         yield from refuse.graph_capture(call)
         if call.queries < 128:
             yield "needs at least 128 queries"
 
     def run(self, call: Call) -> Tensor:
+        return reach.run(call, self._run)
+
+    def _run(self, call: Call) -> Tensor:
         block_q, block_k = self._block_size
         shape = (*call.q.shape[:2], cdiv(call.queries, block_q), cdiv(call.keys, block_k))
         kept = call.q.new_ones(shape, dtype=torch.bool)

@@ -8,6 +8,7 @@ import torch
 from oracle import error, exact, qkv, random_blocks
 from stand_ins import flash, gpu, sage, sparge
 
+from attention_pilot.backend_loader import reach
 from attention_pilot.backend_loader.catalogue import BY_TITLE
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
@@ -97,8 +98,65 @@ def test_quality_limits_the_arithmetic(load, name, strictest):
     assert served[0].value == strictest
 
 
-@pytest.mark.parametrize("name", ["Sage 2", "Sparge", "Kitchen"])
-def test_32_bit_kernels_get_no_larger_tensor(load, name):
-    fused = torch.empty(1, 100_000, 3, 56, 128, dtype=torch.bfloat16, device="meta")
-    large = checked_call(*fused.permute(2, 0, 3, 1, 4), quality=Quality.FAST)
-    assert list(load(name).objections(large)) == ["cannot address tensors this large"]
+NARROW = ["Sage 1", "Sage 2", "Sage 3", "Sparge", "Kitchen"]  # these have 32-bit offsets
+
+
+def weightless(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        weightless(1, 100_000, 3, 56, 128).permute(2, 0, 3, 1, 4),
+        [weightless(1, 56, 199_730, 128)] * 2
+        + [weightless(1, 199_730, 168, 128)[:, :, :56].transpose(1, 2)],
+        [weightless(1, 56, 299_521, 128)] * 3,
+        [weightless(1, 56, 73_774, 128)] * 3,
+        [weightless(1, 64, 128, 128)] + [weightless(1, 8, 299_521, 128)] * 2,
+    ],
+    ids=[
+        "fused projection",
+        "only v is a view",
+        "only once padded",
+        "corrections",
+        "once ungrouped",
+    ],
+)
+def test_32_bit_kernels_get_a_large_call_in_parts_that_they_can_address(load, name, tensors):
+    backend, heads = load(name), []
+
+    def kernel(q, k, v, **_):
+        padded = q.shape[1] * -(-k.shape[2] // 128) * 128
+        assert padded * max(128, -(-q.shape[2] // 128) if name == "Sage 3" else 0) < 2**31
+        for x in (q, k, v):
+            assert x[-1, -1, -1, -1].storage_offset() - x.storage_offset() < 2**31
+        heads.append(q.shape[1])
+        return torch.empty_like(q)
+
+    backend._attend = backend.package.int8_attention = kernel
+    large = checked_call(*tensors, quality=Quality.FAST)
+    assert not any(backend.objections(large))
+    assert backend.run(large).shape == large.q.shape and sum(heads) == large.heads
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_the_parts_of_a_large_call_keep_their_own_keys_masks_and_blocks(load, name, monkeypatch):
+    backend, dense = load(name), call()
+    monkeypatch.setattr(reach, "_REACH", 200_000)  # half of these heads
+    monkeypatch.setattr(reach, "_COPIED_AT_ONCE", 1)
+    blocks = random_blocks(dense.q, dense.k)
+    sparse = replace(dense, pattern=Fixed(dense, blocks, (128, 128)))
+    assert serves(backend, dense)
+    assert serves(backend, sparse, blocks) == (name == "Sparge")
+    assert serves(backend, call(mask=torch.rand(1, 4, 1, 320) < 0.5)) == (name == "Kitchen")
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_32_bit_kernels_decline_what_no_split_brings_within_reach(load, name):
+    backend, reason = load(name), "cannot address tensors this large"
+    one_head = checked_call(*[weightless(64, 1, 2**18, 128)] * 3, quality=Quality.FAST)
+    assert list(backend.objections(one_head)) == [reason]
+    masked = checked_call(*[weightless(1, 1, 2**16, 128)] * 3, mask=weightless(2**16, 2**16))
+    assert reason in backend.objections(masked)
