@@ -1,6 +1,7 @@
 """Every backend that is installed, for real, on the GPU. The others are skipped by name."""
 
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from oracle import error, exact, qkv, random_blocks
 
 import attention_pilot as ap
 from attention_pilot.backend_loader import loader
-from attention_pilot.backend_loader.catalogue import BACKENDS
+from attention_pilot.backend_loader.catalogue import BACKENDS, BY_TITLE
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.core.device import local_devices
@@ -18,10 +19,22 @@ from attention_pilot.patterns.fixed import Fixed
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(
-    params=[pytest.param(each, marks=pytest.mark.xdist_group(each.title)) for each in BACKENDS],
-    ids=lambda backend: backend.title,
-)
+def grouped(backends):
+    return [
+        pytest.param(each, marks=pytest.mark.xdist_group(each.title), id=each.title)
+        for each in backends
+    ]
+
+
+def only(*titles):
+    return pytest.mark.parametrize("backend", grouped(map(BY_TITLE.get, titles)), indirect=True)
+
+
+#: One for each entry of the dropdown.
+CHOSEN = ("Triton-sparse", "Sparge", "Sage", "Flash 4", "Kitchen", "PyTorch")
+
+
+@pytest.fixture(params=grouped(BACKENDS))
 def backend(request):
     loaded = loader.load(request.param, local_devices()[0])
     if isinstance(loaded, Problem) and loaded.kind in (Kind.MISSING, Kind.NO_KERNEL):
@@ -59,6 +72,12 @@ def test_an_unusual_head_dim(backend):
     check(backend, call(dim=80))
 
 
+@only("Sage", "Kitchen")  # they pad the head dim, and have no kernel to compile for each
+@pytest.mark.parametrize("dim", [40, 96, 120, 160, 256])
+def test_a_padded_head_dim_keeps_its_scale(backend, dim):
+    check(backend, call(300, 320, dim, scale=None))
+
+
 def test_cross_attention(backend):
     check(backend, call(keys=77))
 
@@ -78,6 +97,11 @@ def test_masks(backend, rows, additive):
 def test_values_beyond_fp16(backend):
     ordinary = call()
     check(backend, replace(ordinary, v=ordinary.v * 1e5))
+
+
+def test_values_whose_sum_over_a_tile_is_beyond_fp16(backend):
+    ordinary = call()
+    check(backend, replace(ordinary, q=ordinary.q * 0, v=torch.full_like(ordinary.v, 2048)))
 
 
 @pytest.mark.parametrize("shared", [{}, {"heads": 1, "batch": 1}])
@@ -108,3 +132,76 @@ def test_a_warm_call_never_waits_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert options["report"].summary().endswith("8-bit at 20% density x2. No fallbacks.")
+
+
+def inputs(queries=256, keys=256):
+    return qkv(queries, keys, 128, dtype=torch.bfloat16, device="cuda")
+
+
+def chosen(backend, *tensors, **options):
+    """What a user gets who picks this backend, with the guard and every fallback."""
+    return ap.attention(*tensors, backend=backend.choice.value, quality="balanced", **options)
+
+
+@only(*CHOSEN)
+def test_zeros_give_no_nan(backend):
+    q, k, v = inputs()
+    assert not chosen(backend, q, k * 0, v * 0, report=ap.Report()).any()
+    for x in (q, k, v):
+        x[:, :, :128] = 0
+    assert error(chosen(backend, q, k, v, report=ap.Report()), exact(q, k, v)) < 0.05
+
+
+@only(*CHOSEN)
+@pytest.mark.parametrize("additive", [False, True])
+def test_no_choice_drops_a_mask(backend, additive):
+    q, k, v = inputs()
+    v[:, :, :128], v[:, :, 128:] = 1, -1
+    mask = torch.arange(256, device="cuda") < 128
+    mask = torch.where(mask, 0, -torch.inf).bfloat16() if additive else mask
+    out = chosen(backend, q * 0, k, v, mask=mask, check=False)
+    assert error(out, torch.ones_like(out)) < 0.02
+
+
+@only(*CHOSEN)
+@pytest.mark.parametrize(("gain", "offset"), [(40, 0), (1, 60)])
+def test_outlier_channels_stay_within_the_ceiling(backend, gain, offset):
+    q, k, v = inputs(128, 512)
+    q[..., :4] /= gain
+    k[..., :4] = k[..., :4] * gain + offset
+    out = chosen(backend, q, k, v, report=(report := ap.Report()))
+    heads = zip(out.split(1, 1), exact(q, k, v).split(1, 1), strict=True)
+    assert fmean(error(*head) for head in heads) < 0.05
+    assert not report.set_aside, report.summary()
+
+
+@only(*CHOSEN)
+def test_a_cuda_graph_replays_on_new_inputs(backend):
+    tensors, report = inputs(), ap.Report()
+    chosen(backend, *tensors)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = chosen(backend, *tensors, report=report)
+    for x in tensors:
+        x.normal_()
+    graph.replay()
+    assert error(out, exact(*tensors)) < 0.02, report.summary()
+    assert not report.set_aside, report.summary()
+
+
+@only("Sparge", "Sage", "Kitchen")
+def test_keys_that_outgrow_32_bits_once_padded(backend):
+    """Each query's weight lies on one of the last keys, where a wrapped offset would miss it."""
+    k = torch.randn(1, 56, 299_521, 128, dtype=torch.bfloat16, device="cuda")
+    q = k[:, :, -256:] * 3
+    large = checked_call(q, k, k, quality=Quality.FAST)
+    assert not any(backend.objections(large))
+    assert error(backend.run(large), k[:, :, -256:]) < 0.05
+
+
+@only("Sparge", "Sage", "Flash 4", "Kitchen", "PyTorch cuDNN", "PyTorch")
+def test_rows_further_apart_than_32_bits_reach(backend):
+    storage = torch.empty(192 << 24, dtype=torch.bfloat16, device="cuda")
+    shape, strides = (1, 2, 192, 128), (192 << 24, 128, 1 << 24, 1)
+    q, k, v = (storage.as_strided(shape, strides, 256 * i).normal_() for i in range(3))
+    check(backend, checked_call(q, k, v, quality=Quality.FAST))
