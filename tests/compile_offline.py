@@ -56,7 +56,7 @@ def resources(kernel):
     if "cubin" in kernel.asm:
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
-            tool = triton.knobs.nvidia.cuobjdump.path
+            tool = Path(triton.__file__).with_name("backends") / "nvidia" / "bin" / "cuobjdump"
             usage = subprocess.check_output([tool, "-res-usage", path], text=True)
         registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
         found |= {"registers": int(registers), "spilled": int(spilled)}

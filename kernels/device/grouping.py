@@ -79,9 +79,8 @@ def find_basis(
     channels, columns = tl.arange(0, WIDTH), tl.arange(0, FEATURES)[:, None]
     tl.store(means + program * DIM + channels, mean, channels < DIM)
     tl.store(gains + program, gain)
-    tl.store(
-        bases + (program * DIM + channels[None, :]) * FEATURES + columns, basis, channels < DIM
-    )
+    target = bases + (program * DIM + channels[None, :]) * FEATURES + columns
+    tl.store(target, basis, channels[None, :] < DIM)
 
 
 @kernel
@@ -145,7 +144,8 @@ def halve_parts(
     features += which * room * FEATURES + tl.arange(0, FEATURES)[None, :]
     within = tl.arange(0, CHUNK)
 
-    sampled = tl.load(order + start + spread_out(size, SAMPLES), size > 0, 0)
+    places = spread_out(size, SAMPLES)
+    sampled = tl.load(order + start + places, places < size, 0)
     direction, middle = _leading_direction(
         tl.load(features + sampled[:, None] * FEATURES).to(tl.float32)
     )
@@ -233,7 +233,8 @@ def gather_key_runs(
     run = tl.minimum(slot, tl.cdiv(tokens, RUN) - 1)  # padding repeats the last run
     rows, channels = run * RUN + tl.arange(0, RUN), tl.arange(0, WIDTH)
     live = rows < tokens
-    token, write = tl.load(order + pair * room + rows, live, 0), live & (slot == run)
+    token = tl.load(order + pair * room + rows, live, 0)
+    write = rows < tl.where(slot == run, tokens, 0)
     base = pair.to(tl.int64) * (summaries + tokens) * DIM
     summary, copy = base + slot * DIM + channels, base + (summaries + run * RUN) * DIM
 
