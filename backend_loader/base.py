@@ -62,7 +62,10 @@ class Backend(ABC):
 
     @classmethod
     def unsupported(cls, device: Device) -> Unusable:
-        return Unusable(Kind.NO_KERNEL, str(device), f"There is none. It needs {cls.hardware}.")
+        remedy = f"There is none. It needs {cls.hardware}."
+        if device.arch == "zluda":
+            remedy += " Under ZLUDA it runs on no card: AMD's need torch's ROCm build."
+        return Unusable(Kind.NO_KERNEL, str(device), remedy)
 
     @abstractmethod
     def objections(self, call: Call) -> Iterator[str]:

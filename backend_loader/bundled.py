@@ -18,7 +18,8 @@ from ..kernels import tables
 from . import refuse
 from .base import Backend
 
-_OLDEST_TRITON = Version("3.3")
+#: The first Triton with tuples, and with RTX 50 cards; and the torch that it came with.
+OLDEST_TRITON, OLDEST_TORCH = Version("3.3"), Version("2.7")
 #: torch names its Triton in its Linux wheels only. Other platforms go by this table.
 _TRITON_FOR_TORCH_2 = {7: 3, 8: 4, 9: 5, 10: 6, 11: 6, 12: 7, 13: 7, 14: 8, 15: 9, 16: 9}
 
@@ -39,17 +40,14 @@ class Triton(Backend):
 
     def __init__(self, device: Device, package: ModuleType) -> None:
         super().__init__(device, package)
-        if Version(package.__version__) < _OLDEST_TRITON:
-            raise Unusable(
-                Kind.NO_KERNEL,
-                f"Triton {package.__version__} is older than {_OLDEST_TRITON}",
-                "Update torch to 2.7 or newer, and Triton with it.",
-            )
+        if Version(package.__version__) < OLDEST_TRITON:
+            detail = f"Triton {package.__version__} is older than {OLDEST_TRITON}"
+            raise Unusable(Kind.NO_KERNEL, detail)
         from ..kernels import attention, portable
 
         table = tables.architecture(device.arch)
         assert table is not None
-        self._kernels = attention
+        self._kernels, self._portable = attention, portable.Portable
         self.engine: attention.Engine = portable.Portable(table)
 
     @classmethod
@@ -79,7 +77,21 @@ class Triton(Backend):
             yield "would round float32 to 16 bits, and the call must be exact"
 
     def run(self, call: Call) -> Tensor:
-        return self._kernels.attend(self.engine, call)
+        """A kernel that needs more shared memory than this card has is retried with less."""
+        engine = self.engine
+        while True:
+            try:
+                out = self._kernels.attend(engine, call)
+            except self.package.OutOfResources:
+                if not isinstance(engine, self._portable):
+                    raise
+                eight_bit = self._kernels.uses_eight_bit(engine, call)
+                if (table := engine.table.with_a_stage_less(call.dim, eight_bit)) is None:
+                    raise
+                engine = self._portable(table)
+            else:
+                self.engine = engine
+                return out
 
     def label(self, call: Call) -> str:
         return f"{self.title} {8 if self._kernels.uses_eight_bit(self.engine, call) else 16}-bit"

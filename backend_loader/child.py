@@ -16,6 +16,8 @@ _ROOT = Path(__file__).resolve().parents[1]
 _MARK = "\nattention-pilot result: "
 _START = f"""
 import importlib, json, os, runpy, sys
+for stream in (sys.stdout, sys.stderr):  # on Windows, a file gets the legacy code page
+    stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 task = json.load(sys.stdin)
 sys.path[:] = task["path"]
 runpy.run_path(task["loader"])["load_package"]()
@@ -47,7 +49,13 @@ class Outcome:
     result: Any = None
     #: How the child failed to return, as a phrase. Empty if it did return.
     failure: str = ""
+    #: What it printed, and what the programs that it started did.
     output: str = ""
+
+
+def python() -> list[str]:
+    """How to start a Python like this one. ComfyUI's portable build hides the user's packages."""
+    return [sys.executable, *(["-s"] if sys.flags.no_user_site else [])]
 
 
 def run_in_child(function: Callable[..., Any], seconds: float, **arguments: Any) -> Outcome:
@@ -66,16 +74,16 @@ def run_in_child(function: Callable[..., Any], seconds: float, **arguments: Any)
         return Outcome(None, f"did not finish in {seconds:.0f} s", _text(late.stdout, late.stderr))
     except OSError as error:
         return Outcome(None, "could not be started", str(error))
-    _, found, answer = _text(done.stdout).rpartition(_MARK)
+    printed, found, answer = _text(done.stdout).rpartition(_MARK)
     if found:
-        return Outcome(json.loads(answer.partition("\n")[0]))
+        return Outcome(json.loads(answer.partition("\n")[0]), "", printed + _text(done.stderr))
     failure = f"ended the process with code {done.returncode}"
     return Outcome(None, failure, _text(done.stdout, done.stderr))
 
 
 def _run(task: bytes, seconds: float) -> subprocess.CompletedProcess[bytes]:
     # -X faulthandler prints where a crash happened.
-    command = [sys.executable, "-X", "faulthandler", "-c", _START]
+    command = [*python(), "-X", "faulthandler", "-c", _START]
     # Files, since a pipe must be read all the time and stays open while a grandchild lives.
     with TemporaryFile() as stdin, TemporaryFile() as stdout, TemporaryFile() as stderr:
         stdin.write(task)

@@ -37,12 +37,14 @@ class Kitchen(Backend):
             raise Unusable(
                 Kind.NO_KERNEL,
                 f"its compiled kernels did not load for {device}",
-                "On NVIDIA they need driver 580 or newer and a torch built for CUDA 13.",
+                "On AMD they need every visible GPU to be RDNA3 or newer."
+                if device.is_amd
+                else "On NVIDIA they need driver 580 or newer and a torch built for CUDA 13.",
             )
 
     @classmethod
     def supports(cls, device: Device) -> bool:
-        return device.sm >= 75 or device.is_amd
+        return device.sm >= 75 or (device.is_amd and not device.arch.startswith("gfx10"))
 
     def objections(self, call: Call) -> Iterator[str]:
         yield from refuse.stricter_than(call, Quality.HIGH)

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from packaging.version import Version
 
 from ..core.device import Device
 from ..core.problem import Kind, Problem
 from .base import Backend
-from .bundled import Triton
+from .bundled import OLDEST_TORCH, OLDEST_TRITON, Triton
+from .child import python
 from .kitchen import Kitchen
 from .pytorch import Cudnn
 from .sage import Sage
@@ -20,6 +22,12 @@ from .sparge import Sparge
 from .versions import version_of
 
 _INSTALLER = Path(__file__).resolve().parents[1] / "install.py"
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_GET_TORCH = "https://pytorch.org/get-started/locally/"
+#: Compilers speak the user's language, so these go by names. With a line number after it, Python.h
+#: was found.
+_NO_HEADERS = re.compile(r"Python\.h(?![:(]\d)|python3\d+\.lib|library '?python3")
+_LONGEST_WINDOWS_PATH = 259
 
 
 def quoted(command: Sequence[str]) -> str:
@@ -30,17 +38,23 @@ def quoted(command: Sequence[str]) -> str:
 
 
 def installer_command(*arguments: str) -> str:
-    return quoted([sys.executable, str(_INSTALLER), *arguments])
+    return quoted([*python(), str(_INSTALLER), *arguments])
 
 
 def for_missing(backend: type[Backend], device: Device) -> str:
-    if device.is_gpu and not backend.supports(device):
+    # A CPU may stand for a GPU that torch does not see, except in a Mac.
+    may_have_a_gpu = device.arch == "cpu" and sys.platform != "darwin"
+    if not (backend.supports(device) or may_have_a_gpu):
         return backend.unsupported(device).problem.remedy
+    if may_have_a_gpu and not (torch.version.cuda or torch.version.hip):
+        return f"It needs a GPU, and this torch is built for none. With one: see {_GET_TORCH}"
     if backend is Kitchen:
         steps = "It comes with ComfyUI: update ComfyUI and install its requirements."
+    elif issubclass(backend, Triton) and (other_way := _triton_through_torch(device)):
+        steps = other_way
     elif not backend.requirement(device):
         steps = _get_a_build(backend)
-    elif backend is Sage:
+    elif backend is Sage and not device.is_amd:  # version 2 is for NVIDIA only
         steps = f"{_get_a_build(backend)} (or with --install instead, for the slower version 1)"
     else:
         steps = f"Run: {installer_command('--install')}"
@@ -52,12 +66,13 @@ def for_failure(backend: type[Backend], device: Device, problem: Problem) -> str
     text = f"{problem.detail}\n{problem.traceback}"
     if out_of_memory(problem):
         return "Free some GPU memory. It is tried again at the next run."
-    if "Python.h" in text:
-        return _headers()
     if "Failed to find C compiler" in text:
         return _c_compiler()
-    if "WinError 206" in text or "File name too long" in text:
-        return "Set the environment variable TRITON_CACHE_DIR to a short path, such as C:\\tc."
+    if _NO_HEADERS.search(text):
+        return _headers()
+    if _met_a_long_path(text):
+        example = "C:\\tc, or update triton-windows" if sys.platform == "win32" else "~/tc"
+        return f"Set the environment variable TRITON_CACHE_DIR to a short path, such as {example}."
     if absent := re.search(r"No module named '([\w.]+)'", problem.detail):
         name = absent[1].partition(".")[0]
         if name == "triton":
@@ -68,8 +83,14 @@ def for_failure(backend: type[Backend], device: Device, problem: Problem) -> str
         return f"Update torch and the GPU driver: see {backend.instructions}"
     if backend is Kitchen:
         return "Reinstall ComfyUI's requirements."
-    if issubclass(backend, Triton) and (requirement := backend.requirement(device)):
-        return f"Reinstall the Triton that suits torch: {installer_command('--add', requirement)}"
+    if issubclass(backend, Triton):
+        return _reinstall_triton(device)
+    if backend in (Sage, Sparge) and problem.kind is Kind.BROKEN and device.sm >= 100:
+        triton = version_of(Triton.distributions)
+        if triton and Version(triton).release < OLDEST_TRITON.release:
+            return f"Triton {triton} cannot compile for this GPU. {_reinstall_triton(device)}"
+    if backend is Sage and device.is_amd:
+        return "Choose another backend. On AMD only version 1 runs, and not on every card."
     version = version_of(backend.distributions)
     if problem.kind is Kind.WRONG:
         cause = "This build is faulty"
@@ -83,29 +104,52 @@ def out_of_memory(problem: Problem) -> bool:
     return "out of memory" in f"{problem.detail}{problem.traceback}".lower()
 
 
+def _met_a_long_path(text: str) -> bool:
+    if "WinError 206" in text or "File name too long" in text:
+        return True
+    # More often, Windows says that such a path does not exist.
+    paths = re.findall(r"FileNotFoundError: \[.*?['\"]([A-Za-z]:.*)['\"]", text)
+    return any(len(path.replace("\\\\", "\\")) > _LONGEST_WINDOWS_PATH for path in paths)
+
+
+def _triton_through_torch(device: Device) -> str | None:
+    """The remedy where a suitable Triton comes only with another installation of torch."""
+    if Version(torch.__version__).release < OLDEST_TORCH.release:
+        return f"Update torch to {OLDEST_TORCH} or newer, and Triton with it."
+    if device.is_amd and sys.platform == "linux":
+        return f"On AMD, Triton comes with torch. Reinstall torch for ROCm: see {_GET_TORCH}"
+    return None
+
+
+def _reinstall_triton(device: Device) -> str:
+    if other_way := _triton_through_torch(device):
+        return other_way
+    if requirement := Triton.requirement(device):
+        return f"Reinstall the Triton that suits torch: {installer_command('--add', requirement)}"
+    return _get_a_build(Triton)
+
+
 def _get_a_build(backend: type[Backend]) -> str:
-    toolkit = f"CUDA {torch.version.cuda}" if torch.version.cuda else "your GPU"
-    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     source = backend.instructions
     if sys.platform == "win32" and backend in (Sage, Sparge):  # the makers publish no wheels
         source += f" (Windows wheels: {source.replace('thu-ml', 'woct0rdho')}/releases)"
     return (
         f"Get a wheel for torch {torch.__version__.partition('+')[0]}, {toolkit} and Python "
-        f"{python}, or the source, as {source} describes. "
+        f"{_PYTHON}, or the source, as {source} describes. "
         f"Then run: {installer_command('--add', 'WHEEL_OR_FOLDER')}"
     )
 
 
 def _headers() -> str:
-    python = f"{sys.version_info.major}.{sys.version_info.minor}"
     if sys.platform == "win32":
         return (
             f"Triton needs Python's headers. Copy the folders 'include' and 'libs' of a full "
-            f"Python {python} into {Path(sys.executable).parent}"
+            f"Python {_PYTHON} into {Path(sys.executable).parent}"
         )
     return (
         f"Triton needs Python's headers in {sysconfig.get_path('include')}. "
-        f"Install your distribution's python{python}-dev or python{python}-devel package."
+        f"Install your distribution's python{_PYTHON}-dev or python{_PYTHON}-devel package."
     )
 
 

@@ -33,6 +33,8 @@ def verdict(backend: type[Backend], device: Device, afresh: bool = False) -> Pro
     problem = Problem.from_json(outcome.result)
     if outcome.failure:
         problem = Problem(Kind.BROKEN, f"its test {outcome.failure}", traceback=outcome.output)
+    elif problem and problem.traceback:  # a compiler prints its reason, and the exception has none
+        problem = replace(problem, traceback=outcome.output + problem.traceback)
     if problem and "no kernel image" in problem.traceback:
         problem = replace(problem, kind=Kind.NO_KERNEL, detail=f"this build is not for {device}")
 

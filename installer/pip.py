@@ -14,6 +14,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from ..backend_loader.child import python
 from ..backend_loader.remedies import quoted
 
 
@@ -51,12 +52,12 @@ class Installation:
     def _command(self) -> list[str]:
         alone = ["--no-deps", "--force-reinstall"] if self.alone else []
         if importlib.util.find_spec("pip"):
-            return [sys.executable, "-m", "pip", "install", *alone, *self.options]
-        uv = [sys.executable, "-m", "uv"] if importlib.util.find_spec("uv") else None
+            return [*python(), "-m", "pip", "install", *alone, *self.options]
+        uv = [*python(), "-m", "uv"] if importlib.util.find_spec("uv") else None
         if uv is None and (program := shutil.which("uv")):
             uv = [program]
         if uv is None:
-            ensure = quoted([sys.executable, "-m", "ensurepip"])
+            ensure = quoted([*python(), "-m", "ensurepip"])
             raise Refused(f"This Python has neither pip nor uv. Get pip with: {ensure}")
         return [*uv, "pip", "install", "--python", sys.executable, *alone, *self.options]
 

@@ -36,6 +36,14 @@ class Architecture:
     sixteen_bit: dict[int, Tile]  # by padded head dim
     eight_bit: dict[int, Tile]  # only where 8 bits pay
 
+    def with_a_stage_less(self, dim: int, eight_bit: bool) -> "Architecture | None":
+        """These settings, with one entry using less shared memory. None if it has one stage."""
+        tiles, width = self.eight_bit if eight_bit else self.sixteen_bit, padded_dim(dim)
+        if tiles[width].stages == 1:
+            return None
+        tiles = {**tiles, width: replace(tiles[width], stages=tiles[width].stages - 1)}
+        return replace(self, eight_bit=tiles) if eight_bit else replace(self, sixteen_bit=tiles)
+
 
 # GeForce cards multiply INT8 four times as fast as they do fp16 with fp32 sums, and twice as fast
 # as FP8 with fp32 sums (which sm86 lacks), so both products run in INT8 on all of them.

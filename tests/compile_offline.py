@@ -7,6 +7,7 @@ a GPU. This needs a process of its own, since the other tests run Triton's inter
 """
 
 import json
+import math
 import re
 import runpy
 import subprocess
@@ -23,7 +24,7 @@ from triton.runtime.jit import JITFunction
 compiled = {}
 
 
-def pretend(arch):
+def pretend(arch, shared_memory):
     if arch.startswith("sm"):
         target = GPUTarget("cuda", int(arch[2:]), 32)
     else:
@@ -46,6 +47,8 @@ def pretend(arch):
         if kernel.hash not in compiled:
             settings = {**kwargs, "variant": variant}
             compiled[kernel.hash] = {"name": kernel.name, **settings, **resources(kernel)}
+        if kernel.metadata.shared > shared_memory:  # as Triton does when it loads a kernel
+            raise triton.OutOfResources(kernel.metadata.shared, shared_memory, "shared memory")
 
     triton.runtime.driver.set_active(Driver())
     JITFunction.run = compile_only
@@ -100,8 +103,21 @@ def lengths(arch):
             attend(arch, f"length {number}", 40, True, queries, keys, density)
 
 
+def cramped(arch):
+    """One call through the backend, which must find settings that fit."""
+    from attention_pilot.backend_loader.bundled import Triton
+    from attention_pilot.core.call import checked_call
+    from attention_pilot.core.device import Device
+
+    global variant
+    variant = "cramped"
+    x = torch.zeros(1, 2, 300, 128, dtype=torch.bfloat16)
+    Triton.load(Device("cpu", "Stand-in GPU", arch)).run(checked_call(x, x, x))
+
+
 if __name__ == "__main__":
     runpy.run_path(str(Path(__file__).parents[1] / "standalone.py"))["load_package"]()
-    pretend(sys.argv[1])
-    {"table": table, "lengths": lengths}[sys.argv[2]](sys.argv[1])
+    arch, what = sys.argv[1:]
+    pretend(arch, 65_536 if what == "cramped" else math.inf)
+    {"table": table, "lengths": lengths, "cramped": cramped}[what](arch)
     print(json.dumps(list(compiled.values())))

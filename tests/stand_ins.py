@@ -89,6 +89,9 @@ def sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, smoot
     return attend(q, k, (v * 64).half().float() / 64, sm_scale, is_causal)  # sums tiles in fp16
 """
 
+#: The body of version 2's kernels for sm80 and sm86.
+SUMS_IN_FP16 = "return attend(q, k, (v * 64).half().float() / 64, sm_scale, is_causal)"
+
 SAGE_3 = f"""{ATTEND}
 def sageattn3_blackwell(q, k, v, attn_mask=None, is_causal=False, per_block_mean=True, **_):
     assert q.shape[1] == k.shape[1]

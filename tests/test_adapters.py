@@ -10,7 +10,7 @@ from stand_ins import flash, gpu, sage, sparge
 
 from attention_pilot.backend_loader import reach
 from attention_pilot.backend_loader.catalogue import BY_TITLE
-from attention_pilot.core.call import checked_call
+from attention_pilot.core.call import Call, checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.patterns import TopK
 from attention_pilot.patterns.fixed import Fixed
@@ -18,6 +18,7 @@ from attention_pilot.patterns.fixed import Fixed
 PACKAGES = {
     "Sage 1": ("Sage", "sm86", "sageattention", stand_ins.SAGE_1),
     "Sage 2": ("Sage", "sm89", "sageattention", sage()),
+    "Sage 2 sm86": ("Sage", "sm86", "sageattention", sage(stand_ins.SUMS_IN_FP16)),
     "Sage 3": ("Sage 3", "sm120", "sageattn3", stand_ins.SAGE_3),
     "Sparge": ("Sparge", "sm89", "spas_sage_attn", sparge("fork", [89], (128, 64))),
     "Sparge sm90": ("Sparge", "sm90", "spas_sage_attn", sparge("upstream", [90], (64, 128))),
@@ -65,7 +66,9 @@ def test_nothing_is_dropped(load, name):
     backend = load(name)
     assert serves(backend, call())
     assert serves(backend, replace(call(), v=call().v * 1e5))
-    assert serves(backend, call(mask=torch.arange(320) < 100)) == (name == "Kitchen")
+    assert serves(backend, replace(call(), q=call().q * 0, v=torch.full_like(call().v, 2048)))
+    for mask in (torch.arange(320) < 100, torch.linspace(0, -9, 320)):
+        assert serves(backend, call(mask=mask)) == (name == "Kitchen")
     assert serves(backend, call(causal=True)) == name.startswith(("Sage", "Flash", "old"))
     assert serves(backend, call(keys=77)) == (name != "Sage 1")
     assert serves(backend, call(quality=Quality.EXACT)) == ("Flash" in name)
@@ -96,6 +99,12 @@ def test_quality_limits_the_arithmetic(load, name, strictest):
     backend = load(name)
     served = [quality for quality in Quality if serves(backend, call(quality=quality))]
     assert served[0].value == strictest
+
+
+@pytest.mark.parametrize("name", ["Sage 1", "Sage 2", "Sage 3", "Sparge"])
+def test_kernels_that_launch_on_the_default_stream_stay_out_of_cuda_graphs(load, name, monkeypatch):
+    monkeypatch.setattr(Call, "is_captured", True)
+    assert list(load(name).objections(call())) == ["cannot be captured in a CUDA graph"]
 
 
 NARROW = ["Sage 1", "Sage 2", "Sage 3", "Sparge", "Kitchen"]  # these have 32-bit offsets

@@ -43,6 +43,11 @@ def test_the_table_fits(arch):
         assert all(kernel["spilled"] <= 64 for kernel in grouped)  # bytes: a few addresses
 
 
+def test_a_card_with_less_shared_memory_than_its_table_gets_fewer_stages():
+    tries = [kernel for kernel in compiled("sm86", "cramped") if kernel["name"] == "attend_tiles"]
+    assert tries[0]["shared"] > 65_536 >= tries[-1]["shared"]
+
+
 def test_nothing_recompiles_for_a_length_or_a_density():
     counts = Counter(kernel["name"] for kernel in compiled("sm89", "lengths"))
     assert counts.pop("list_tiles") == 2  # with a block mask and without

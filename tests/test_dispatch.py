@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 from oracle import error, exact, qkv, random_blocks
-from stand_ins import gpu, sage, sparge
+from stand_ins import KITCHEN, gpu, sage, sparge
 
 import attention_pilot as ap
 from attention_pilot.backend_loader import loader
 from attention_pilot.backend_loader.bundled import Hopper, Triton
 from attention_pilot.backend_loader.pytorch import Fused
 from attention_pilot.core.call import checked_call
-from attention_pilot.core.choices import Choice
+from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.dispatch import dispatcher
 from attention_pilot.dispatch.order import order
@@ -99,6 +99,51 @@ def test_eligibility_is_decided_per_call(report, site):
         "Sage: cannot apply a mask": 1,
         "Sage: quantises, and the call must be exact": 1,
     }
+
+
+def test_head_dims_beyond_a_kernel_cost_one_message_each_and_a_count(report, site, caplog):
+    site.add("sageattention", sage())
+    for dim in (40, 64, 80, 96, 120, 128, 160, *[256] * 1000):
+        q, k, v = qkv(8, 8, dim, dtype=torch.float16)
+        out = ap.attention(q, k, v, backend="sage", quality="balanced", report=report)
+        assert error(out, exact(q, k, v)) < 0.001
+    assert report.calls == {"Sage 2": 6, "PyTorch": 1001}
+    assert "Sage: has no kernel for head dim 256 x1000" in report.summary()
+    assert sum(record.levelno == logging.WARNING for record in caplog.records) == 2
+
+
+@pytest.mark.parametrize(
+    ("switch", "reason"),
+    [
+        ("sol_attn_is_available", "has no sparse kernel switched on"),
+        ("int8_attention_is_available", "its compiled kernels did not load"),
+    ],
+)
+def test_a_kitchen_whose_kernels_are_off_gives_way_to_triton(report, site, switch, reason):
+    site.add("comfy_kitchen", f"{KITCHEN}\n{switch} = lambda *_: False")
+    call = checked_call(K, K, V, quality=Quality.FAST)
+    with_host(replace(call, pattern=ap.patterns.TopK(0.5), binding=False), Choice.KITCHEN, report)
+    assert report.calls == {"Triton-sparse 8-bit at 50% density": 1}
+    assert reason in report.summary()
+
+
+def test_a_kernel_that_fits_in_no_setting_gives_way(report, monkeypatch):
+    import triton
+
+    from attention_pilot.kernels.portable import Portable
+
+    stages = []
+
+    def too_large(self, *_):
+        stages.append(self.table.eight_bit[64].stages)
+        raise triton.OutOfResources(67_584, 65_536, "shared memory")
+
+    monkeypatch.setattr(Portable, "run", too_large)
+    for _ in range(2):
+        run(report, "triton-sparse")
+    assert stages == [3, 2, 1] and report.calls == {"PyTorch": 2}
+    assert "Triton-sparse: raised OutOfResources" in report.summary()
+    assert loader.load(Triton, gpu("sm89")).engine.table.eight_bit[64].stages == 3
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,24 @@ print([Installation(name, lambda name: True, options=options).run(False)
     assert [path.name for path in scratch.site.glob("*-info")] == ["harmless-1.0.dist-info"]
 
 
+def test_a_pip_that_fails_in_a_legacy_code_page_is_followed_by_nothing(
+    tmp_path, monkeypatch, capfd
+):
+    (tmp_path / "pip.py").write_text(
+        "import os, sys\n"
+        "print(sys.argv[1], file=open(__file__ + '.log', 'a'), flush=True)\n"
+        "os.write(1, b'ung\\x81ltig')\n"
+        "sys.exit(1)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(command, "build", lambda devices: None)
+    monkeypatch.setattr(command.doctor, "local_devices", list)
+    assert command.main(["--add", str(wheel(tmp_path, "sageattention", "2.2.0"))]) == 1
+    assert (tmp_path / "pip.py.log").read_text() == "install\n"
+    printed = capfd.readouterr().out
+    assert "ltig" in printed and "An installation failed" in printed
+
+
 def test_install_adds_what_pypi_has(machine, monkeypatch, capsys):
     monkeypatch.setattr(bundled.Triton, "installed", classmethod(lambda cls: False))
     assert machine("--install") == 0

@@ -1,5 +1,6 @@
 """The loader tells its four problems apart, through real child processes and stand-in packages."""
 
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -138,9 +139,26 @@ def test_turing_is_declined_before_anything_compiles(site, children):
     assert not children
 
 
-def test_an_old_triton_is_declined():
-    with pytest.raises(Unusable, match=r"Triton 3\.2\.0 is older than 3\.3"):
+@pytest.mark.parametrize(
+    ("torch_version", "advice"),
+    [("2.6.0+cu126", "Update torch to 2.7"), ("2.11.0", "Reinstall the Triton that suits torch")],
+)
+def test_an_old_triton_is_declined(monkeypatch, torch_version, advice):
+    with pytest.raises(Unusable, match=r"Triton 3\.2\.0 is older than 3\.3") as raised:
         Triton(gpu("sm120"), SimpleNamespace(__version__="3.2.0"))
+    monkeypatch.setattr(torch, "__version__", torch_version)
+    assert advice in remedies.for_failure(Triton, gpu("sm120"), raised.value.problem)
+
+
+@pytest.mark.parametrize(
+    ("arch", "triton", "blamed"),
+    [("sm120", "3.2.0", True), ("sm120", "3.3.0a0", False), ("sm89", "3.2.0", False)],
+)
+def test_sage_is_not_blamed_for_a_triton_that_lacks_the_gpu(monkeypatch, arch, triton, blamed):
+    monkeypatch.setattr(remedies, "version_of", lambda names: triton if "triton" in names else None)
+    abort = Problem(Kind.BROKEN, "its test ended the process with code -6", traceback="LLVM ERROR")
+    remedy = remedies.for_failure(Sage, gpu(arch), abort)
+    assert remedy.startswith(f"Triton {triton} cannot compile for this GPU") == blamed
 
 
 def test_flash_4_does_not_pass_for_flash_2(site):
@@ -185,6 +203,34 @@ def test_an_unwritable_cache_is_harmless(site, tmp_path, monkeypatch):
     assert isinstance(loader.load(Sage, RTX_4090), Sage)
 
 
+BUILDS_A_LAUNCHER = """
+import os, sysconfig
+from triton.runtime.build import compile_module_from_src
+os.environ.pop("CC", None)
+{damage}
+compile_module_from_src("#include <Python.h>", "launcher")
+"""
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+@pytest.mark.parametrize(
+    ("damage", "advice"),
+    [
+        ("sysconfig.get_paths = lambda **_: {'include': __path__[0]}", "needs Python's headers in"),
+        ("os.environ['PATH'] = ''", "needs a C compiler"),
+    ],
+)
+def test_what_tritons_own_build_step_lacks_is_named(site, damage, advice):
+    site.add("sageattention", BUILDS_A_LAUNCHER.format(damage=damage))
+    assert advice in loader.load(Sage, RTX_4090).remedy
+
+
+def not_found(length):
+    """What Windows raises for a path of this length."""
+    path = "C:\\Users\\a" + "\\cache.dir" * (length // 10 - 1)
+    return f"FileNotFoundError: {FileNotFoundError(2, 'No such file or directory', path)}"
+
+
 @pytest.mark.parametrize(
     ("platform", "failure", "advice"),
     [
@@ -193,6 +239,11 @@ def test_an_unwritable_cache_is_harmless(site, tmp_path, monkeypatch):
         ("linux", "RuntimeError: Failed to find C compiler.", "gcc"),
         ("win32", "RuntimeError: Failed to find C compiler.", "triton-windows"),
         ("win32", "[WinError 206] The filename or extension is too long", "TRITON_CACHE_DIR"),
+        ("win32", "tcc: error: library 'python312' not found", "'include' and 'libs'"),
+        ("win32", 'LNK1104: Datei "python312.lib" kann nicht ...', "'include' and 'libs'"),
+        ("linux", "In file included from /usr/include/Python.h:12,", "another torch or GPU"),
+        ("win32", not_found(270), "TRITON_CACHE_DIR"),
+        ("win32", not_found(250), "another torch or GPU"),
         ("linux", "ModuleNotFoundError: No module named 'triton'", "It needs Triton. Run: "),
         ("win32", "ImportError: DLL load failed", "woct0rdho/SageAttention/releases"),
     ],
