@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -56,6 +57,8 @@ class Fused(_Torch):
                 yield "has no fused kernel for this call"
 
     def run(self, call: Call) -> Tensor:
+        if call.q.is_cuda:
+            call = _addressable(call)
         k, v = call.k, call.v
         if call.group > 1 and not (call.q.is_cuda and self._usable(call.q, call, call.mask)):
             k, v = call.ungrouped()
@@ -74,6 +77,26 @@ class Fused(_Torch):
         grouped = q.shape[1] != call.k.shape[1]
         params = cuda.SDPAParams(q, call.k, call.v, mask, 0.0, call.causal, grouped)
         return any(_CAN_USE[kernel](params) for kernel in self.kernels)
+
+
+def _addressable(call: Call) -> Call:
+    """PyTorch does not check alignment, and a misaligned read destroys the CUDA context."""
+    tensors = (call.q, call.k, call.v, call.mask)
+    if all(x is None or _is_aligned(x) for x in tensors):
+        return call
+    q, k, v, mask = (
+        x if x is None or _is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
+        for x in tensors
+    )
+    return replace(call, q=q, k=k, v=v, mask=mask)
+
+
+def _is_aligned(x: Tensor) -> bool:
+    """Whether every row starts at a multiple of 16 bytes, or as near as a copy would bring it."""
+    batch, head, row, _ = x.stride()
+    fit = 16 // x.element_size()
+    rows_fit = x.is_contiguous() if x.shape[3] % fit else (batch | head | row) % fit == 0
+    return rows_fit and x.data_ptr() % 16 == 0
 
 
 class Cudnn(Fused):

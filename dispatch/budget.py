@@ -11,7 +11,7 @@ from ..core.choices import Quality
 from .allocation import HEAD_LIMIT, allocate, falloff
 from .memory import Memory
 from .offer import Served
-from .sample import Reading, Sample
+from .sample import Look, Reading, Sample
 
 #: Plans aim at this share of the ceiling, so that few calls have to be redone.
 _AIM = 0.95
@@ -103,7 +103,8 @@ class Budget:
         assert self._out is not None
         if not watched:
             return None
-        return Sample(self._call, self._memory.calls, min(self._density) < 1).read(self._out)
+        look = Look.CLOSE if min(self._density) < 1 else Look.USUAL
+        return Sample(self._call, self._memory.calls, look).read(self._out)
 
     def _serve_part(self, heads: list[int], quality: Quality) -> Served:
         if len(heads) == self._call.heads:

@@ -22,7 +22,7 @@ from .deferred import Check, Deferred
 from .memory import Memory
 from .report import Fallback, Report
 from .request import Request, Watch
-from .sample import Reading, Sample
+from .sample import Look, Reading, Sample
 
 #: No head of an exact result is this far from PyTorch's: rounding to bfloat16 gives a fifth of it.
 _BEYOND_ROUNDING = 0.02
@@ -52,11 +52,14 @@ def run(
     report, turn = request.report, memory.calls
     if not _is_watched(backend, call, request.watch):
         return run_unchecked(backend, call, report), None
-    sample, key = Sample(call, turn, budgeted), key_of(type(backend), call)
+    if not budgeted and request.later is not None:
+        check = _check(backend, call, report, memory)
+        if memory.was_at_ease(check.key):
+            sample, out = Sample(call, turn, Look.BRIEF), run_unchecked(backend, call, report)
+            request.later.append(Deferred(check, sample.compare(out)))
+            return out, None
+    sample = Sample(call, turn, Look.CLOSE if budgeted else Look.USUAL)
     out = run_unchecked(backend, call, report)
-    if not budgeted and request.later is not None and memory.was_at_ease(key):
-        request.later.append(Deferred(_check(backend, call, report, memory), sample.compare(out)))
-        return out, None
     reading = sample.read(out)
     if not reading.usable and _has_bad_inputs(call):
         report.note(BAD_INPUTS)
@@ -134,23 +137,28 @@ def _check(backend: Backend, call: Call, report: Report, memory: Memory) -> Chec
 
 def in_head_groups(backend: Backend, call: Call, report: Report) -> Tensor:
     """Halve the heads that are computed at once until they fit, and start there next time."""
-    key = (type(backend), call.q.shape, call.keys, call.q.device)
-    step = report.heads_at_once.get(key, call.heads)
+    step = heads = call.heads
+    if report.heads_at_once:
+        step = report.heads_at_once.get(_size_of(backend, call), heads)
     while True:
         try:
-            if step == call.heads:
+            if step == heads:
                 return backend.run(call)
             out = call.empty_output()
-            for heads in head_slices(call, step):
-                out[:, heads] = backend.run(call.part(heads))
+            for some in head_slices(call, step):
+                out[:, some] = backend.run(call.part(some))
         except Exception as error:
             if not is_out_of_memory(error) or step == call.group:
                 raise
         else:
-            report.heads_at_once[key] = step
+            report.heads_at_once[_size_of(backend, call)] = step
             report.note(f"{backend.title} ran out of memory, and took {step} heads at a time.")
             return out
         step = cdiv(step // call.group, 2) * call.group
+
+
+def _size_of(backend: Backend, call: Call) -> Hashable:
+    return type(backend), call.q.shape, call.keys, call.q.device
 
 
 def _has_bad_inputs(call: Call) -> bool:

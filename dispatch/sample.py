@@ -5,20 +5,31 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Enum
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from ..backend_loader.pytorch import Fused
+from ..core.blocks import cdiv
 from ..core.call import Call
 from ..core.device import describe, download, upload
 from ..core.scratch import head_slices
 from ..kernels import reference
 
-_ROWS, _CLOSE_ROWS = 128, 512
 #: The plain reference widens keys and values, and takes about this many elements of each at once.
 _WIDENED_AT_ONCE = 1 << 24
+
+
+class Look(Enum):
+    """About how many rows a sample takes."""
+
+    #: For a layer that was well within its limits.
+    BRIEF = 64
+    USUAL = 128
+    #: For a sparse result, whose error may lie in a few rows. A 64th of them, if that is more.
+    CLOSE = 512
 
 
 @dataclass(frozen=True)
@@ -45,12 +56,16 @@ class Sample:
     """Exact dense attention for some rows of a call. Each `turn` picks other rows."""
 
     @torch.no_grad()
-    def __init__(self, call: Call, turn: int, close: bool = False) -> None:
-        """`close` takes more rows, for a sparse result, whose error may lie in a few of them."""
-        count = min(call.queries, max(_CLOSE_ROWS, call.queries // 64) if close else _ROWS)
-        self._rows = upload(_pick_rows(call.queries, count, turn % 64), call.q.device)
-        self._unseen = 1 - count / call.queries
+    def __init__(self, call: Call, turn: int, look: Look = Look.USUAL) -> None:
+        self._rows: Tensor | slice
+        if look is Look.BRIEF:
+            self._rows = _even_rows(call.queries, turn)
+        else:
+            count = max(look.value, call.queries // 64) if look is Look.CLOSE else look.value
+            rows = _scattered_rows(call.queries, min(call.queries, count), turn % 64)
+            self._rows = upload(rows, call.q.device)
         self._exact = _exact(_only_rows(call, self._rows))
+        self._unseen = 1 - self._exact.shape[2] / call.queries
 
     def read(self, out: Tensor) -> Reading:
         """This waits for the GPU, once."""
@@ -60,7 +75,7 @@ class Sample:
     def compare(self, out: Tensor) -> Callable[[], Reading]:
         """Queue the comparison. The function that is returned waits for it, and holds no GPU
         memory meanwhile."""
-        pair = torch.stack([out.index_select(2, self._rows) - self._exact, self._exact])
+        pair = torch.stack([_take(out, self._rows) - self._exact, self._exact])
         # Squares of large bfloat16 values overflow float32, but not every device has float64.
         wide = torch.float64 if out.is_cuda or out.is_cpu else torch.float32
         norms = torch.linalg.vector_norm(pair, dim=(1, 4), dtype=wide)
@@ -82,7 +97,7 @@ def _reading(norms: Callable[[], Tensor], checksum: Callable[[], Tensor], unseen
 
 
 @functools.lru_cache(256)
-def _pick_rows(queries: int, count: int, turn: int) -> Tensor:
+def _scattered_rows(queries: int, count: int, turn: int) -> Tensor:
     """One row from each of `count` equal stretches. The last row, where overflows show, is one."""
     if queries == count:
         return torch.arange(queries, device="cpu")
@@ -92,17 +107,37 @@ def _pick_rows(queries: int, count: int, turn: int) -> Tensor:
     return rows
 
 
-def _only_rows(call: Call, rows: Tensor) -> Call:
+def _even_rows(queries: int, turn: int) -> slice:
+    """Rows that end with the last one. They are a view, which costs no launch."""
+    spacings = _spacings(queries)
+    spacing = spacings[turn % len(spacings)]
+    return slice((queries - 1) % spacing, queries, spacing)
+
+
+@functools.lru_cache(256)
+def _spacings(queries: int) -> list[int]:
+    """Primes, so that the rows do not fall in a few columns of a picture."""
+    least = cdiv(queries, Look.BRIEF.value)
+    near = range(least, least * 3 // 2 + 1)
+    return [n for n in near if all(n % d for d in range(2, math.isqrt(n) + 1))]
+
+
+def _take(x: Tensor, rows: Tensor | slice) -> Tensor:
+    return x[:, :, rows] if isinstance(rows, slice) else x.index_select(2, rows)
+
+
+def _only_rows(call: Call, rows: Tensor | slice) -> Call:
     mask = call.mask
     if mask is not None and not call.masks_keys_only:
-        mask = mask.index_select(2, rows)
+        mask = _take(mask, rows)
     if call.causal:
-        seen = (torch.arange(call.keys, device=rows.device) <= rows[:, None])[None, None]
+        numbers = torch.arange(max(call.queries, call.keys), device=call.q.device)[None, None, :]
+        seen = numbers[..., None, : call.keys] <= _take(numbers, rows)[..., None]
         if mask is None or mask.dtype == torch.bool:
             mask = seen if mask is None else mask & seen
         else:
             mask = torch.where(seen, mask, -torch.inf)
-    q = call.q.index_select(2, rows)
+    q = _take(call.q, rows)
     return replace(call, q=q, mask=mask, causal=False, pattern=None, layout=None)
 
 

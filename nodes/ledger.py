@@ -11,8 +11,8 @@ from ..dispatch.offer import Served
 from ..dispatch.report import Report
 from ..dispatch.request import HOST
 from ..dispatch.sample import Reading
-from ..dispatch.shortcut import Shortcut
 from .clock import Clock
+from .shortcut import Shortcut
 
 _NEVER_CALLED = (
     "The patch was never called: this model bypasses ComfyUI's attention hook, "
@@ -20,13 +20,16 @@ _NEVER_CALLED = (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Sort:
     """Calls of one shape. The seconds are for one call, by Auto's timings, where there are any."""
 
     work: int
     host_seconds: float | None
     own_seconds: float | None
+    #: Whether they reach `min_tokens`, and whether each is checked and timed.
+    is_long: bool = False
+    is_timed: bool = False
     #: Whether they go straight to ComfyUI's function.
     is_handed_on: bool = False
     #: The way to the backend that serves them, and whether a layer has ruled that out.

@@ -6,7 +6,7 @@ one costs too much for each of the hundred short calls of an image model, so tho
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -17,14 +17,17 @@ from ..dispatch.sample import Reading
 
 Record = Callable[[Reading], None]
 
+#: Steps of this size spread the turns evenly, however few the evaluations.
+_GOLDEN = 0.6180339887
+
 
 class Rota:
     def __init__(self, report: Report) -> None:
         self._report = report
         self._lock = threading.Lock()
-        #: Calls of each kind in the evaluation before, and in this one. None: check every call.
-        self._before: Counter[Hashable] | None = None
-        self._seen: Counter[Hashable] = Counter()
+        #: Calls of each backend in the evaluation before, and in this one. None: check every call.
+        self._before: Counter[str] | None = None
+        self._seen: Counter[str] = Counter()
         self._evaluations = 0
         #: Calls to go until the one whose turn it is.
         self._until_turn = 0
@@ -33,14 +36,14 @@ class Rota:
         self._check_next = False
         self._check_always = False
 
-    def is_due(self, kind: Hashable) -> bool:
-        """Due are new calls, each kind's last (a lasting fault shows there), and one in turn."""
+    def is_due(self, backend: str) -> bool:
+        """Due are a backend's last call (a lasting fault shows there), and one other in turn."""
         with self._lock:
-            seen = self._seen[kind] = self._seen[kind] + 1
+            seen = self._seen[backend] = self._seen[backend] + 1
             if self._before is None:
                 return True
             self._until_turn -= 1
-            due = self._until_turn == -1 or seen >= self._before[kind]
+            due = self._until_turn == -1 or seen >= self._before[backend]
             self._skipped |= not due
             return due
 
@@ -90,7 +93,8 @@ class Rota:
         self._skipped = self._check_next = False
         self._unread = []
         self._evaluations += 1
-        self._until_turn = self._evaluations % max(1, self._before.total()) if self._before else 0
+        calls = self._before.total() if self._before else 0
+        self._until_turn = int(self._evaluations * _GOLDEN % 1 * calls)
         try:
             return compute()
         finally:

@@ -6,7 +6,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -17,9 +17,9 @@ from ..core.device import on_device
 from ..core.problem import one_line
 from ..dispatch import auto, dispatcher, guard
 from ..dispatch.memory import Memory
+from ..dispatch.offer import Served
 from ..dispatch.report import Fallback
 from ..dispatch.request import HOST, Request, Watch
-from ..dispatch.shortcut import Shortcut
 from .hook import HookCall, read_call
 from .host import as_host, measuring
 from .layouts import Layouts
@@ -30,6 +30,7 @@ from .policy import Policy
 from .rota import Rota
 from .schedule import Schedule
 from .settings import Settings
+from .shortcut import Shortcut
 from .summary import summary
 
 Attention = Callable[..., Tensor]
@@ -37,6 +38,20 @@ Attention = Callable[..., Tensor]
 #: From this many tokens a check costs little beside the call, so each is checked and timed.
 _ALWAYS_CHECKED_FROM = 8192
 _log = logging.getLogger("attention_pilot")
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """A call of the hook, as it came and as it was read."""
+
+    func: Attention
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    shape: Hashable
+    hooked: HookCall
+    timed: bool
+    #: Whether its result is to be checked.
+    due: bool
 
 
 class Run:
@@ -67,6 +82,13 @@ class Run:
         if sort is not None and sort.is_handed_on:
             sort.repeats += 1
             return func(*args, **kwargs)
+        due = sort is None or sort.is_timed or self._rota.is_due(sort.last.label)
+        if not due and sort and sort.shortcut:
+            out = sort.shortcut.serve(args, kwargs)
+            if out is not None:
+                self._count(sort, kwargs.get("transformer_options") or {})
+                sort.repeats += 1
+                return out
 
         host = func if self._previous is None else functools.partial(self._previous, func)
         try:
@@ -79,16 +101,10 @@ class Run:
         call = hooked.call
         is_large = min(call.queries, call.keys) >= _ALWAYS_CHECKED_FROM
         timed = (is_large or self._policy.may_ever_be_sparse(call)) and not call.is_captured
-        due = timed or self._rota.is_due(shape)
-        if not due and sort and sort.shortcut and (out := sort.shortcut.serve(call)) is not None:
-            self._count(call, shape, kwargs.get("transformer_options") or {})
-            sort.repeats += 1
-            return hooked.result(out)
-
         measured = self.report.measuring_seconds
         clock = self._ledger.attention_clock
         with clock.timing(call.q.device) if timed else contextlib.nullcontext():
-            out = self._guarded(hooked, shape, func, kwargs, timed, due)
+            out = self._guarded(Arrival(func, args, kwargs, shape, hooked, timed, due or timed))
             out = host(*args, **kwargs) if out is None else hooked.result(out)
         if timed:
             self._ledger.measuring_while_timed += self.report.measuring_seconds - measured
@@ -109,77 +125,70 @@ class Run:
         data = self._ledger.close(finished, warnings)
         return {**data, "summary": summary(data, self.report.summary())}
 
-    def _guarded(
-        self,
-        hooked: HookCall,
-        shape: Hashable,
-        func: Attention,
-        kwargs: dict[str, Any],
-        timed: bool,
-        due: bool,
-    ) -> Tensor | None:
+    def _guarded(self, arrival: Arrival) -> Tensor | None:
         """The last net: whatever goes wrong in the pack, ComfyUI's function finishes the render."""
-        if (why := self._given_up.get(shape)) is None:
+        if (why := self._given_up.get(arrival.shape)) is None:
             try:
-                return self._serve(hooked, shape, func, kwargs, timed, due)
+                return self._serve(arrival)
             except Exception as error:
-                if guard.must_pass(error, "Attention Pilot", hooked.call.q.device):
+                if guard.must_pass(error, "Attention Pilot", arrival.hooked.call.q.device):
                     raise
                 _log.debug("Attention Pilot failed", exc_info=True)
                 if guard.is_out_of_memory(error):
                     why = Fallback(self._policy.choice.value, "ran out of memory")
                 else:
                     why = Fallback(self._policy.choice.value, f"raised {one_line(error)}")
-                    self._given_up[shape] = why
+                    self._given_up[arrival.shape] = why
         self.report.count(HOST, [why])
         return None
 
-    def _serve(
-        self,
-        hooked: HookCall,
-        shape: Hashable,
-        func: Attention,
-        kwargs: dict[str, Any],
-        timed: bool,
-        due: bool,
-    ) -> Tensor | None:
-        call, policy = hooked.call, self._policy
-        options = kwargs.get("transformer_options") or {}
+    def _serve(self, arrival: Arrival) -> Tensor | None:
+        hooked, policy = arrival.hooked, self._policy
+        call, options = hooked.call, arrival.kwargs.get("transformer_options") or {}
         if policy.may_ever_be_sparse(call):
             call = replace(call, layout=self._layouts.find(call, options))
-        this_pass, number, layer = self._count(call, shape, options)
+        host = as_host(arrival.func, arrival.kwargs, is_next=self._previous is None)
+        request = Request(policy.choice, self.report, host=host, measuring=measuring)
+        if (sort := self._ledger.sorts.get(arrival.shape)) is None:
+            sort = self._ledger.sorts[arrival.shape] = _sort_of(call, request)
+            sort.is_long, sort.is_timed = policy.is_long(call), arrival.timed
+        this_pass, number, layer = self._count(sort, options)
         place = Place(this_pass.step, self._schedule.steps, layer, options)
         ruling = policy.rule(call, place, this_pass.may_be_sparse, hooked.may_approximate)
 
-        watch, later = Watch.ALL if due else Watch.NONE, self._rota.room_for_later()
-        host = as_host(func, kwargs, is_next=self._previous is None)
-        request = Request(
-            policy.choice, self.report, watch, ruling.may_thin, host, measuring, later
-        )
-        if (sort := self._ledger.sorts.get(shape)) is None:
-            sort = self._ledger.sorts[shape] = _sort_of(call, request)
-        memory = self._memories[shape, number, str(options.get("cond_or_uncond"))]
+        watch = Watch.ALL if arrival.due else Watch.NONE
+        later = self._rota.room_for_later()
+        request = replace(request, watch=watch, may_thin=ruling.may_thin, later=later)
+        memory = self._memories[sort, number, str(options.get("cond_or_uncond"))]
         served = dispatcher.attend(ruling.call, request, memory)
         if served.refined:
             self._rota.check_all_next()
         cell = (place.step, layer)
-        self._ledger.add(served, sort, cell, ruling.why_dense or served.why_dense, timed)
+        self._ledger.add(served, sort, cell, ruling.why_dense or served.why_dense, arrival.timed)
         if later:
             record = functools.partial(self._ledger.add_reading, sort, cell, served.density)
             self._rota.expect(later, record if served.reading is None else None)
-        sort.needs_dispatch |= timed or call.mask is not None or bool(memory.finer)
-        backend = None if sort.needs_dispatch or served.density != 1 else served.backend
-        sort.shortcut = backend and Shortcut(backend, call, self.report)
-        if served.out is None and host.competes and not timed and hooked.may_approximate:
-            sort.is_handed_on = policy.choice is Choice.AUTO and not served.fallbacks
+        sort.needs_dispatch |= arrival.timed or bool(memory.finer)
+        self._clear_the_way(sort, served, arrival, host.competes)
         return served.out
 
-    def _count(self, call: Call, shape: Hashable, options: dict[str, Any]) -> tuple[Pass, int, int]:
-        """The call's pass through the model, its number among those of its shape, and its layer."""
+    def _clear_the_way(self, sort: Sort, served: Served, arrival: Arrival, to_host: bool) -> None:
+        """Let the next calls of a sort go where this one went, without being dispatched."""
+        hooked, args, kwargs = arrival.hooked, arrival.args, arrival.kwargs
+        sort.shortcut = None
+        if sort.needs_dispatch or served.density != 1:
+            return
+        if served.backend and Shortcut.suits(hooked, args, kwargs):
+            sort.shortcut = Shortcut(served.backend, hooked, args, kwargs, self.report)
+        elif served.out is None and to_host and hooked.may_approximate:
+            sort.is_handed_on = self._policy.choice is Choice.AUTO and not served.fallbacks
+
+    def _count(self, sort: Sort, options: dict[str, Any]) -> tuple[Pass, int, int]:
+        """A call's pass through the model, its number among those of its sort, and its layer."""
         this_pass = self._passes.current(options)
-        number, layer = this_pass.number(shape), this_pass.block(options)
+        number, layer = this_pass.number(sort), this_pass.block(options)
         if layer is None:
-            layer = this_pass.number("long") if self._policy.is_long(call) else number
+            layer = this_pass.number("long") if sort.is_long else number
         return this_pass, number, layer
 
 

@@ -188,15 +188,23 @@ def test_the_bundled_kernel_is_held_to_high(pretend):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("mask", [None, "keys", "bool", "additive"])
 @pytest.mark.parametrize("arch", ["sm89", "gfx1100"])  # PyTorch's kernel, and the plain version
-def test_a_sample_reads_the_error_that_is_there(monkeypatch, arch, mask, causal):
+@pytest.mark.parametrize("look", [sample.Look.BRIEF, sample.Look.USUAL])
+def test_a_sample_reads_the_error_that_is_there(monkeypatch, look, arch, mask, causal):
     monkeypatch.setattr(sample, "describe", lambda device: gpu(arch))
     q, k, v = qkv(900, 700, 16, heads=4, kv_heads=2, batch=2)
     masks = {"keys": torch.rand(2, 1, 1, 700) < 0.8, "additive": torch.randn(900, 700)}
     options = {"mask": (masks | {"bool": masks["additive"] > 0}).get(mask), "causal": causal}
     out = exact(q, k, v, scale=0.4, **options).float()
     out *= 1 + torch.tensor([0, 0.01, 0.1, 0.5])[:, None, None]
-    reading = Sample(checked_call(q, k, v, scale=0.4, **options), 3).read(out)
+    reading = Sample(checked_call(q, k, v, scale=0.4, **options), 3, look).read(out)
     assert reading.errors == pytest.approx([0, 0.01, 0.1, 0.5], abs=1e-5)
+
+
+@pytest.mark.parametrize("queries", [1, 64, 65, 250, 1024, 32_760])
+def test_a_brief_look_takes_enough_rows_and_always_the_last(queries):
+    for turn in range(40):
+        rows = range(queries)[sample._even_rows(queries, turn)]
+        assert min(queries, 22) <= len(rows) <= 64 and rows[-1] == queries - 1
 
 
 def test_a_samples_doubt_is_the_scatter_between_samples():

@@ -273,13 +273,15 @@ def test_flash_vsr(attend, grid, cached, ratio, side):
 
 def test_flash_vsr_leaves_rows_empty_and_takes_tokens_by_window(attend):
     q, k, v = inputs(1536, 3072)
-    q[:, :, :768] *= 30  # these windows' sharp rows take the whole budget
+    of_rows, of_keys = (
+        define.numbered(define.tile_of_each_token((frames, 24, 32), (2, 8, 8))) for frames in (2, 4)
+    )
+    # Six windows of queries have a taste in keys, so their sharp rows take the whole budget.
+    tastes = torch.randn(36, q.shape[3]) * (torch.arange(36)[:, None] >= 6)
+    q, k = ((x + tastes[of]).half().float() for x, of in ((q, of_rows), (k, of_keys + 12)))
     mask = define.flash_vsr(q, k, (2, 24, 32), 0.05, 11)
     assert not mask.any(3).all()
-    rows, keys = (
-        define.numbered(define.tile_of_each_token((frames, 24, 32), (2, 8, 8))).argsort(stable=True)
-        for frames in (2, 4)
-    )
+    rows, keys = of_rows.argsort(stable=True), of_keys.argsort(stable=True)
     expected = exact(q, k, v, mask)[:, :, rows]
     pattern = FlashVSR((2, 24, 32), 0.05, windowed=True)
     attend(pattern, q[:, :, rows], k[:, :, keys], v[:, :, keys], expected)

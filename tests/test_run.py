@@ -205,7 +205,7 @@ def test_a_passing_fault_costs_one_evaluation_and_then_every_call_is_checked(
 
 def test_few_short_calls_are_checked(render, flaky):
     flaky("False")
-    assert 6 + 4 * 2 <= render("Sage")[1]["error"]["checked_calls"] <= 6 + 4 * 3
+    assert 6 + 4 <= render("Sage")[1]["error"]["checked_calls"] <= 6 + 2 + 4 * 2
 
 
 def test_every_call_of_a_stateful_model_is_checked_at_once(wan, render, flaky):
@@ -266,6 +266,7 @@ def test_a_backend_that_raises_on_the_shortcut_is_set_aside(wan, render, sample,
     assert counts(report)["Sage 2"] == 12 and "Sage: raised RuntimeError: once" in report["summary"]
 
 
+@torch.inference_mode()
 def test_a_call_that_must_be_exact_takes_no_8_bit_shortcut(wan, stock, flaky, monkeypatch):
     flaky("True", "out *= 1.01")
     monkeypatch.setattr(
