@@ -14,7 +14,7 @@ from ..core.scratch import head_groups
 from .operands import aligned
 from .tables import padded_dim
 
-#: Scratch memory is held to this share of q's size, by working through the heads in groups...
+#: Scratch memory is held to this share of q or k, by working through the heads in groups...
 _SCRATCH_SHARE = 0.4
 #: ...but small calls are not split, since every launch ends with part of the GPU idle.
 _SCRATCH_FLOOR = 128 << 20
@@ -23,7 +23,7 @@ _REORDERING_ALLOWANCE = 6
 
 
 class Engine(Protocol):
-    def has_eight_bit(self, dim: int) -> bool: ...
+    def has_eight_bit(self, call: Call) -> bool: ...
 
     def run(self, work: Arranged, eight_bit: bool, out: Tensor) -> None:
         """Fill `out`. All tensors are 16-bit and aligned, and the scale is not negative."""
@@ -32,7 +32,7 @@ class Engine(Protocol):
 def uses_eight_bit(engine: Engine, call: Call) -> bool:
     # The 8-bit kernel has no registers left for a mask with an entry for every score.
     fits = call.mask is None or call.masks_keys_only
-    return fits and call.quality is not Quality.EXACT and engine.has_eight_bit(call.dim)
+    return fits and call.quality is not Quality.EXACT and engine.has_eight_bit(call)
 
 
 def attend(engine: Engine, call: Call) -> Tensor:
@@ -55,7 +55,7 @@ def _head_groups(call: Call, eight_bit: bool) -> Iterator[slice]:
         block_q, block_k = call.pattern.block_size
         blocks = cdiv(call.queries, min(block_q, 128)) * cdiv(call.keys, min(block_k, 128))
         per_kv_head += call.group * blocks * 5  # a byte of mask, and a score or an index
-    allowed = max(_SCRATCH_FLOOR, int(_SCRATCH_SHARE * call.q.numel() * 2))
+    allowed = max(_SCRATCH_FLOOR, int(_SCRATCH_SHARE * max(call.q.numel(), call.k.numel()) * 2))
     if call.pattern is not None and call.pattern.reorders:
         per_kv_head = call.group * 10 * max(call.queries, call.keys) * padded_dim(call.dim)
         per_kv_head += call.group * blocks * 48  # the summaries' bias, in two units

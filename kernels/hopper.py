@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.blocks import cdiv
-from ..core.call import Arranged
+from ..core.call import Arranged, Call
 from . import nvrtc
 from .cuda_driver import Kernel, tensor_map
 from .device.common import LOG2_E
@@ -58,7 +58,7 @@ def _kernel(device: torch.device, dtype: torch.dtype, width: int, eight_bit: boo
 class Hopper:
     """Takes head dims to 128, blocks of whole tiles, and masks that apply to keys alone."""
 
-    def has_eight_bit(self, dim: int) -> bool:
+    def has_eight_bit(self, call: Call) -> bool:
         return True
 
     def run(self, work: Arranged, eight_bit: bool, out: Tensor) -> None:

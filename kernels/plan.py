@@ -17,7 +17,10 @@ from .reference import OUT_OF_REACH, additive
 
 @dataclass(frozen=True)
 class TileList:
-    """For each tile of queries, its key tiles: open ones from the front, partial from the back."""
+    """For each tile of queries, its key tiles: open ones from the front, partial from the back.
+
+    Where tiles are cut in pieces, an entry also says how many it reaches: see `TILE_BITS`.
+    """
 
     counts: Tensor  # int32 [batch|1, heads|1, query tiles|1, 2]: open, partial
     indices: Tensor  # int32 [batch|1, heads|1, query tiles|1, key tiles]
@@ -45,12 +48,17 @@ def key_bias(call: Call, blocks: BlockMask | None, tile_k: int) -> Tensor | None
 
 
 def plan(
-    call: Call, blocks: BlockMask | None, bias: Tensor | None, tile_q: int, tile_k: int
+    call: Call,
+    blocks: BlockMask | None,
+    bias: Tensor | None,
+    tile_q: int,
+    tile_k: int,
+    pieces: int = 1,
 ) -> TileList:
     kept = None if blocks is None else blocks.kept
     mask = call.mask if bias is None or call.mask is None else bias[..., : call.keys]
     biased = 0 if blocks is None or blocks.bias is None else blocks.bias.shape[3]
-    states = None if mask is None else _classify(mask, tile_q, tile_k)
+    states = None if mask is None else _classify(mask, tile_q, tile_k, pieces)
     sources = [x for x in (kept, states) if x is not None]
     batch, heads, rows = (max((x.shape[axis] for x in sources), default=1) for axis in range(3))
     if call.causal or rows > 1:
@@ -64,19 +72,20 @@ def plan(
         list_tiles, batch * heads * rows,
         *optional(kept, 4), *(blocks.block_size if blocks else (tile_q, tile_k)),
         *optional(states, 3), tiles.counts, tiles.indices,
-        heads, rows, call.keys, tile_q, tile_k, biased, int(call.causal),
+        heads, rows, call.keys, tile_q, tile_k, biased, int(call.causal), pieces,
         CHUNK=256, num_warps=1,
     )  # fmt: skip
     return tiles
 
 
-def _classify(mask: Tensor, tile_q: int, tile_k: int) -> Tensor:
+def _classify(mask: Tensor, tile_q: int, tile_k: int, pieces: int) -> Tensor:
     batch, heads, queries, keys = mask.shape
     shape = (batch, heads, cdiv(queries, tile_q), cdiv(keys, tile_k))
     states = mask.new_empty(shape, dtype=torch.int8)
     launch(
         classify_tiles, states.numel(),
         *optional(mask, 4), states, heads, queries, keys,
-        TILE_Q=1 if queries == 1 else tile_q, TILE_K=tile_k, num_warps=1 if queries == 1 else 8,
+        TILE_Q=1 if queries == 1 else tile_q, TILE_K=tile_k, PIECES=pieces,
+        num_warps=1 if queries == 1 else 8,
     )  # fmt: skip
     return states

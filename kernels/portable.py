@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..core.blocks import cdiv
-from ..core.call import Arranged
+from ..core.call import Arranged, Call
 from .device.attention import attend_tiles
 from .device.common import LOG2_E
 from .launcher import launch
@@ -14,13 +14,19 @@ from .plan import key_bias, plan
 from .quantise import quantise
 from .tables import Architecture, padded_dim
 
+#: Where blocks are padded, their tiles are cut in this many pieces, and empty ones are skipped.
+_PIECES = 4
+
 
 @dataclass(frozen=True)
 class Portable:
     table: Architecture
 
-    def has_eight_bit(self, dim: int) -> bool:
-        return padded_dim(dim) in self.table.eight_bit
+    def has_eight_bit(self, call: Call) -> bool:
+        tile = self.table.eight_bit.get(padded_dim(call.dim))
+        if tile is None or call.pattern is None or self.table.narrow_eight_bit:
+            return tile is not None
+        return call.pattern.block_size[1] % tile.keys == 0
 
     def run(self, work: Arranged, eight_bit: bool, out: Tensor) -> None:
         call, blocks = work.call, work.blocks
@@ -30,6 +36,8 @@ class Portable:
         if call.mask is not None and not call.masks_keys_only:
             tile = tile.with_room_for_a_mask()
         bias = key_bias(call, blocks, tile.keys)
+        padded_blocks = blocks is not None and blocks.bias is None and bias is not None
+        pieces = _PIECES if padded_blocks and not eight_bit else 1
         k, v = call.k, call.v
         scales: tuple[Tensor | None, ...] = (None, None, None)
         if eight_bit:
@@ -40,10 +48,10 @@ class Portable:
             *rows(call.q), *rows(k), *rows(v), *rows(out),
             *optional(call.mask if bias is None else None, 4),
             *bias_arguments(bias), *optional(work.order, 2),
-            *plan(call, blocks, bias, tile.queries, tile.keys).arguments(), *scales,
+            *plan(call, blocks, bias, tile.queries, tile.keys, pieces).arguments(), *scales,
             call.heads, call.group, call.queries, call.keys,
             blocks.block_size[0] if blocks else tile.queries, int(call.causal),
             call.scale * LOG2_E.value,
-            DIM=call.dim, WIDTH=width, TILE_Q=tile.queries, TILE_K=tile.keys,
+            DIM=call.dim, WIDTH=width, TILE_Q=tile.queries, TILE_K=tile.keys, PIECES=pieces,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip

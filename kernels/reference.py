@@ -47,8 +47,13 @@ def _attend(call: Call, blocks: BlockMask | None) -> Tensor:
     return out
 
 
-def block_means(x: Tensor, block: int) -> Tensor:
-    """[batch, heads, tokens, dim] to fp32 [batch, heads, blocks, dim]."""
+def block_means(x: Tensor, block: int, centres: Tensor | None = None) -> Tensor:
+    """[batch, heads, tokens, dim] to fp32 [batch, heads, blocks, dim].
+
+    With `centres`, [batch, heads, 1, dim], each row counts as its direction from there.
+    """
+    if centres is not None:
+        x = F.normalize(x.float() - centres, dim=3, eps=1e-15)
     whole = x.shape[2] // block
     parts = [x[:, :, : whole * block].unflatten(2, (whole, block)).mean(3, dtype=torch.float32)]
     if x.shape[2] % block:

@@ -35,6 +35,8 @@ class Architecture:
     shared_memory: int  # bytes that one thread block may use
     sixteen_bit: dict[int, Tile]  # by padded head dim
     eight_bit: dict[int, Tile]  # only where 8 bits pay
+    #: Whether 8 bits still pay when a pattern's blocks have fewer keys than the tile.
+    narrow_eight_bit: bool = True
 
     def with_a_stage_less(self, dim: int, eight_bit: bool) -> "Architecture | None":
         """These settings, with one entry using less shared memory. None if it has one stage."""
@@ -63,6 +65,7 @@ ARCHITECTURES = {
         232_448,
         {64: Tile(128, 64, 4, 3), 128: Tile(128, 128, 8, 3), 256: Tile(128, 64, 8, 2)},
         {64: Tile(64, 128, 4, 3), 128: Tile(64, 128, 4, 3)},
+        narrow_eight_bit=False,
     ),
     # Triton does not use sm100's newest tensor-core instructions for INT8, so 16 bits are faster.
     "sm100": Architecture(

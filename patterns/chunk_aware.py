@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.blocks import cdiv
 from ..core.call import Call
+from ..core.device import upload, without_autocast
 from .checks import blocks_within, check_count, check_density, checked_block_size
 from .composed import Attend, Chosen, Composed
 from .scores import products, scores_of_means
@@ -72,7 +73,7 @@ class ChunkAware(Composed):
             scores = scores_of_means(call, q, k, self.block_size)
             if cached <= self.keep_frames:
                 return helpers.keep_highest(scores, count)
-            eligible = self._blocks_of(self._eligible_frames(call, q, helpers), call.keys)
+            eligible = self._blocks_of(self._eligible_frames(call, q, k, helpers), call.keys)
             return (
                 helpers.keep_highest(scores.masked_fill_(~eligible, -torch.inf), count) & eligible
             )
@@ -103,14 +104,21 @@ class ChunkAware(Composed):
         slope = (self.density - self.base_density) * sum(lengths.values()) / weighted
         return float(min(1, max(0, self.base_density + slope / frames_so_far**0.5)))
 
-    def _eligible_frames(self, call: Call, q_means: Tensor, helpers: ModuleType) -> Tensor:
+    def _eligible_frames(
+        self, call: Call, q_means: Tensor, k_means: Tensor, helpers: ModuleType
+    ) -> Tensor:
         """bool [batch, heads, query blocks, frames of keys]."""
         chunk, cached = self._frames_of(call)
         first, last = self.keep_sink, cached - self.keep_near
         if free := self.keep_frames - self.keep_sink - self.keep_near:
-            middle = call.k.detach()[:, :, first * self.frame_tokens : last * self.frame_tokens]
-            k_means = helpers.block_means(middle, self.frame_tokens)
-            best = helpers.keep_highest(products(q_means * call.scale, k_means.mT), free)
+            recipe = _frames_from_blocks(first, last, self.frame_tokens, self.block_size[1])
+            weights, rows = (upload(x, call.q.device) for x in recipe)
+            blocks = k_means[:, :, : weights.shape[1] - len(rows)]
+            with without_autocast(blocks):
+                means = weights @ torch.cat(
+                    [blocks, call.k.detach().index_select(2, rows).float()], 2
+                )
+            best = helpers.keep_highest(products(q_means * call.scale, means.mT), free)
         else:
             best = q_means.new_zeros((*q_means.shape[:3], last - first), dtype=torch.bool)
         return F.pad(best, (first, self.keep_near + chunk), value=True)
@@ -122,3 +130,20 @@ class ChunkAware(Composed):
         ends = (starts + block - 1).clamp_max(keys - 1) // self.frame_tokens + 1
         before = F.pad(frames.cumsum(3, dtype=torch.int32), (1, 0))
         return before.index_select(3, ends) > before.index_select(3, starts // self.frame_tokens)
+
+
+@functools.lru_cache(64)
+def _frames_from_blocks(first: int, last: int, frame: int, block: int) -> tuple[Tensor, Tensor]:
+    """Weights that give the mean key of these frames, and spare a second pass over the keys.
+
+    They apply to the means of the leading blocks, and then to the keys at the rows returned: those
+    between a block's start and a frame's.
+    """
+    with torch.inference_mode(False), torch.device("cpu"):
+        bounds = torch.arange(first, last + 1)[:, None] * frame
+        starts = bounds // block * block
+        rows = starts + torch.arange(block)
+        rows = rows[rows < bounds].unique()
+        whole = (torch.arange(0, int(starts[-1]), block) < starts) * block
+        before = torch.cat([whole, (starts <= rows) & (rows < bounds)], 1)
+        return (before.diff(dim=0) / frame).float(), rows

@@ -111,10 +111,10 @@ def self_similarities(
         if helpers is None:
             cosines = x.new_ones((*x.shape[:2], cdiv(x.shape[2], block), 1), dtype=torch.float32)
         else:
-            x = x - x.mean(2, keepdim=True) if centred else x
-            lengths = torch.linalg.vector_norm(x, dim=3, keepdim=True).to(x.dtype)
-            means = helpers.block_means(x / lengths.clamp_min(torch.finfo(x.dtype).tiny), block)
-            cosines = means.square().sum(3, keepdim=True).clamp_max(1)
+            centres = x.mean(2, keepdim=True) if centred else torch.zeros_like(x[:, :, :1])
+            cosines = (
+                helpers.block_means(x, block, centres).square().sum(3, keepdim=True).clamp_max(1)
+            )
         cosines[:, :, x.shape[2] // block :].fill_(-1)
         return cosines
 

@@ -43,7 +43,10 @@ class Tiling:
             return x
         out = x.new_empty((*x.shape[:2], len(self.sources), x.shape[3]))
         copy_rows(x, self.sources, out)
-        return out.index_fill_(2, self.empty, 0) if len(self.empty) else out
+        if len(self.empty):
+            wide = out.view(torch.complex128) if _is_wide(out) and not out.requires_grad else out
+            wide.index_fill_(2, self.empty, 0)
+        return out
 
     def key_mask(self, mask: Tensor | None) -> Tensor | None:
         """A mask of keys alone, in the order of the slots, that also hides the empty ones."""

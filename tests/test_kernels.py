@@ -185,6 +185,20 @@ def test_bias_for_each_head_and_key_with_blocks(kernel):
     kernel.check(q * 0.5**0.5, k, v, mask=bias, blocks=random_blocks(q, k, density=0.8))
 
 
+@pytest.mark.parametrize("block", [64, 128])
+@pytest.mark.parametrize("causal", [False, True])
+def test_blocks_that_are_partly_padding(kernel, block, causal):
+    if block == 64 or causal:
+        kernel.portable_only()
+    sizes = torch.tensor([64, 16, 4, 0, 33, 64, 48, 16, 17, 63]) * block // 64
+    live = (torch.arange(block) < sizes[:, None]).flatten()[:-5].to(DEVICE)
+    live[block : block + 3] = False
+    q, k, v = inputs(140, len(live))
+    blocks = random_blocks(q, k, (block, block), 0.8)
+    blocks[..., 0] = True
+    kernel.check(q, k, v, mask=live, causal=causal, blocks=blocks, block_size=(block, block))
+
+
 def test_peaked_scores(kernel):
     """The hard case for 8 bits: errors in the scores grow, and a few keys set each tile's step."""
     q, k, v = inputs(150, 300)
@@ -279,9 +293,14 @@ def test_block_means(tokens, dim, block):
     expected = torch.stack([part.float().mean(2) for part in x.split(block, 2)], 2)
     torch.testing.assert_close(selection.block_means(x, block), expected)
     torch.testing.assert_close(reference.block_means(x, block), expected)
+    centres = x[:, :, 5:6]  # so one row has no direction
+    units = (x.float() - centres) / (x.float() - centres).norm(dim=3, keepdim=True)
+    expected = torch.stack([part.mean(2) for part in units.nan_to_num().split(block, 2)], 2)
+    torch.testing.assert_close(selection.block_means(x, block, centres), expected)
+    torch.testing.assert_close(reference.block_means(x, block, centres), expected)
 
 
-@pytest.mark.parametrize(("width", "count"), [(1, 1), (37, 9), (37, 37), (1100, 400)])
+@pytest.mark.parametrize(("width", "count"), [(1, 1), (37, 9), (37, 37), (1100, 400), (2500, 900)])
 def test_keep_highest(width, count):
     scores = torch.randn(4, width, device=DEVICE)
     scores[1] = scores[1].round()

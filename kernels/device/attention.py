@@ -8,6 +8,7 @@ from .common import (
     LOWEST,
     MAGIC,
     MAGIC_BITS,
+    TILE_BITS,
     VALUE_MEAN,
     VALUE_SPREAD,
     kernel,
@@ -21,12 +22,16 @@ LOG2_255 = tl.constexpr(7.994353436858858)
 
 
 @triton.jit
-def _apply_masks(scores: tl.tensor, first: tl.tensor, limits: tl.tuple, bias: tl.tensor,
-                 mask: tl.tensor) -> tl.tensor:  # fmt: skip
+def _apply_masks(
+    scores: tl.tensor, first: tl.tensor, within: tl.tensor, limits: tl.tuple, bias: tl.tensor,
+    mask: tl.tensor, SCATTERED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     last_seen, keys, mask_rows, mask_key, biased = limits
-    columns = first + tl.arange(0, scores.shape[1])
+    columns = first + within
     if bias is not None:
-        if biased is None:
+        if SCATTERED:
+            scores += tl.load(bias + columns, columns < keys, 0.0)[None, :]
+        elif biased is None:
             scores += tl.load(bias + columns)[None, :]
         else:
             scores += tl.load(bias + columns, first < biased, 0.0)[None, :]
@@ -38,18 +43,18 @@ def _apply_masks(scores: tl.tensor, first: tl.tensor, limits: tl.tuple, bias: tl
 
 @triton.jit
 def _tile_16bit(
-    state: tl.tuple, q: tl.tensor, scale: tl.tensor, tile: tl.tensor, operands: tl.tuple,
-    limits: tl.tuple, bias: tl.tensor, mask: tl.tensor,
-    DIM: tl.constexpr, TILE_K: tl.constexpr, PARTIAL: tl.constexpr,
+    state: tl.tuple, q: tl.tensor, scale: tl.tensor, first: tl.tensor, within: tl.tensor,
+    operands: tl.tuple, limits: tl.tuple, bias: tl.tensor, mask: tl.tensor,
+    DIM: tl.constexpr, PARTIAL: tl.constexpr, SCATTERED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
+    """Attend the keys `first + within`."""
     acc, total, top = state
     k, k_row, v, v_row = operands
-    first, within = tile * TILE_K, tl.arange(0, TILE_K)
-    live = first + within < limits[1] if PARTIAL else tl.full((TILE_K,), True, tl.int1)
+    live = first + within < limits[1] if PARTIAL else tl.full(within.shape, True, tl.int1)
     keys = load_rows(k + first * k_row * 8, within * k_row, live, DIM, q.shape[1])
     scores = tl.dot(q, keys.T)
     if PARTIAL:
-        scores = _apply_masks(scores * scale, first, limits, bias, mask)
+        scores = _apply_masks(scores * scale, first, within, limits, bias, mask, SCATTERED)
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp2(scores - new_top[:, None])
     else:
@@ -59,6 +64,30 @@ def _tile_16bit(
     values = load_rows(v + first * v_row * 8, within * v_row, live, DIM, q.shape[1])
     acc = tl.dot(weights.to(q.dtype), values, acc * decay[:, None])
     return acc, total * decay + tl.sum(weights, 1), new_top
+
+
+@triton.jit
+def _pieces_16bit(
+    state: tl.tuple, q: tl.tensor, scale: tl.tensor, entries: tl.tensor, count: tl.tensor,
+    operands: tl.tuple, limits: tl.tuple, bias: tl.tensor,
+    DIM: tl.constexpr, TILE_K: tl.constexpr, PIECES: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Attend `count` partial tiles, PIECES at a time: their first pieces together, and so on for as
+    long as any has more. The tiles at a picture's edge are mostly empty, and so share their steps.
+    """
+    PIECE: tl.constexpr = TILE_K // PIECES
+    places = tl.arange(0, TILE_K)
+    for done in tl.range(0, count, PIECES, num_stages=1):
+        most = 0
+        for which in tl.static_range(PIECES):
+            most = tl.maximum(most, tl.load(entries + tl.minimum(done + which, count - 1)))
+        listed = done + places // PIECE < count
+        tiles = tl.load(entries + done + places // PIECE, listed, 0) & ((1 << TILE_BITS) - 1)
+        within = tl.where(listed, tiles * TILE_K + places % PIECE, limits[1])
+        for piece in tl.range((most >> TILE_BITS) + 1, num_stages=1):
+            state = _tile_16bit(state, q, scale, piece * PIECE, within, operands, limits, bias,
+                                None, DIM, True, True)  # fmt: skip
+    return state
 
 
 @triton.jit
@@ -77,7 +106,8 @@ def _tile_8bit(
     keys = tl.load(k8 + start + within[None, :] * WIDTH + channels[:, None])
     scores = (tl.dot(q, keys, out_dtype=tl.int32) + MAGIC_BITS).to(tl.float32, bitcast=True)
     if PARTIAL:
-        scores = _apply_masks((scores - MAGIC) * scale[:, None], tile * TILE_K, limits, bias, None)
+        scores = (scores - MAGIC) * scale[:, None]
+        scores = _apply_masks(scores, tile * TILE_K, within, limits, bias, None, False)
         tile_top = tl.maximum(tl.max(scores, 1), LOWEST)
         weights = tl.exp2(scores - tile_top[:, None] + LOG2_255)
         tile_top += 0.0 * scale  # a NaN in the inputs must reach the output
@@ -117,6 +147,7 @@ def attend_tiles(
     heads: tl.int32, group: tl.int32, queries: tl.int32, keys: tl.int32,
     block_q: tl.int32, causal: tl.int32, scale: tl.float32,
     DIM: tl.constexpr, WIDTH: tl.constexpr, TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
+    PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a tile of queries. With `statistics`, k and v are INT8 tiles and `mask` is None.
 
@@ -162,21 +193,26 @@ def attend_tiles(
         tl.full((TILE_Q,), LOWEST, tl.float32),
     )
     # Partial tiles come first, which frees the masks' registers for the main loop.
-    for place in tl.range(key_tiles - partial, key_tiles, num_stages=1):
-        tile = tl.load(indices + place)
-        if statistics is None:
-            state = _tile_16bit(state, q, scale, tile, operands, limits, bias, mask, DIM, TILE_K,
-                                True)  # fmt: skip
-        else:
-            state = _tile_8bit(state, q, scale, tile, operands, limits, bias, TILE_K, True)
+    within = tl.arange(0, TILE_K)
+    if PIECES > 1:
+        state = _pieces_16bit(state, q, scale, indices + key_tiles - partial, partial, operands,
+                              limits, bias, DIM, TILE_K, PIECES)  # fmt: skip
+    else:
+        for place in tl.range(key_tiles - partial, key_tiles, num_stages=1):
+            tile = tl.load(indices + place)
+            if statistics is None:
+                state = _tile_16bit(state, q, scale, tile * TILE_K, within, operands, limits, bias,
+                                    mask, DIM, True, False)  # fmt: skip
+            else:
+                state = _tile_8bit(state, q, scale, tile, operands, limits, bias, TILE_K, True)
     # The list is read one tile ahead, or the compiler would spend a pipeline stage on it.
     upcoming = tl.load(indices)
     for place in range(opened):
         tile = upcoming
         upcoming = tl.load(indices + tl.minimum(place + 1, opened - 1))
         if statistics is None:
-            state = _tile_16bit(state, q, scale, tile, operands, limits, None, None, DIM, TILE_K,
-                                False)  # fmt: skip
+            state = _tile_16bit(state, q, scale, tile * TILE_K, within, operands, limits, None,
+                                None, DIM, False, False)  # fmt: skip
         else:
             state = _tile_8bit(state, q, scale, tile, operands, limits, None, TILE_K, False)
 

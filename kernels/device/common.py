@@ -17,8 +17,11 @@ MAGIC_BITS = tl.constexpr(0x4B400000)
 
 #: Rows of the per-channel statistics, [batch, kv_heads, 4, dim].
 KEY_MEAN, BALANCE, VALUE_MEAN, VALUE_SPREAD = (tl.constexpr(row) for row in range(4))
-#: What a token mask does to a tile.
-HIDDEN, PARTIAL, OPEN = (tl.constexpr(state) for state in range(3))
+#: What a token mask does to a tile. In between is the number of its pieces that need masking; the
+#: pieces after those are hidden.
+HIDDEN, OPEN = tl.constexpr(0), tl.constexpr(127)
+#: A listed tile has this many bits, and above them the number of its pieces less one.
+TILE_BITS = tl.constexpr(28)
 
 
 def kernel(function: Callable[..., None]) -> Any:

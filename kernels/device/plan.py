@@ -2,14 +2,14 @@
 
 import triton.language as tl
 
-from .common import HIDDEN, OPEN, PARTIAL, kernel, log2_bias
+from .common import HIDDEN, OPEN, TILE_BITS, kernel, log2_bias
 
 
 @kernel
 def classify_tiles(
     mask: tl.tensor, mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
     mask_key: tl.int64, states: tl.tensor, heads: tl.int32, queries: tl.int32, keys: tl.int32,
-    TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
+    TILE_Q: tl.constexpr, TILE_K: tl.constexpr, PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Say whether the token mask hides a tile, leaves it untouched, or must be applied to it."""
     program = tl.program_id(0)
@@ -23,9 +23,10 @@ def classify_tiles(
     bias = log2_bias(
         tl.load(mask + pair // heads * mask_batch + pair % heads * mask_head + offsets)
     )
-    each = tl.where(bias == 0, OPEN, tl.where(bias == -float("inf"), HIDDEN, PARTIAL))
-    lowest = tl.min(each)
-    tl.store(states + program, tl.where(lowest == tl.max(each), lowest, PARTIAL).to(tl.int8))
+    reach = tl.arange(0, TILE_K)[None, :] // (TILE_K // PIECES) + 1
+    pieces = tl.max(tl.where(bias == -float("inf"), HIDDEN, reach))
+    touched = tl.max((bias != 0).to(tl.int32))
+    tl.store(states + program, tl.where(touched != 0, pieces, OPEN).to(tl.int8))
 
 
 @kernel
@@ -35,7 +36,7 @@ def list_tiles(
     states: tl.tensor, states_batch: tl.int64, states_head: tl.int64, states_row: tl.int64,
     counts: tl.tensor, indices: tl.tensor,
     heads: tl.int32, query_tiles: tl.int32, keys: tl.int32, tile_q: tl.int32, tile_k: tl.int32,
-    biased: tl.int32, causal: tl.int32, CHUNK: tl.constexpr,
+    biased: tl.int32, causal: tl.int32, pieces: tl.int32, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a row of tiles. The layout is described at `kernels.plan.TileList`."""
     program = tl.program_id(0)
@@ -48,9 +49,9 @@ def list_tiles(
         tiles = start + tl.arange(0, CHUNK)
         first, inside = tiles * tile_k, tiles < key_tiles
         plain = (first >= biased) & (first + tile_k <= keys)
-        state = tl.where(inside, tl.where(plain, OPEN, PARTIAL), HIDDEN)
+        state = tl.where(inside, tl.where(plain, OPEN, pieces), HIDDEN)
         if causal:
-            state = tl.where(first + tile_k - 1 > row * tile_q, tl.minimum(state, PARTIAL), state)
+            state = tl.where(first + tile_k - 1 > row * tile_q, tl.minimum(state, pieces), state)
             state = tl.where(first >= (row + 1) * tile_q, HIDDEN, state)
         if kept is not None:
             line = batch * kept_batch + head * kept_head + row * tile_q // block_q * kept_row
@@ -59,10 +60,12 @@ def list_tiles(
         if states is not None:
             masked = states + batch * states_batch + head * states_head + row * states_row
             state = tl.minimum(state, tl.load(masked + tiles, inside, 0))
-        is_open, is_partial = (state == OPEN).to(tl.int32), (state == PARTIAL).to(tl.int32)
+        is_open = (state == OPEN).to(tl.int32)
+        is_partial = (state != HIDDEN).to(tl.int32) - is_open
         from_front = opened + tl.cumsum(is_open) - 1
         from_back = key_tiles - partial - tl.cumsum(is_partial)
-        tl.store(indices + tl.where(state == OPEN, from_front, from_back), tiles, state != HIDDEN)
+        entries = tiles + ((state - 1) * is_partial << TILE_BITS)
+        tl.store(indices + tl.where(state == OPEN, from_front, from_back), entries, state != HIDDEN)
         opened += tl.sum(is_open)
         partial += tl.sum(is_partial)
     tl.store(counts + program * 2, opened)

@@ -9,10 +9,11 @@ from .common import kernel, load_rows
 @kernel
 def pool_blocks(
     x: tl.tensor, x_batch: tl.int64, x_head: tl.int64, x_row: tl.int64, means: tl.tensor,
-    heads: tl.int32, tokens: tl.int32, block: tl.int32,
+    centres: tl.tensor, heads: tl.int32, tokens: tl.int32, block: tl.int32,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    program = tl.program_id(0)
+    """With `centres`, each row counts as its direction from its head's centre."""
+    program, channels = tl.program_id(0), tl.arange(0, WIDTH)
     blocks = tl.cdiv(tokens, block)
     pair, first = program // blocks, program % blocks * block
     last = tl.minimum(first + block, tokens)
@@ -20,8 +21,12 @@ def pool_blocks(
     total = tl.zeros((STEP, WIDTH), tl.float32)
     for start in range(first, last, STEP):
         rows = start + tl.arange(0, STEP)
-        total += load_rows(x, base + rows * x_row, rows < last, DIM, WIDTH).to(tl.float32)
-    channels = tl.arange(0, WIDTH)
+        values = load_rows(x, base + rows * x_row, rows < last, DIM, WIDTH).to(tl.float32)
+        if centres is not None:
+            values -= tl.load(centres + pair * DIM + channels, channels < DIM, 0.0)[None, :]
+            gains = tl.rsqrt(tl.maximum(tl.sum(values * values, 1), 1e-30))
+            values *= tl.where(rows < last, gains, 0.0)[:, None]
+        total += values
     mean = tl.sum(total, 0) / (last - first)
     tl.store(means + program.to(tl.int64) * DIM + channels, mean, channels < DIM)
 
@@ -47,14 +52,16 @@ def mark_highest(
     within = tl.arange(0, CHUNK)
     head = _ranks(scores + row, within, width)  # most rows fit in this, and stay in registers
     threshold = tl.zeros((), tl.uint32)
-    above = 0  # how many rank higher than the final threshold
-    for place in range(32):
+    above, place = 0, 0  # how many rank higher than the final threshold; the bit to try
+    while place < 32:
         trial = threshold | (tl.full((), 1, tl.uint32) << (31 - place))
         reached = tl.sum((head >= trial).to(tl.int32))
         for start in range(CHUNK, width, CHUNK):
             reached += tl.sum((_ranks(scores + row, start + within, width) >= trial).to(tl.int32))
         threshold = tl.where(reached >= count, trial, threshold)
         above = tl.where(reached >= count, above, reached)
+        place = tl.where(reached == count, 32, place + 1)  # no tie has to be broken
+        above = tl.where(reached == count, 0, above)
     ties_left = count - above
     for start in range(0, width, CHUNK):
         ranks = _ranks(scores + row, start + within, width)
