@@ -23,6 +23,8 @@ _HEAD_AIM = 1.3
 #: With no history, one cheap try shows how hard each head is.
 _FIRST_DENSITY = 0.08
 _SPARSE_TRIES = 3
+#: A miss by this multiple of the ceiling is more than a sample's scatter.
+_FAR_OFF = 1.25
 
 #: Serves some of a call's heads at a quality, with a density for each or else dense.
 Serve = Callable[[list[int], Quality, list[float] | None], Served]
@@ -57,6 +59,7 @@ class Budget:
             margin = _MARGIN if is_first or tries > 1 else _MARGIN_AS_PLANNED
             if not (todo := todo or self._after(reading, margin, tries)):
                 break
+            self._memory.orders.missed(badly=reading.mean > _FAR_OFF * self._ceiling)
         parts = self._served.values()
         label = " and ".join(dict.fromkeys(served.label for served in parts))
         fallbacks = list(dict.fromkeys(why for served in parts for why in served.fallbacks))

@@ -47,6 +47,7 @@ def prepare(choice: Choice, quality: Quality, device: Device, sparse: bool) -> N
 
 def _attend(call: Call, request: Request, memory: Memory) -> Served:
     memory.begin(call)
+    memory.orders.begin(request.order_lifetime)
     if call.pattern is None:
         return _within_budget(call, request, memory)
     if objection := call.pattern.objection(call):
@@ -88,11 +89,15 @@ def _within_budget(call: Call, request: Request, memory: Memory) -> Served:
     if call.quality is Quality.EXACT or (request.watch is Watch.NONE and not memory.finer):
         return offer(call, route.before_host, request, memory)
     pattern, sparse_kinds, pays_below, why_dense = _sparse_way(call, request, route.kinds)
+    carries = request.order_lifetime > 1
 
     def serve(heads: list[int], quality: Quality, densities: list[float] | None) -> Served:
         part = replace(call.picking(heads), quality=quality)
         if densities is not None:
-            part = replace(part, pattern=pattern.by_head(densities))
+            thin = pattern.by_head(densities)
+            if isinstance(thin, Grouped) and carries and len(heads) == call.heads:
+                thin = thin.carrying(memory.orders if memory.orders.suit(call) else None)
+            part = replace(part, pattern=thin)
             served = offer(part, sparse_kinds, request, memory, budgeted=True)
             return replace(served, label=f"{served.label} sparse")
         kinds = route.before_host if len(heads) == call.heads else route.kinds

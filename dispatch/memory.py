@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from ..core.call import Call
 from ..core.choices import Quality
+from ..patterns.orders import Orders
 from .allocation import hardness_of
 from .sample import Reading
 
@@ -14,7 +15,7 @@ _FIRST_REST = 6
 
 
 class Memory:
-    """Keep one for each layer. It only saves tries, since every result is checked anew."""
+    """Keep one for each layer. It only saves time, since every result is checked anew."""
 
     def __init__(self) -> None:
         self._start(None)
@@ -25,6 +26,7 @@ class Memory:
         self.hardness: dict[int, float] = {}
         #: Heads that need finer arithmetic than the call's quality allows. They run dense.
         self.finer: dict[int, Quality] = {}
+        self.orders = Orders()
         self._retry_at, self._rest = 0, _FIRST_REST
         self._was_at_ease: dict[Hashable, bool] = {}
         self._is_at_ease: dict[Hashable, bool] = {}
@@ -59,5 +61,6 @@ class Memory:
     def rest(self) -> None:
         """Sparsity did not pay. Leave it untried for some calls, twice as many each time."""
         self.hardness.clear()
+        self.orders.forget()
         self._retry_at = self.calls + self._rest
         self._rest *= 2

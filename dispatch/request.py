@@ -13,6 +13,7 @@ from .deferred import Deferred
 from .report import Report
 
 HOST = "ComfyUI's own function"
+ORDER_LIFETIME = 4
 
 #: Told how many of how many backends have been timed.
 Progress = Callable[[int, int], None]
@@ -51,5 +52,7 @@ class Request:
     host: Host | None = None
     #: Entered while backends are timed.
     measuring: Callable[[], contextlib.AbstractContextManager[Progress]] = _unseen
+    #: How many calls of a layer one grouping of its tokens serves.
+    order_lifetime: int = ORDER_LIFETIME
     #: Where checks may be left unread, if the caller reads them and redoes what does not pass.
     later: list[Deferred] | None = None

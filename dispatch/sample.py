@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -83,17 +84,19 @@ class Sample:
         return functools.partial(_reading, download(norms), checksum, self._unseen)
 
 
+@np.errstate(all="ignore")
 def _reading(norms: Callable[[], Tensor], checksum: Callable[[], Tensor], unseen: float) -> Reading:
-    """`norms` are those of the error and of the exact result, [2, heads, rows]."""
-    squares = norms().square()
-    power = squares[1].sum(1, keepdim=True)
-    wrong, right = squares / power.clamp_min(1e-30)
-    total = wrong.sum(1, keepdim=True)
-    errors = total.sqrt()
-    pulls = (wrong - total * right) / (2 * errors + 1e-12) * unseen**0.5  # on the head's error
-    doubts, doubt = pulls.norm(dim=1).tolist(), float(pulls.mean(0).norm())
+    """`norms` are those of the error and of the exact result, [2, heads, rows]. The GPU may be idle
+    meanwhile, so this uses NumPy, whose small operations are several times quicker than torch's."""
+    squares = norms().numpy() ** 2
+    power = squares[1].sum(1, keepdims=True)
+    wrong, right = squares / np.maximum(power, 1e-30)
+    total = wrong.sum(1, keepdims=True)
+    errors = total**0.5
+    pulls = (wrong - total * right) * (unseen**0.5 / (2 * errors + 1e-12))  # on the head's error
+    doubts, doubt = np.linalg.norm(pulls, axis=1), np.linalg.norm(pulls.mean(0))
     finite = (math.isfinite(x) for x in (checksum(), power.sum()))
-    return Reading(errors[:, 0].tolist(), doubts, doubt, *finite)
+    return Reading(errors[:, 0].tolist(), doubts.tolist(), float(doubt), *finite)
 
 
 @functools.lru_cache(256)

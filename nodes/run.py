@@ -19,7 +19,7 @@ from ..dispatch import auto, dispatcher, guard
 from ..dispatch.memory import Memory
 from ..dispatch.offer import Served
 from ..dispatch.report import Fallback
-from ..dispatch.request import HOST, Request, Watch
+from ..dispatch.request import HOST, ORDER_LIFETIME, Request, Watch
 from .hook import HookCall, read_call
 from .host import as_host, measuring
 from .layouts import Layouts
@@ -67,6 +67,8 @@ class Run:
         self._policy = policy = Policy(settings, method)
         self._method, self._schedule, self._previous = method, schedule, previous
         self._layouts = layouts
+        # The fewer the steps, the further the tokens move in each.
+        self._lifetime = min(ORDER_LIFETIME, schedule.steps // 3)
         ceiling = None if policy.sets_sparsity else policy.quality.ceiling
         self._ledger = Ledger(policy.choice, policy.quality.value, ceiling, schedule.steps)
         self.report = self._ledger.report
@@ -148,7 +150,13 @@ class Run:
         if policy.may_ever_be_sparse(call):
             call = replace(call, layout=self._layouts.find(call, options))
         host = as_host(arrival.func, arrival.kwargs, is_next=self._previous is None)
-        request = Request(policy.choice, self.report, host=host, measuring=measuring)
+        request = Request(
+            policy.choice,
+            self.report,
+            host=host,
+            measuring=measuring,
+            order_lifetime=self._lifetime,
+        )
         if (sort := self._ledger.sorts.get(arrival.shape)) is None:
             sort = self._ledger.sorts[arrival.shape] = _sort_of(call, request)
             sort.is_long, sort.is_timed = policy.is_long(call), arrival.timed

@@ -4,7 +4,8 @@ Grouping queries and keys apart follows Sparse VideoGen2; the balanced splits an
 summaries follow Spark-Attn; choosing blocks by their expected error follows SVG-EAR.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -15,6 +16,7 @@ from ..core.call import Arranged, Call
 from ..core.device import without_autocast
 from ..kernels import grouping_reference, reference
 from ..kernels.grouping_reference import BLOCK, RUN
+from .orders import Orders
 from .protect import masks_picture, picture_of, with_protected
 from .ranked import Ranked
 
@@ -26,6 +28,14 @@ class Grouped(Ranked):
 
     block_size = (BLOCK, BLOCK)
     reorders = True
+    _orders: Orders | None = field(default=None, kw_only=True, repr=False, compare=False)
+
+    def carrying(self, orders: Orders | None) -> "Grouped":
+        """This pattern, reusing the orders that are kept there."""
+        return replace(self, _orders=orders)
+
+    def for_heads(self, heads: slice) -> Ranked:
+        return Ranked.for_heads(self.carrying(None), heads)
 
     def objection(self, call: Call) -> str | None:
         if call.causal or masks_picture(call):
@@ -44,7 +54,8 @@ class Grouped(Ranked):
         k, v = part.ungrouped()  # each query head groups the keys its own way
         with without_autocast(k):
             q_side, k_side = grouping.sides(part.q, k)
-            q_order, k_order = grouping.orders(q_side, k_side)
+            make = partial(grouping.orders, q_side, k_side)
+            q_order, k_order = self._orders.get(part, heads.start, make) if self._orders else make()
             tilt = q_side.mean * call.scale
             queries = grouping.gather_queries(part.q, q_order)
             keys = grouping.gather_keys(k, v, k_order, tilt)

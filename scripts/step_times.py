@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from environment import DEV, ROOT
 
-STOCK = "Stock ComfyUI"
+STOCK, SLOT = "Stock ComfyUI", "optimized_attention_override"
 SKIPPED = 2  # these steps load, compile and measure, and are the dense part of a short schedule
 
 
@@ -33,7 +33,7 @@ def node(model: Any, *choices: str, **advanced: Any) -> Any:
 
 
 def bare(model: Any, backend: str) -> Any:
-    """The backend's first kernel that takes each call, with no guard, check or report."""
+    """A plain override: the backend's first kernel that takes each call, and nothing else."""
     choices, clone = ours("core.choices"), model.clone()
     read_call, willing = ours("nodes.hook").read_call, ours("dispatch.offer").willing
     fixed_order = ours("dispatch.auto").fixed_order
@@ -46,7 +46,27 @@ def bare(model: Any, backend: str) -> Any:
             kernels[shape] = willing(call, fixed_order(call, choices.Choice(backend), False))[0]
         return hooked.result(kernels[shape].run(call))
 
-    clone.model_options["transformer_options"]["optimized_attention_override"] = override
+    clone.model_options["transformer_options"][SLOT] = override
+    return clone
+
+
+def unguarded(model: Any, backend: str) -> Any:
+    """The node's own way to the kernels, once found, with no check, count or clock."""
+    patched, clone = node(model, backend, "high"), model.clone()
+    run = patched.model_options["transformer_options"][SLOT].run
+    read_call, shortcut = ours("nodes.hook").read_call, ours("nodes.shortcut").Shortcut
+    willing, fixed_order = ours("dispatch.offer").willing, ours("dispatch.auto").fixed_order
+    choices, ways = ours("core.choices"), {}
+
+    @torch.compiler.disable
+    def override(_: Any, *args: Any, **kwargs: Any) -> Any:
+        if (shape := (args[0].shape, args[1].shape)) not in ways:
+            hooked = read_call(choices.Quality.HIGH, *args, **kwargs)
+            kinds = fixed_order(hooked.call, choices.Choice(backend), False)
+            ways[shape] = shortcut(willing(hooked.call, kinds)[0], hooked, args, kwargs, run.report)
+        return ways[shape].serve(args, kwargs)
+
+    clone.model_options["transformer_options"][SLOT] = override
     return clone
 
 
@@ -59,15 +79,13 @@ def speed(model: Any) -> dict[str, Any]:
 
 
 def overhead(model: Any) -> dict[str, Any]:
-    """What the guard, the checks and the report cost."""
-    return {
-        f"{backend}, {name}": patched
-        for backend in ("Triton-sparse", "PyTorch")
-        for name, patched in (
-            ("bare", bare(model, backend)),
-            ("high", node(model, backend, "high")),
-        )
-    }
+    """What the guard, the checks and the report cost, over a plain override and over their lack."""
+    rows = {}
+    for backend in ("Triton-sparse", "PyTorch"):
+        rows[f"{backend}, plain override"] = bare(model, backend)
+        rows[f"{backend}, unguarded"] = unguarded(model, backend)
+        rows[f"{backend}, high"] = node(model, backend, "high")
+    return rows
 
 
 def auto(model: Any) -> dict[str, Any]:
@@ -111,20 +129,24 @@ def print_table(title: str, render: Any, table: str) -> None:
         print(f"| {name} | {1000 * seconds:.4g} | {times[STOCK] / seconds:.3f} |", flush=True)
 
 
+def load() -> Any:
+    """Make the pack and ComfyUI importable, and return the module of full-size models."""
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a GPU, and torch sees none.")
+    runpy.run_path(str(ROOT / "standalone.py"))["load_package"]()
+    sys.path.insert(0, os.environ.get("COMFYUI_PATH", str(DEV / "ComfyUI")))
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("attention_pilot").setLevel(logging.INFO)
+    return importlib.import_module("full_size")
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time a sampling step.")
     parser.add_argument("--models", nargs="+", choices=["wan", "sd15", "sdxl", "flux"])
     parser.add_argument("--table", nargs="+", choices=list(TABLES), default=["speed"])
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a GPU, and torch sees none.")
-    runpy.run_path(str(ROOT / "standalone.py"))["load_package"]()
-    sys.path.insert(0, os.environ.get("COMFYUI_PATH", str(DEV / "ComfyUI")))
-    import full_size
-
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("attention_pilot").setLevel(logging.INFO)
+    full_size = load()
     for name in options.models or ["wan"]:
         render = full_size.RENDERS[name]()
         for table in options.table:

@@ -12,6 +12,7 @@ from attention_pilot.backend_loader.pytorch import Chunked
 from attention_pilot.core.call import checked_call
 from attention_pilot.dispatch import allocation, auto, sample
 from attention_pilot.dispatch.sample import Sample
+from attention_pilot.kernels import grouping_reference
 
 CEILINGS = {"high": 0.02, "balanced": 0.05, "fast": 0.10}
 TOKENS = 2048
@@ -205,6 +206,36 @@ def test_a_brief_look_takes_enough_rows_and_always_the_last(queries):
     for turn in range(40):
         rows = range(queries)[sample._even_rows(queries, turn)]
         assert min(queries, 22) <= len(rows) <= 64 and rows[-1] == queries - 1
+
+
+@pytest.fixture
+def groupings(monkeypatch, tries):
+    """Lists the times that tokens were grouped."""
+    made, orders = [], grouping_reference.orders
+    monkeypatch.setattr(grouping_reference, "orders", lambda *a: made.append(None) or orders(*a))
+    return made
+
+
+def goes_sparse(tensors, memory):
+    out = ap.attention(*tensors, quality="fast", memory=memory, report=(report := ap.Report()))
+    assert_within("fast", out, *tensors)
+    return "sparse" in report.summary()
+
+
+def test_one_grouping_serves_four_calls(groupings):
+    tensors, memory = on_a_ring(0.3), ap.Memory()
+    counts = [goes_sparse(tensors, memory) and len(groupings) for _ in range(6)]
+    assert counts == [1, 1, 1, 1, 2, 2]
+
+
+def test_orders_are_no_longer_carried_once_other_tokens_have_come(groupings):
+    tensors, memory = on_a_ring(0.3), ap.Memory()
+    for _ in range(4):
+        shuffled = torch.randperm(tensors[0].shape[2])
+        before = len(groupings)
+        sparse = goes_sparse([x[:, :, shuffled] for x in tensors], memory)
+        assert len(groupings) > before
+    assert sparse and len(groupings) == before + 1
 
 
 def test_a_samples_doubt_is_the_scatter_between_samples():

@@ -1,0 +1,54 @@
+"""Carry a layer's token orders to its next calls, whose tokens have hardly moved."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from ..core.call import Call
+from ..core.device import download, upload
+
+Pair = tuple[Tensor, Tensor]
+
+#: Orders wait on the CPU, in 16 bits. Longer calls spend too little on grouping to need them.
+_MOST_TOKENS = 1 << 16
+_MOST_BYTES = 6 << 20
+
+
+class Orders:
+    """Any order gives a valid result. An old one only needs more blocks for the same error."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, list[Callable[[], Tensor]]] = {}
+        self._age = 0
+        self._given_up = False
+
+    def suit(self, call: Call) -> bool:
+        size = 2 * call.q.shape[0] * call.heads * (call.queries + call.keys)
+        short = max(call.queries, call.keys) <= _MOST_TOKENS
+        return short and size <= _MOST_BYTES and not self._given_up
+
+    def begin(self, lifetime: int) -> None:
+        """Count a call. Orders serve `lifetime` calls, the one that made them included."""
+        self._age += bool(self._kept)
+        if self._age >= lifetime:
+            self.forget()
+
+    def missed(self, badly: bool) -> None:
+        """The call's error was too high. If old orders are far off, the tokens are others."""
+        if self._age:
+            self._given_up |= badly
+            self.forget()
+
+    def forget(self) -> None:
+        self._kept, self._age = {}, 0
+
+    def get(self, call: Call, first_head: int, make: Callable[[], Pair]) -> Pair:
+        """The orders of queries and keys for the heads of `call`, which start at `first_head`."""
+        key = (first_head, call.q.shape, call.keys)
+        if key in self._kept:
+            q_order, k_order = (upload(each(), call.q.device).int() for each in self._kept[key])
+            return q_order, k_order
+        orders = make()
+        self._kept[key] = [download(order.to(torch.uint16)) for order in orders]
+        return orders

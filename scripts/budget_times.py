@@ -1,0 +1,103 @@
+"""Time the error budget in a sampling run's steady state, on recorded activations.
+
+    COMFYUI_PATH=... python scripts/budget_times.py real_set.safetensors
+
+Wan 1.3B samples in real ComfyUI with random weights, and each self-attention call gets the real
+set, which has its width and length, in place of its own tensors. Each layer gets it at another
+offset. Run this with ComfyUI's Python.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from step_times import SKIPPED, SLOT, load, node, ours, step_seconds
+from torch import Tensor
+
+LAYERS, STEPS, OFFSET = 30, 14, 1009
+
+
+class Substitute:
+    """An attention override that hands the recorded tensors to `attend`, and times it."""
+
+    def __init__(self, layers: list[list[Tensor]], attend: Callable[..., Tensor]) -> None:
+        self._layers, self._attend = layers, attend
+        self.laps: list[list[torch.cuda.Event]] = []
+        self.last: dict[int, Tensor] = {}
+
+    def __deepcopy__(self, memo: Any) -> "Substitute":
+        return self
+
+    def __call__(self, func: Any, q: Tensor, k: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if q.shape[1] != k.shape[1]:
+            return func(q, k, *args, **kwargs)
+        layer, options = len(self.laps) % LAYERS, kwargs["transformer_options"]
+        tensors = self._layers[layer]
+        self.laps.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+        self.laps[-1][0].record()
+        out = self._attend(
+            func, *tensors, tensors[0].shape[1], skip_reshape=True, transformer_options=options
+        )
+        self.laps[-1][1].record()
+        self.last[layer] = out
+        return out.to(q.dtype)
+
+
+def rows(model: Any) -> dict[str, Any]:
+    """Models whose override serves the calls. The peer and the fixed densities are unchecked."""
+    found = {}
+
+    def plain(name: str, attend: Callable[..., Tensor]) -> None:
+        found[name] = clone = model.clone()
+        clone.model_options["transformer_options"][SLOT] = lambda _, q, k, v, *a, **kw: (
+            attend(q, k, v).transpose(1, 2).flatten(2)
+        )
+
+    sage = ours("backend_loader.sage").Sage
+    if sage.installed():
+        version = ours("backend_loader.versions").version_of(sage.distributions)
+        plain(f"Sage {version}", __import__(sage.module).sageattn)
+    for density in (0.14, 0.33):
+        options = {"pattern": ours("patterns").Grouped(density), "quality": "high", "check": False}
+        plain(f"Grouped, {density:.0%}", lambda *x, how=options: ours("api").attention(*x, **how))
+    for quality in ("balanced", "fast"):
+        found[quality] = node(model, "Auto", quality, sparse_start=0.0)
+    return found
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time the error budget in a sampling run.")
+    parser.add_argument("real_set", help="what record_real_set.py wrote")
+    path = parser.parse_args().real_set
+    render = replace(load().wan(), steps=STEPS)
+    q, k, v = (load_file(path, device="cuda")[name] for name in "qkv")
+    exact = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float())
+    wide = [x.repeat(1, 3, 1, 1).transpose(1, 2).contiguous() for x in (q, k, v)]
+    layers = [[x.roll(OFFSET * n, 1).transpose(1, 2) for x in wide] for n in range(LAYERS)]
+
+    print(f"\n| {torch.cuda.get_device_name()} | ms a call | Error | Worst call | Worst head |")
+    print("|---" * 5 + "|")
+    for name, model in rows(render.model).items():
+        options = model.model_options["transformer_options"]
+        timer = options[SLOT] = Substitute(layers, options[SLOT])
+        step_seconds(model, render)
+        laps = [start.elapsed_time(end) for start, end in timer.laps[SKIPPED * LAYERS :]]
+        errors = torch.stack([
+            ours("kernels.reference").head_errors(
+                out.unflatten(2, (-1, q.shape[3])).transpose(1, 2),
+                exact.repeat(1, 3, 1, 1).roll(OFFSET * layer, 2),
+            )
+            for layer, out in timer.last.items()
+        ])  # fmt: skip
+        figures = (errors.mean(), errors.mean(1).max(), errors.max())
+        cells = [f"{statistics.fmean(laps):.3g}", *(f"{figure:.4f}" for figure in figures)]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
