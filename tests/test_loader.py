@@ -208,7 +208,8 @@ import os, sysconfig
 from triton.runtime.build import compile_module_from_src
 os.environ.pop("CC", None)
 {damage}
-compile_module_from_src("#include <Python.h>", "launcher")
+source = "#include <Python.h>"  # on a line of its own, which no traceback quotes
+compile_module_from_src(source, "launcher")
 """
 
 
