@@ -40,15 +40,31 @@ def comfyui():
 
 @pytest.fixture(scope="session")
 def comfy(comfyui):
+    """ComfyUI, which samples on the CPU unless a test also takes `comfy_device`."""
     sys.path.insert(0, str(comfyui))
     import comfy.cli_args
 
-    comfy.cli_args.args.cpu = True
+    # On import it picks its attention function and its offloading, so a GPU is hidden only after.
+    comfy.cli_args.args.cpu = not torch.cuda.is_available()
     import comfy.ldm.modules.attention
     import comfy.sample
     import comfy.samplers
 
+    memory = comfy.model_management
+    memory.cpu_state, memory.vram_state = memory.CPUState.CPU, memory.VRAMState.DISABLED
     return comfy
+
+
+@pytest.fixture
+def comfy_device(comfy, monkeypatch, request):
+    """Where ComfyUI samples during this test: on the GPU if it is marked `gpu`."""
+    memory = comfy.model_management
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(memory, "cpu_state", memory.CPUState.GPU)
+        monkeypatch.setattr(memory, "vram_state", memory.VRAMState.NORMAL_VRAM)
+    with torch.inference_mode():  # as ComfyUI runs every node, and moves weights
+        yield memory.get_torch_device()
+        memory.unload_all_models()
 
 
 @pytest.fixture(scope="session")

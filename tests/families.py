@@ -3,9 +3,11 @@
 Sizes differ on every axis, and are odd wherever the model pads them.
 """
 
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+import comfy.model_management
 import comfy.model_patcher
 import comfy.nested_tensor
 import comfy.sample
@@ -17,6 +19,7 @@ from torch import randn
 TEXT = 24  # the width of most text embeddings here
 IMAGE, VIDEO = (1, 16, 9, 13), (1, 16, 3, 7, 9)
 EVEN_VIDEO = (1, 16, 3, 8, 10)
+_ENLARGING = ContextVar("enlarging", default=False)
 
 
 @dataclass
@@ -51,11 +54,15 @@ class Case:
         return out if self.audio is None else torch.cat([x.flatten() for x in out.unbind()])
 
 
-def build(family, **config):
-    """A `ModelPatcher` for the class of this name in `comfy.supported_models`."""
+def build(family, wide=None, half=torch.bfloat16, **config):
+    """A `ModelPatcher` for the class of this name in `comfy.supported_models`.
+
+    `wide` is what changes in the config, and `half` is the dtype, when the model is `enlarged`.
+    """
+    config |= wide if _ENLARGING.get() else {}
     supported = getattr(comfy.supported_models, family)(config)
     supported.unet_config.update(config)  # over the family's fixed head sizes
-    supported.set_inference_dtype(torch.float32, None)
+    supported.set_inference_dtype(half if _ENLARGING.get() else torch.float32, None)
     cpu = torch.device("cpu")
     model = supported.get_model({}, device=cpu)
     for name, parameter in model.diffusion_model.named_parameters():
@@ -66,7 +73,35 @@ def build(family, **config):
     for name, buffer in model.diffusion_model.named_buffers():
         if name.endswith(("pos_embed", "inv_freq")):  # these too come from the checkpoint
             buffer.uniform_()
-    return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
+    return comfy.model_patcher.ModelPatcher(model, comfy.model_management.get_torch_device(), cpu)
+
+
+def enlarged(builder, times=5):
+    """The case as GPU kernels take it: in 16 bits, with head dim 64 or 128, and with a picture of
+    several blocks, this many times as high and as wide."""
+
+    def grown(x):
+        if isinstance(x, list):
+            return [grown(each) for each in x]
+        return randn(*x.shape[:-2], x.shape[-2] * times, x.shape[-1] * times) * x.std()
+
+    token = _ENLARGING.set(True)
+    try:
+        case = builder()
+    finally:
+        _ENLARGING.reset(token)
+    case.latent, case.references = grown(case.latent), []
+    for name in (
+        "reference_latents", "ref_latent", "concat_latent_image", "time_dim_concat",
+        "time_dim_replace", "vace_frames", "camera_conditions", "pose_video_latent",
+        "reference_motion",
+    ):  # fmt: skip
+        if name in case.extras:
+            case.extras[name] = grown(case.extras[name])
+    if case.noise_mask is not None:
+        case.noise_mask = case.noise_mask.repeat(1, 1, 1, times, times)
+        case.extras["keyframe_idxs"] = case.extras["keyframe_idxs"].repeat(1, 1, times**2, 1)
+    return case
 
 
 def text(tokens=11, width=TEXT):
@@ -90,7 +125,8 @@ def unet(family, **config):
     return build(
         family, image_size=32, in_channels=4, out_channels=4, model_channels=32, context_dim=TEXT,
         num_res_blocks=[1, 1, 1], channel_mult=[1, 2, 2], transformer_depth_middle=1,
-        use_spatial_transformer=True, legacy=False, **config,
+        use_spatial_transformer=True, legacy=False, half=torch.float16,
+        wide={"model_channels": 64, "num_heads": -1, "num_head_channels": 64}, **config,
     )  # fmt: skip
 
 
@@ -116,6 +152,7 @@ def sd3():
     model = build(
         "SD3", in_channels=16, depth=2, adm_in_channels=8, context_embedder_config=embedder,
         pos_embed_max_size=8, num_patches=64, x_block_self_attn_layers=[0], input_size=None,
+        half=torch.float16, wide={"pos_embed_max_size": 40, "num_patches": 1600},
     )  # fmt: skip
     return Case(model, randn(IMAGE), text(), pooled())
 
@@ -126,6 +163,7 @@ def streams(family, **config):
         "in_channels": 16, "out_channels": 16, "vec_in_dim": 8, "context_in_dim": TEXT,
         "hidden_size": 32, "mlp_ratio": 2.0, "num_heads": 2, "depth": 1, "depth_single_blocks": 1,
         "axes_dim": [4, 6, 6], "theta": 10000, "patch_size": 2, "qkv_bias": True,
+        "wide": {"hidden_size": 256, "axes_dim": [16, 56, 56]},
     }  # fmt: skip
     return build(family, **shared | config)
 
@@ -147,11 +185,13 @@ def flux_kontext():
 
 def flux_style_patch():
     """As with ComfyUI's USO node, a patch puts style tokens in front of the text."""
-    case, style = flux_kontext(), randn(1, 6, 32)
+    case = flux_kontext()
+    style = randn(1, 6, case.model.model.diffusion_model.hidden_size)
 
     def prepend(inputs):
-        ids = torch.cat([torch.zeros(len(inputs["txt"]), 6, 3), inputs["txt_ids"]], 1)
-        tokens = torch.cat([style.expand(len(inputs["txt"]), -1, -1), inputs["txt"]], 1)
+        tokens, ids = inputs["txt"], inputs["txt_ids"]
+        ids = torch.cat([ids.new_zeros(len(ids), 6, 3), ids], 1)
+        tokens = torch.cat([style.to(tokens).expand(len(tokens), -1, -1), tokens], 1)
         return inputs | {"txt": tokens, "txt_ids": ids}
 
     case.model.set_model_post_input_patch(prepend)
@@ -164,6 +204,7 @@ def flux2():
         "Flux2", in_channels=128, out_channels=128, patch_size=1, axes_dim=[4, 4, 4, 4],
         vec_in_dim=None, guidance_embed=True, txt_ids_dims=[3], global_modulation=True,
         mlp_silu_act=True, default_ref_method="index",
+        wide={"hidden_size": 256, "axes_dim": [32] * 4},
     )  # fmt: skip
     return with_references(Case(model, randn(1, 128, 5, 7), text()), (1, 128, 3, 4))
 
@@ -172,6 +213,7 @@ def chroma():
     model = streams(
         "Chroma", in_channels=64, out_channels=64, in_dim=64, out_dim=32, hidden_dim=32,
         n_layers=1, txt_ids_dims=[],
+        wide={"hidden_size": 256, "out_dim": 256, "axes_dim": [16, 56, 56]},
     )  # fmt: skip
     return Case(model, randn(IMAGE), text(), {"reference_latents": [randn(IMAGE)]})
 
@@ -180,6 +222,7 @@ def qwen_image():
     model = build(
         "QwenImage", num_layers=2, attention_head_dim=16, num_attention_heads=2,
         joint_attention_dim=TEXT, axes_dims_rope=(4, 6, 6),
+        wide={"attention_head_dim": 128, "axes_dims_rope": (16, 56, 56)},
     )  # fmt: skip
     return Case(model, randn(1, 16, 1, 9, 13), text(), {"attention_mask": padding_mask()})
 
@@ -191,7 +234,8 @@ def qwen_image_edit():
 def next_dit(family, **config):
     return build(
         family, in_channels=16, dim=256, n_layers=1, n_refiner_layers=1, n_heads=4, n_kv_heads=2,
-        ffn_dim_multiplier=1.0, cap_feat_dim=TEXT, axes_dims=[16, 24, 24], qk_norm=True, **config,
+        ffn_dim_multiplier=1.0, cap_feat_dim=TEXT, axes_dims=[16, 24, 24], qk_norm=True,
+        wide={"dim": 512, "axes_dims": [32, 48, 48]}, **config,
     )  # fmt: skip
 
 
@@ -214,7 +258,8 @@ def z_image_omni():
 
 
 def wan_model(family="WAN21_T2V", **config):
-    return build(family, dim=32, ffn_dim=64, num_heads=2, num_layers=2, text_dim=TEXT, **config)
+    shape = {"dim": 32, "ffn_dim": 64, "num_heads": 2, "num_layers": 2, "text_dim": TEXT}
+    return build(family, wide={"dim": 256}, **shape, **config)
 
 
 def wan():
@@ -329,6 +374,7 @@ def hunyuan_video_15():
 LTX = {
     "num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 32,
     "cross_attention_dim": 64, "caption_channels": TEXT,
+    "wide": {"attention_head_dim": 128, "cross_attention_dim": 256},
 }  # fmt: skip
 
 
@@ -349,8 +395,9 @@ def ltx_video_guides():
 
 
 def ltx2():
+    wide = LTX["wide"] | {"audio_attention_head_dim": 128, "audio_cross_attention_dim": 256}
     model = build(
-        "LTXAV", **LTX, audio_num_attention_heads=2, audio_attention_head_dim=16,
+        "LTXAV", **LTX | {"wide": wide}, audio_num_attention_heads=2, audio_attention_head_dim=16,
         audio_cross_attention_dim=32, connector_num_attention_heads=2,
         connector_attention_head_dim=12, connector_num_layers=1,
     )  # fmt: skip
@@ -365,6 +412,7 @@ def minimax_h3():
         "MiniMaxH3", hidden_size=64, num_layers=2, token_refiner_num_layers=1,
         num_attention_heads=2, attention_head_dim=32, ffn_hidden_size=64, text_dim=TEXT,
         time_embed_hidden_size=32, time_embed_dim=32, rope_inv_freq_len=4,
+        wide={"hidden_size": 256, "attention_head_dim": 128, "rope_inv_freq_len": 16},
     )  # fmt: skip
     return Case(model, randn(1, 24, 3, 7, 9), text(), audio=randn(1, 32, 2, 7), batches=False)
 
@@ -383,6 +431,7 @@ def kandinsky_model(family, channels):
     return build(
         family, in_text_dim=TEXT, in_text_dim2=8, time_dim=32, model_dim=32, ff_dim=64,
         visual_embed_dim=4 * channels, num_text_blocks=1, num_visual_blocks=1, axes_dims=(4, 6, 6),
+        wide={"model_dim": 256, "axes_dims": (32, 48, 48)},
     )  # fmt: skip
 
 
@@ -404,7 +453,7 @@ COSMOS = {
     "max_img_h": 16, "max_img_w": 16, "max_frames": 8, "in_channels": 16, "out_channels": 16,
     "patch_spatial": 2, "patch_temporal": 1, "model_channels": 48, "num_blocks": 1, "num_heads": 2,
     "crossattn_emb_channels": TEXT, "pos_emb_cls": "rope3d", "use_adaln_lora": True,
-    "adaln_lora_dim": 8,
+    "adaln_lora_dim": 8, "wide": {"model_channels": 256, "max_img_h": 64, "max_img_w": 64},
 }  # fmt: skip
 
 
@@ -424,5 +473,6 @@ def cogvideox():
     model = build(
         "CogVideoX_T2V", num_attention_heads=3, num_layers=1, attention_head_dim=8,
         time_embed_dim=8, text_embed_dim=TEXT, max_text_seq_length=11,
+        wide={"attention_head_dim": 128},
     )  # fmt: skip
     return Case(model, randn(VIDEO) / 4500, text())  # the first sigma, which it does not divide out

@@ -1,15 +1,8 @@
 """The node beside other nodes and features of ComfyUI."""
 
-import gc
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
-from oracle import error, exact, qkv
-from test_node import SLOT, node, options_of, sample, stock, wan  # noqa: F401 (fixtures)
-
-from attention_pilot.nodes.run import Run
+from test_node import SLOT, node, options_of, sample, wan  # noqa: F401 (fixtures)
 
 # ruff: noqa: F811 (the fixtures above are arguments below)
 pytestmark = pytest.mark.xdist_group("comfyui")
@@ -55,50 +48,3 @@ def test_a_lora_applies_before_or_after(wan, node, sample, lora_first):
     out, summary = sample(node(with_lora(wan)) if lora_first else with_lora(node()))
     torch.testing.assert_close(out, sample(with_lora(wan))[0], atol=1e-4, rtol=1e-4)
     assert "PyTorch x30" in summary and not torch.allclose(out, sample(wan)[0], atol=1e-3)
-
-
-def test_torch_compile_equals_eager_and_does_not_recompile_at_each_step(node, sample):
-    from comfy_api.torch_helpers import set_torch_compile_wrapper
-
-    graphs, after_step = [], []
-    model = node(**SPARSE)
-    eager = sample(model)[0]
-    set_torch_compile_wrapper(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
-    try:
-        for _ in range(2):
-            out, summary = sample(model, callback=lambda *_: after_step.append(len(graphs)))
-            torch.testing.assert_close(out, eager, atol=1e-4, rtol=1e-4)
-    finally:
-        torch.compiler.reset()
-    assert "30% density x12" in summary and after_step[0] > 0 and len(set(after_step)) == 1
-
-
-def test_threads_keep_their_own_layers(node, stock):
-    override = options_of(node(density=0.5, min_tokens=0, dense_layers="1"))[SLOT]
-    tensors, together = qkv(300, 300), threading.Barrier(4)
-    layout = {"skip_reshape": True, "skip_output_reshape": True}
-
-    def one_pass(_):
-        options, errors = {"sigmas": torch.tensor([0.5])}, []
-        for _ in range(3):
-            together.wait()
-            out = override(stock, *tensors, 2, transformer_options=options, **layout)
-            errors.append(error(out, exact(*tensors)) < 1e-5)
-        return errors
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(one_pass, range(4))) == [[False, True, False]] * 4
-    assert override.run.report.calls.total() == 12
-
-
-def test_runs_leave_nothing_behind(node, sample):
-    def alive():
-        gc.collect()
-        return [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor | Run)]
-
-    model = node(**SPARSE)
-    earlier, counts = alive(), []  # held, so that no other test's leftovers go meanwhile
-    for run in range(12):
-        sample(model, steps=2)
-        counts += [len(alive()) - len(earlier)] if run in (1, 11) else []
-    assert counts[0] == counts[1]

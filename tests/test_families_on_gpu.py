@@ -1,0 +1,186 @@
+"""Every model family through ComfyUI's sampler in 16 bits, on each backend that is installed.
+
+A model's own rounding would hide a small fault, so each call is also compared with float32.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from oracle import exact
+from test_layouts import SLOT, TRANSFORMERS, UNETS
+from test_node import offered  # noqa: F401 (fixture)
+
+from attention_pilot.backend_loader import loader
+from attention_pilot.backend_loader.catalogue import BACKENDS
+from attention_pilot.core.choices import Choice, Quality
+from attention_pilot.core.device import describe
+from attention_pilot.core.problem import Kind, Problem
+from attention_pilot.nodes.hook import read_call
+from attention_pilot.nodes.patch import patch
+from attention_pilot.nodes.settings import Settings
+
+# ruff: noqa: F811 (the fixture above is an argument below)
+pytestmark = pytest.mark.gpu
+NAMES = [*UNETS, *TRANSFORMERS, "causal_wan"]
+#: The error of one call whose weights and result are rounded to bfloat16 is about half of this.
+ROUNDING = 0.005
+EIGHT_BIT_ONLY = ("Sparge", "Sage", "Kitchen")
+TAKE_NO_MASK = ("Sparge", "Sage", "Flash")
+
+
+def distance(out, expected):
+    return ((out.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def in_float32(func, *args, **kwargs):
+    def widened(x):
+        return x.float() if torch.is_tensor(x) and x.is_floating_point() else x
+
+    return func(*map(widened, args), **{name: widened(x) for name, x in kwargs.items()})
+
+
+def with_override(model, override):
+    model = model.clone()
+    model.model_options["transformer_options"][SLOT] = override
+    return model
+
+
+def require(backend, device):
+    """Skip if the dropdown's choice is not installed. One that is broken fails the test."""
+    found = [
+        loader.load(kind, describe(device)) for kind in BACKENDS if kind.choice.value == backend
+    ]
+    absent = (Kind.MISSING, Kind.NO_KERNEL)
+    if found and all(isinstance(each, Problem) and each.kind in absent for each in found):
+        pytest.skip(f"{backend}: {found[-1]}")
+
+
+@dataclass
+class Unpatched:
+    case: object
+    out: torch.Tensor
+    #: How far the result moves when only the rounding within attention changes.
+    floor: float
+
+
+def sample(case, model=None):
+    return case.sample(model, steps=2, cfg=2.0 if case.batches else 1.0)
+
+
+@functools.lru_cache(maxsize=2)
+def unpatched(name, masked):
+    """Without `masked`, the text has no padding."""
+    import families
+
+    torch.manual_seed(0)
+    case = families.enlarged(getattr(families, name))
+    if not masked and not name.startswith("ltx"):  # LTX needs it, but only for cross-attention
+        case.extras.pop("attention_mask", None)
+
+    def rounded_once(func, q, *args, **kwargs):
+        return in_float32(func, q, *args, **kwargs).to(q.dtype)
+
+    out = sample(case)
+    return Unpatched(
+        case, out, distance(sample(case, with_override(case.model, rounded_once)), out)
+    )
+
+
+@pytest.fixture(params=[pytest.param(n, marks=pytest.mark.xdist_group(n)) for n in NAMES])
+def name(request):
+    return request.param
+
+
+@dataclass
+class Render:
+    out: torch.Tensor
+    report: dict
+    #: Each call, as the dispatcher got it if it did, and the error of its result.
+    calls: list
+
+    def served_by(self, backend, detail=""):
+        return sum(
+            each["count"]
+            for each in self.report["calls"]
+            if each["backend"].startswith(backend) and detail in each["backend"]
+        )
+
+    def check(self, bound):
+        summary = self.report["summary"]
+        errors = [(error, list(call.q.shape), call.keys) for call, error in self.calls]
+        assert not [each for each in errors if not each[0] < bound], summary
+        assert self.served_by("") == len(self.calls) > 0, summary
+        assert not any(word in summary for word in ("raised", "set aside", "cannot read")), summary
+
+
+@pytest.fixture
+def render(comfy_device, offered):
+    def render(case, *choices, **advanced):
+        reports, calls = [], []
+        model = patch(case.model, Settings(*choices, **advanced), on_report=reports.append)
+        ours = model.model_options["transformer_options"][SLOT]
+
+        def audited(func, *args, **kwargs):
+            offered.clear()
+            hooked, out = read_call(Quality.EXACT, *args, **kwargs), ours(func, *args, **kwargs)
+            call = offered[0] if offered else hooked.call
+            if call.pattern is None:
+                expected = in_float32(func, *args, **kwargs)
+            else:
+                blocks = call.arranged(fused=call.q.is_cuda).blocks.kept
+                expected = exact(call.q, call.k, call.v, call.mask, call.scale, blocks=blocks)
+                expected = hooked.result(expected)
+            assert (out.device, out.dtype) == (comfy_device, call.q.dtype)
+            calls.append((call, distance(out, expected)))
+            return out
+
+        return Render(sample(case, with_override(model, audited)), reports[0], calls)
+
+    return render
+
+
+def fits_every_backend(call):
+    is_plain = call.mask is None and call.q.element_size() == 2 and call.dim in (64, 128)
+    return is_plain and call.queries == call.keys >= 128
+
+
+@pytest.mark.parametrize("quality", ["exact", "fast"])
+@pytest.mark.parametrize("backend", [choice.value for choice in Choice])
+def test_each_backend_serves_the_family(comfy_device, render, name, backend, quality):
+    require(backend, comfy_device)
+    declines = quality == "exact" and backend in EIGHT_BIT_ONLY
+    stock = unpatched(name, masked=declines or backend not in TAKE_NO_MASK)
+    ran, ceiling = render(stock.case, backend, quality), Quality(quality).ceiling
+    summary = ran.report["summary"]
+
+    ran.check(ceiling or ROUNDING)
+    assert distance(ran.out, stock.out) < 3 * stock.floor + ceiling, summary
+    if declines:
+        assert not ran.served_by(backend) and "must be exact" in summary, summary
+    elif backend != "Auto":
+        calls = [call for call, _ in ran.calls]
+        if backend not in TAKE_NO_MASK:
+            calls = [replace(call, mask=None) for call in calls]
+        assert ran.served_by(backend) >= sum(map(fits_every_backend, calls)) > 0, summary
+    if backend == "Triton-sparse":
+        assert (ran.served_by(backend, "8-bit") > 0) == (quality == "fast"), summary
+
+
+@pytest.mark.parametrize(
+    ("backend", "quality"),
+    [("Triton-sparse", "exact"), ("Triton-sparse", "fast"), ("Sparge", "fast")],
+)
+def test_a_fixed_density_computes_the_blocks_that_it_picks(
+    comfy_device, render, name, backend, quality
+):
+    require(backend, comfy_device)
+    stock = unpatched(name, masked=backend not in TAKE_NO_MASK)
+    ran = render(stock.case, backend, quality, density=0.3, sparse_start=0.0, min_tokens=384)
+
+    ran.check(Quality(quality).ceiling or ROUNDING)
+    sparse = [call for call, _ in ran.calls if call.pattern is not None]
+    assert ran.served_by(backend, "at 30% density") == len(sparse) > 0, ran.report["summary"]
+    assert not any(call.arranged().blocks.kept.all() for call in sparse)
+    assert ran.out.isfinite().all() and not torch.equal(ran.out, stock.out)
