@@ -1,10 +1,12 @@
 """ComfyUI's own attention function as a rival to time, and its progress bar while that is done."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..core.call import Call
@@ -25,7 +27,19 @@ def as_host(func: Callable[..., Tensor], kwargs: dict[str, Any], is_next: bool) 
         return func(call.q, call.k, call.v, call.heads, **rest | layout | {"mask": call.mask})
 
     name = getattr(func, "__name__", "")
-    return Host(name, run, competes=is_next and name in _EXACT)
+    return Host(name, run, competes=is_next and name in _EXACT and not sdpa_replacement())
+
+
+def sdpa_replacement() -> str | None:
+    """What another pack has put in the place of PyTorch's attention, which ComfyUI calls."""
+    found = torch.nn.functional.scaled_dot_product_attention
+    if found is torch._C._nn.scaled_dot_product_attention:
+        return None
+    found = getattr(found, "func", found)  # a partial
+    # `functools.wraps` would pass PyTorch's names off as the replacement's.
+    module = getattr(found, "__globals__", {}).get("__name__", type(found).__module__)
+    # ComfyUI names a pack's modules by their path, which would tell a report's reader of the user.
+    return "code in " + re.split(r"[/\\]", module)[-1]
 
 
 @contextlib.contextmanager

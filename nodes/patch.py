@@ -12,14 +12,17 @@ from ..backend_loader import loader
 from ..core.device import describe
 from ..dispatch.dispatcher import prepare
 from .blocks import Blocks, is_causal_wan
+from .compiled import StaleGraphs
+from .earlier import Earlier, is_falling_back
 from .hook import SLOT
+from .host import sdpa_replacement
 from .layouts import Layouts
 from .method import Method
 from .policy import Policy
 from .run import Run
 from .schedule import Schedule
 from .settings import Settings
-from .wrappers import NODE_KEY, set_wrapper
+from .wrappers import METHOD_KEY, NODE_KEY, remove_wrappers, set_wrapper
 
 OnReport = Callable[[dict[str, Any]], None]
 
@@ -36,16 +39,22 @@ class Override:
         model: Any,
         settings: Settings,
         method: Method | None,
-        previous: Any,
+        previous: Earlier | None,
         on_report: OnReport | None,
     ) -> None:
         self._settings, self._method, self._on_report = settings, method, on_report
         self.previous, self.layouts = previous, Layouts()
+        self._graphs = StaleGraphs()
         self.run = self._new_run(model)
 
     @torch.compiler.disable
     def __call__(self, func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
-        return self.run.attend(func, args, kwargs)
+        self._graphs.reached = True
+        if not is_falling_back():
+            return self.run.attend(func, args, kwargs)
+        if self.previous is None:
+            return func(*args, **kwargs)
+        return self.previous(func, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Override":
         return self  # a copy would count calls that the wrapper below never sees
@@ -57,6 +66,12 @@ class Override:
         # The sampler's model, not ours: a later node may have changed the noise schedule.
         model = executor.class_obj.model_patcher
         run = self.run = self._new_run(model, sigmas.tolist(), sampler)
+        self._graphs.reached = False
+        if replacement := sdpa_replacement():
+            run.report.note(
+                f"PyTorch's scaled_dot_product_attention has been replaced by {replacement}, "
+                "so ComfyUI's own function may not be exact."
+            )
         loader.retry_after_out_of_memory()
         finished = False
         try:
@@ -72,6 +87,7 @@ class Override:
     ) -> Any:  # fmt: skip
         compute = functools.partial(executor, model, conds, x, sigma, options, *args, **kwargs)
         repeatable = _STATEFUL.isdisjoint(options.get("transformer_options", ()))
+        compute = functools.partial(self._graphs.evaluate, compute, options, repeatable)
         return self.run.evaluate(compute, x, repeatable)
 
     def _new_run(self, model: Any, *sampling: Any) -> Run:
@@ -99,6 +115,7 @@ def patch(
     `on_report` gets the report of each sampling run when that ends, in whatever way.
     """
     clone = model.clone()
+    remove_wrappers(clone, METHOD_KEY)  # an earlier node's method goes with that node
     if is_causal_wan(clone):
         Blocks(clone, "Attention Pilot")  # or causal Wan's own sampler would bypass the hook
     method = method and method.install(clone)
@@ -106,6 +123,8 @@ def patch(
     previous = options.get(SLOT)
     if isinstance(previous, Override):  # of two of these nodes in a row, the later one counts
         previous = previous.previous
+    elif previous is not None:
+        previous = Earlier(previous)
     override = options[SLOT] = Override(clone, settings, method, previous, on_report)
     set_wrapper(clone, "outer_sample", NODE_KEY, override.around_sampling)
     set_wrapper(clone, "calc_cond_batch", NODE_KEY, override.around_evaluation)

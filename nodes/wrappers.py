@@ -11,3 +11,8 @@ def set_wrapper(model: Any, kind: str, key: str, wrapper: Callable[..., Any]) ->
     """It replaces an earlier node's, so that of two in a row the later one counts."""
     model.remove_wrappers_with_key(kind, key)
     model.add_wrapper_with_key(kind, key, wrapper)
+
+
+def remove_wrappers(model: Any, key: str) -> None:
+    for kind in model.wrappers:
+        model.remove_wrappers_with_key(kind, key)

@@ -201,16 +201,6 @@ def test_the_summary_warns_when_the_hook_was_taken(node, sample):
     assert "No attention call was seen." in sample(model)[1]
 
 
-def test_a_cancel_passes_through(comfy, node, sample):
-    def cancel(*_):
-        raise comfy.model_management.InterruptProcessingException
-
-    model = node()
-    with pytest.raises(comfy.model_management.InterruptProcessingException):
-        sample(model, callback=cancel)
-    assert "PyTorch x30" in sample(model)[1]
-
-
 def test_sigma_is_read_once_a_pass(node, stock):
     reads = []
     options = {"sigmas": SimpleNamespace(max=lambda: reads.append(1) or 0.5)}

@@ -43,6 +43,24 @@ def test_a_strong_key_that_its_neighbour_cancels_is_kept(pattern, layout):
     assert error(out, exact(q, k, v)) < 0.01
 
 
+@pytest.mark.parametrize("pattern", [TopK(0.4), Grouped(0.3)])
+@pytest.mark.parametrize("frequency", [0.15, 0.3])
+def test_no_row_or_frame_of_a_ragged_video_stands_out(pattern, frequency):
+    """Tokens attend their neighbours, on a grid whose frames and rows end within blocks."""
+    grid = (5, 9, 15)
+    angles = torch.cartesian_prod(*map(torch.arange, grid)).float() @ torch.randn(2, 3, 32)
+    place = 1.8 * torch.cat([(angles * frequency).sin(), (angles * frequency).cos()], 2)[None]
+    q, k = (place + 0.5 * torch.randn_like(place) for _ in range(2))
+    v = place.flip(1) + torch.randn_like(place)
+    dense = exact(q, k, v)
+    wrong = ap.attention(q, k, v, pattern=pattern) - dense
+    wrong, right = (x.square().sum((0, 1, 3)).view(grid) for x in (wrong, dense))
+    overall = (wrong.sum() / right.sum()).sqrt()
+    assert overall > 0.01
+    for axes in [(1, 2), (0, 2)]:
+        assert (wrong.sum(axes) / right.sum(axes)).sqrt().max() < 2 * overall
+
+
 def padded_text(additive, dtype=torch.float32, device="cpu", text=150, tokens=520):
     """Two prompts of different lengths, whose padding is junk."""
     q, k, v = qkv(tokens, tokens, 32, heads=1, batch=2, dtype=dtype, device=device)

@@ -5,6 +5,7 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from test_families_on_gpu import distance, require, with_override
 from test_node import SLOT, options_of, stock  # noqa: F401 (fixture)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from attention_pilot.dispatch import sample as checks
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.patch import patch
 from attention_pilot.nodes.settings import Settings
@@ -155,13 +157,14 @@ def outliving(rig, model):
     ],
     ids=["exact", "budget", "density", "grouped", "tiles"],
 )
-def test_no_tensor_outlives_a_call(rig, settings):
+def test_no_tensor_outlives_a_call(rig, monkeypatch, settings):
     """Later ComfyUIs replay a block's allocations, and abort on one that is never freed."""
     rig.sample(rig.model)
     x = torch.ones(2, 64, 64, device=rig.device)
     assert (x @ x).all()  # PyTorch keeps the workspace of the first product
-    if not rig.is_gpu:
-        rig.sample(rig.patched(**settings), steps=3)  # tables of indices are kept, on the CPU
+    if not rig.is_gpu:  # leave out what belongs in host memory: unread checks, and index tables
+        monkeypatch.setattr(checks, "download", lambda x: partial(torch.tensor, x.numpy().copy()))
+        rig.sample(rig.patched(**settings), steps=3)
     left = outliving(rig, rig.patched(**settings))
     assert len(left) == 12 and max(left) <= 0, left
 
