@@ -159,8 +159,15 @@ def test_the_demo_model_is_whole_under_dynamic_vram(comfy, monkeypatch):
     ],
 )
 def test_which_calls_are_sparse(node, sample, offered, settings, sampling, sparse_by_evaluation):
-    out, summary = sample(node(**{"density": 0.3, "min_tokens": 384, **settings}), **sampling)
-    sparse = [call.pattern is not None for call in offered]
+    def watched(*args, **kwargs):
+        offered.clear()  # a short call may not reach the dispatcher
+        out = ours(*args, **kwargs)
+        sparse.append(any(call.pattern is not None for call in offered))
+        return out
+
+    model, sparse = node(**{"density": 0.3, "min_tokens": 384, **settings}), []
+    ours, options_of(model)[SLOT] = options_of(model)[SLOT], watched
+    out, summary = sample(model, **sampling)
     assert [sum(sparse[i : i + 6]) for i in range(0, len(sparse), 6)] == sparse_by_evaluation
     assert not any(sparse[1::2])  # cross-attention
     assert (f"at 30% density x{sum(sparse)}" in summary) == any(sparse)
