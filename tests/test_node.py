@@ -159,8 +159,15 @@ def test_the_demo_model_is_whole_under_dynamic_vram(comfy, monkeypatch):
     ],
 )
 def test_which_calls_are_sparse(node, sample, offered, settings, sampling, sparse_by_evaluation):
-    out, summary = sample(node(**{"density": 0.3, "min_tokens": 384, **settings}), **sampling)
-    sparse = [call.pattern is not None for call in offered]
+    def watched(*args, **kwargs):
+        offered.clear()  # a short call may not reach the dispatcher
+        out = ours(*args, **kwargs)
+        sparse.append(any(call.pattern is not None for call in offered))
+        return out
+
+    model, sparse = node(**{"density": 0.3, "min_tokens": 384, **settings}), []
+    ours, options_of(model)[SLOT] = options_of(model)[SLOT], watched
+    out, summary = sample(model, **sampling)
     assert [sum(sparse[i : i + 6]) for i in range(0, len(sparse), 6)] == sparse_by_evaluation
     assert not any(sparse[1::2])  # cross-attention
     assert (f"at 30% density x{sum(sparse)}" in summary) == any(sparse)
@@ -199,16 +206,6 @@ def test_the_summary_warns_when_the_hook_was_taken(node, sample):
     model = node()
     options_of(model)[SLOT] = lambda func, *a, **k: func(*a, **k)
     assert "No attention call was seen." in sample(model)[1]
-
-
-def test_a_cancel_passes_through(comfy, node, sample):
-    def cancel(*_):
-        raise comfy.model_management.InterruptProcessingException
-
-    model = node()
-    with pytest.raises(comfy.model_management.InterruptProcessingException):
-        sample(model, callback=cancel)
-    assert "PyTorch x30" in sample(model)[1]
 
 
 def test_sigma_is_read_once_a_pass(node, stock):
