@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -81,14 +81,13 @@ class Fused(_Torch):
 
 def _addressable(call: Call) -> Call:
     """PyTorch does not check alignment, and a misaligned read destroys the CUDA context."""
-    tensors = (call.q, call.k, call.v, call.mask)
-    if all(x is None or _is_aligned(x) for x in tensors):
-        return call
-    q, k, v, mask = (
-        x if x is None or _is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
-        for x in tensors
-    )
-    return replace(call, q=q, k=k, v=v, mask=mask)
+    tensors = {"q": call.q, "k": call.k, "v": call.v, "mask": call.mask}
+    copies: dict[str, Any] = {
+        name: x.clone(memory_format=torch.contiguous_format)
+        for name, x in tensors.items()
+        if x is not None and not _is_aligned(x)
+    }
+    return replace(call, **copies) if copies else call
 
 
 def _is_aligned(x: Tensor) -> bool:

@@ -15,7 +15,7 @@ from ..core.device import describe
 from ..patterns.ranked import Ranked
 from . import guard, timings
 from .offer import willing
-from .order import Order, is_long, order, rivals
+from .order import Order, contenders, is_long, order
 from .race import Runners
 from .request import HOST, Request
 
@@ -51,10 +51,10 @@ def route(call: Call, request: Request) -> Route:
     is_auto = request.choice is Choice.AUTO
     if not (is_auto or host):
         return Route(every, usual, {})
-    field = usual
     if is_auto:
-        field += rivals(describe(call.q.device), call.pattern is not None, call.quality)
-    field = tuple(kind for kind in dict.fromkeys(field) if kind is not Chunked)
+        field = contenders(usual, describe(call.q.device), call.pattern is not None, call.quality)
+    else:
+        field = tuple(kind for kind in usual if kind is not Chunked)
 
     def runners() -> Runners:
         backends = willing(call, field) if is_auto else _first_willing(call, field)

@@ -79,7 +79,7 @@ def run_unchecked(backend: Backend, call: Call, report: Report) -> Tensor:
     return out
 
 
-def key_of(kind: type[Backend], call: Call) -> Hashable:
+def key_of(kind: type[Backend], call: Call) -> tuple[object, ...]:
     """A backend that fails is set aside for the calls that share this."""
     tensors = (call.q.device, call.q.dtype, call.dim)
     exact = call.quality is Quality.EXACT

@@ -67,6 +67,13 @@ def rivals(device: Device, sparse: bool, quality: Quality) -> Order:
     )
 
 
+@functools.cache
+def contenders(usual: Order, device: Device, sparse: bool, quality: Quality) -> Order:
+    """All that Auto times: the `usual` order and its rivals. The plain version never wins."""
+    field = dict.fromkeys(usual + rivals(device, sparse, quality))
+    return tuple(backend for backend in field if backend is not Chunked)
+
+
 def thins(choice: Choice, quality: Quality) -> bool:
     """Whether the error budget may make calls sparse. A chosen dense backend is what runs."""
     sparse_choices = (Choice.AUTO, Choice.TRITON, Choice.SPARGE)

@@ -16,7 +16,7 @@ from ..backend_loader.versions import version_of
 from ..core.choices import Choice, Quality
 from ..core.device import Device, local_devices
 from ..core.problem import Problem
-from ..dispatch.order import order, rivals
+from ..dispatch.order import contenders, order
 from ..dispatch.request import HOST
 
 #: Each child process holds a copy of torch and a GPU context.
@@ -84,9 +84,9 @@ def tabulate(device: Device, findings: Findings) -> dict[str, Any]:
             "runs_instead": runs(backend.choice) if problem else None,
         }
 
-    field = order(Choice.AUTO, device, False, True, False, True)
-    field += rivals(device, False, Quality.FAST)
-    timed = [each.title for each in dict.fromkeys(field) if findings.get(each) is None]
+    usual = order(Choice.AUTO, device, False, True, False, True)
+    field = contenders(usual, device, False, Quality.FAST)
+    timed = [each.title for each in field if findings.get(each) is None]
     return {
         "device": device.where,
         "name": device.name,

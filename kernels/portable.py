@@ -14,9 +14,6 @@ from .plan import key_bias, plan
 from .quantise import quantise
 from .tables import Architecture, padded_dim
 
-#: Where blocks are padded, their tiles are cut in this many pieces, and empty ones are skipped.
-_PIECES = 4
-
 
 @dataclass(frozen=True)
 class Portable:
@@ -37,7 +34,7 @@ class Portable:
             tile = tile.with_room_for_a_mask()
         bias = key_bias(call, blocks, tile.keys)
         padded_blocks = blocks is not None and blocks.bias is None and bias is not None
-        pieces = _PIECES if padded_blocks and not eight_bit else 1
+        pieces = self.table.pieces if padded_blocks and not eight_bit else 1
         k, v = call.k, call.v
         scales: tuple[Tensor | None, ...] = (None, None, None)
         if eight_bit:

@@ -37,6 +37,9 @@ class Architecture:
     eight_bit: dict[int, Tile]  # only where 8 bits pay
     #: Whether 8 bits still pay when a pattern's blocks have fewer keys than the tile.
     narrow_eight_bit: bool = True
+    #: In 16 bits, tiles of padded blocks are cut in this many pieces, and empty ones are skipped.
+    #: GeForce cards lack the registers for it.
+    pieces: int = 1
 
     def with_a_stage_less(self, dim: int, eight_bit: bool) -> "Architecture | None":
         """These settings, with one entry using less shared memory. None if it has one stage."""
@@ -66,6 +69,7 @@ ARCHITECTURES = {
         {64: Tile(128, 64, 4, 3), 128: Tile(128, 128, 8, 3), 256: Tile(128, 64, 8, 2)},
         {64: Tile(64, 128, 4, 3), 128: Tile(64, 128, 4, 3)},
         narrow_eight_bit=False,
+        pieces=4,
     ),
     # Triton does not use sm100's newest tensor-core instructions for INT8, so 16 bits are faster.
     "sm100": Architecture(

@@ -61,6 +61,10 @@ class Ledger:
         #: The part of Auto's measuring that fell within the attention clock's laps.
         self.measuring_while_timed = 0.0
 
+    @property
+    def has_sparse_calls(self) -> bool:
+        return bool(self._sparse_steps)
+
     def add(
         self, served: Served, sort: Sort, cell: tuple[int, int], why_dense: str | None, timed: bool
     ) -> None:

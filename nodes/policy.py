@@ -9,6 +9,8 @@ from ..patterns import TopK
 from .method import Method, Place
 from .settings import Settings, parse_layers
 
+OUTSIDE_THE_WINDOW = "outside the sparse steps"
+
 
 @dataclass(frozen=True)
 class Ruling:
@@ -45,7 +47,7 @@ class Policy:
         if not self.is_long(call):
             return Ruling(call, why_dense="below min_tokens")
         if self._scheduled and not in_window:
-            return Ruling(call, why_dense="outside the sparse steps")
+            return Ruling(call, why_dense=OUTSIDE_THE_WINDOW)
         if any(place.layer in layers for layers in self._dense_layers):
             return Ruling(call, why_dense="in dense_layers")
         if not may_approximate:

@@ -26,7 +26,7 @@ from .layouts import Layouts
 from .ledger import Ledger, Sort
 from .method import Method, Place
 from .passes import Pass, Passes
-from .policy import Policy
+from .policy import OUTSIDE_THE_WINDOW, Policy
 from .rota import Rota
 from .schedule import Schedule
 from .settings import Settings
@@ -74,6 +74,7 @@ class Run:
         self.report = self._ledger.report
         self._passes, self._rota = Passes(schedule), Rota(self.report)
         self._memories: defaultdict[Hashable, Memory] = defaultdict(Memory)
+        self._awaits_sparsity = policy.sets_sparsity
         #: Shapes on which the pack itself raised.
         self._given_up: dict[Hashable, Fallback] = {}
 
@@ -115,7 +116,20 @@ class Run:
     def evaluate(self, compute: Callable[[], list[Tensor]], x: Tensor, repeatable: bool) -> Any:
         """Evaluate the model on `x`, for all its conditionings."""
         with self._ledger.model_clock.timing(x.device):
-            return self._rota.evaluate(compute, repeatable)
+            result = self._rota.evaluate(compute, repeatable)
+        if self._awaits_sparsity:
+            self._warn_if_all_dense()
+        return result
+
+    def _warn_if_all_dense(self) -> None:
+        """Once, as soon as it shows, since the summary comes only after a long render."""
+        reasons = {sort.why_dense for sort in self._ledger.sorts.values()}
+        if self._ledger.has_sparse_calls or OUTSIDE_THE_WINDOW not in reasons:
+            self._awaits_sparsity = False
+            # Without a reason, a call went past the backends, and that has been told.
+            if reasons and None not in reasons and not self._ledger.has_sparse_calls:
+                told = "; ".join(sorted(map(str, reasons)))
+                _log.warning("Attention Pilot: so far no call can be sparse (%s).", told)
 
     def close(self, finished: bool = True) -> dict[str, Any]:
         """The run's report."""

@@ -188,6 +188,8 @@ def test_bias_for_each_head_and_key_with_blocks(kernel):
 @pytest.mark.parametrize("block", [64, 128])
 @pytest.mark.parametrize("causal", [False, True])
 def test_blocks_that_are_partly_padding(kernel, block, causal):
+    if DEVICE == "cpu" and kernel.quality is Quality.EXACT:
+        kernel.engine = Portable(architecture("sm90"))  # which skips their empty pieces
     if block == 64 or causal:
         kernel.portable_only()
     sizes = torch.tensor([64, 16, 4, 0, 33, 64, 48, 16, 17, 63]) * block // 64

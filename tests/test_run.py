@@ -348,3 +348,16 @@ def test_causal_wans_own_sampler_reaches_the_node(comfy):
     out = sample(patch(model, Settings("PyTorch", "exact"), on_report=(reports := []).append))
     torch.testing.assert_close(out, sample(model), atol=1e-4, rtol=1e-4)
     assert list(counts(reports[0])) == ["PyTorch"]
+
+
+@pytest.mark.parametrize(("min_tokens", "warnings"), [(9000, 1), (384, 0)])
+def test_a_density_that_no_call_can_take_is_told_after_the_first_step(
+    render, caplog, min_tokens, warnings
+):
+    told = []
+
+    def after_a_step(*_):
+        told.append(sum("no call can be sparse" in line for line in caplog.messages))
+
+    render("PyTorch", density=0.3, min_tokens=min_tokens, sampling={"callback": after_a_step})
+    assert told == [warnings] * 5

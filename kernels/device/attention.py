@@ -9,6 +9,7 @@ from .common import (
     MAGIC,
     MAGIC_BITS,
     TILE_BITS,
+    TILE_NUMBER,
     VALUE_MEAN,
     VALUE_SPREAD,
     kernel,
@@ -26,15 +27,16 @@ def _apply_masks(
     scores: tl.tensor, first: tl.tensor, within: tl.tensor, limits: tl.tuple, bias: tl.tensor,
     mask: tl.tensor, SCATTERED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    last_seen, keys, mask_rows, mask_key, biased = limits
+    last_seen, keys, mask_rows, mask_key = limits[0], limits[1], limits[2], limits[3]
     columns = first + within
     if bias is not None:
         if SCATTERED:
             scores += tl.load(bias + columns, columns < keys, 0.0)[None, :]
-        elif biased is None:
+        elif len(limits) == 4:
             scores += tl.load(bias + columns)[None, :]
         else:
-            scores += tl.load(bias + columns, first < biased, 0.0)[None, :]
+            covered = tl.full(columns.shape, first, tl.int32) < limits[4]
+            scores += tl.load(bias + columns, covered, 0.0)[None, :]
     if mask is not None:
         offsets = mask_rows[:, None] + tl.minimum(columns, keys - 1)[None, :] * mask_key
         scores += log2_bias(tl.load(mask + offsets))
@@ -77,16 +79,18 @@ def _pieces_16bit(
     """
     PIECE: tl.constexpr = TILE_K // PIECES
     places = tl.arange(0, TILE_K)
-    for done in tl.range(0, count, PIECES, num_stages=1):
+    done, piece = 0, 0
+    while done < count:  # one flat loop, or the compiler would hoist addresses into registers
+        listed = done + places // PIECE < count
+        tiles = tl.load(entries + done + places // PIECE, listed, 0) & TILE_NUMBER
+        within = tl.where(listed, tiles * TILE_K + places % PIECE, limits[1])
+        state = _tile_16bit(state, q, scale, piece * PIECE, within, operands, limits, bias, None,
+                            DIM, True, True)  # fmt: skip
         most = 0
         for which in tl.static_range(PIECES):
             most = tl.maximum(most, tl.load(entries + tl.minimum(done + which, count - 1)))
-        listed = done + places // PIECE < count
-        tiles = tl.load(entries + done + places // PIECE, listed, 0) & ((1 << TILE_BITS) - 1)
-        within = tl.where(listed, tiles * TILE_K + places % PIECE, limits[1])
-        for piece in tl.range((most >> TILE_BITS) + 1, num_stages=1):
-            state = _tile_16bit(state, q, scale, piece * PIECE, within, operands, limits, bias,
-                                None, DIM, True, True)  # fmt: skip
+        is_last = piece == most >> TILE_BITS
+        done, piece = tl.where(is_last, done + PIECES, done), tl.where(is_last, 0, piece + 1)
     return state
 
 
@@ -181,7 +185,10 @@ def attend_tiles(
         bias += row_tile * TILE_Q // block_q * bias_row
     mask_rows = batch * mask_batch + head * mask_head + tl.minimum(rows, queries - 1) * mask_row
     last_seen = tl.minimum(tl.where(causal != 0, rows, keys), keys - 1)
-    limits = (last_seen, keys, mask_rows, mask_key, None if order is None else biased)
+    if order is None:  # Triton 3.3 cannot hold None in a tuple
+        limits = (last_seen, keys, mask_rows, mask_key)
+    else:
+        limits = (last_seen, keys, mask_rows, mask_key, biased)  # type: ignore[assignment]
 
     line = batch * list_batch + head * list_head + row_tile * list_row
     opened, partial = tl.load(counts + line * 2), tl.load(counts + line * 2 + 1)

@@ -21,7 +21,7 @@ KEY_MEAN, BALANCE, VALUE_MEAN, VALUE_SPREAD = (tl.constexpr(row) for row in rang
 #: pieces after those are hidden.
 HIDDEN, OPEN = tl.constexpr(0), tl.constexpr(127)
 #: A listed tile has this many bits, and above them the number of its pieces less one.
-TILE_BITS = tl.constexpr(28)
+TILE_BITS, TILE_NUMBER = tl.constexpr(28), tl.constexpr((1 << 28) - 1)
 
 
 def kernel(function: Callable[..., None]) -> Any:
