@@ -14,6 +14,7 @@ import comfy.cli_args
 comfy.cli_args.args.cpu = True
 import utils.install_util  # before `nodes` puts another `utils` on the path
 import nodes, server, torch, comfy_api.latest
+import comfy_config.config_parser  # ComfyUI has needed it for its own nodes by then
 
 def state():
     watched = ("torch", "torch.nn.functional", "nodes")
