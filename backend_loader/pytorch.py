@@ -1,6 +1,7 @@
 """PyTorch's own kernels, and the plain version that serves whatever no kernel does."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -22,6 +23,15 @@ _CAN_USE = {
     SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention,
     SDPBackend.EFFICIENT_ATTENTION: cuda.can_use_efficient_attention,
 }
+#: PyTorch's switches for its kernels belong to the process. Two threads that each saved and
+#: restored them would leave some off for good.
+_switches = threading.Lock()
+
+
+@contextlib.contextmanager
+def _only(kernels: tuple[SDPBackend, ...]) -> Iterator[None]:
+    with _switches, sdpa_kernel(list(kernels)):
+        yield
 
 
 class _Torch(Backend):
@@ -64,7 +74,7 @@ class Fused(_Torch):
             k, v = call.ungrouped()
         # Given a bool mask, cuDNN gets a finite bias, and a row that sees no key comes out wrong.
         mask = None if call.mask is None else reference.additive(call.mask, call.q.dtype)
-        only_ours = sdpa_kernel(list(self.kernels)) if call.q.is_cuda else contextlib.nullcontext()
+        only_ours = _only(self.kernels) if call.q.is_cuda else contextlib.nullcontext()
         with only_ours, without_autocast(call.q):
             # Not the one in torch.nn.functional, which some packs replace with Sage.
             out: Tensor = torch.ops.aten.scaled_dot_product_attention(
@@ -76,7 +86,8 @@ class Fused(_Torch):
     def _usable(self, q: Tensor, call: Call, mask: Tensor | None) -> bool:
         grouped = q.shape[1] != call.k.shape[1]
         params = cuda.SDPAParams(q, call.k, call.v, mask, 0.0, call.causal, grouped)
-        return any(_CAN_USE[kernel](params) for kernel in self.kernels)
+        with _switches:
+            return any(_CAN_USE[kernel](params) for kernel in self.kernels)
 
 
 def _addressable(call: Call) -> Call:

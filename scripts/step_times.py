@@ -118,10 +118,10 @@ def step_seconds(model: Any, render: Any) -> list[float]:
 
 
 def print_table(title: str, render: Any, table: str) -> None:
-    """Each row is the median step of two runs, the second round in reverse order."""
+    """Each row is the median step of several runs. Every other round is in reverse order."""
     models = {STOCK: render.model} | TABLES[table](render.model)
     steps: dict[str, list[float]] = {name: [] for name in models}
-    for name in [*models, *reversed(models)]:
+    for name in [*models, *reversed(models)] * (render.runs // 2):
         steps[name] += step_seconds(models[name], render)
     times = {name: statistics.median(seconds) for name, seconds in steps.items()}
     print(f"\n| {title} | ms a step | Speed-up |\n|---|---|---|")
