@@ -31,6 +31,6 @@ def keep_highest(scores: Tensor, count: int | Tensor) -> Tensor:
     counts = (0, count, *scores.shape[1:3]) if isinstance(count, Tensor) else (count, None, 0, 0)
     launch(
         mark_highest, scores.numel() // width, scores, marks, width, *counts,
-        CHUNK=512 if width <= 512 else 2048, num_warps=1,
+        CHUNK=512 if width <= 512 else 1024 if width <= 1024 else 2048, num_warps=1,
     )  # fmt: skip
     return marks.view(torch.bool)

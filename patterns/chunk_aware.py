@@ -66,7 +66,6 @@ class ChunkAware(Composed):
         if not cached or (count == blocks and cached <= self.keep_frames):
             return attend(replace(call, pattern=None))
 
-        @functools.cache  # a chunk's mask is small, so all heads share one set of launches
         def kept(helpers: ModuleType) -> Tensor:
             q = helpers.block_means(call.q.detach(), self.block_size[0])
             k = helpers.block_means(call.k.detach(), self.block_size[1])
@@ -78,11 +77,7 @@ class ChunkAware(Composed):
                 helpers.keep_highest(scores.masked_fill_(~eligible, -torch.inf), count) & eligible
             )
 
-        chosen = Chosen(
-            lambda _, heads, helpers: kept(helpers)[:, heads],
-            self.block_size,
-            round(count / blocks, 4),
-        )
+        chosen = Chosen.at_once(kept, self.block_size, round(count / blocks, 4))
         return attend(replace(call, pattern=chosen))
 
     def _frames_of(self, call: Call) -> tuple[int, int]:
@@ -112,12 +107,10 @@ class ChunkAware(Composed):
         first, last = self.keep_sink, cached - self.keep_near
         if free := self.keep_frames - self.keep_sink - self.keep_near:
             recipe = _frames_from_blocks(first, last, self.frame_tokens, self.block_size[1])
-            weights, rows = (upload(x, call.q.device) for x in recipe)
-            blocks = k_means[:, :, : weights.shape[1] - len(rows)]
-            with without_autocast(blocks):
-                means = weights @ torch.cat(
-                    [blocks, call.k.detach().index_select(2, rows).float()], 2
-                )
+            of_blocks, of_rows, rows = (upload(x, call.q.device) for x in recipe)
+            with without_autocast(k_means):
+                means = of_blocks @ k_means[:, :, : of_blocks.shape[1]]
+                means += of_rows @ call.k.detach().index_select(2, rows).float()
             best = helpers.keep_highest(products(q_means * call.scale, means.mT), free)
         else:
             best = q_means.new_zeros((*q_means.shape[:3], last - first), dtype=torch.bool)
@@ -133,11 +126,11 @@ class ChunkAware(Composed):
 
 
 @functools.lru_cache(64)
-def _frames_from_blocks(first: int, last: int, frame: int, block: int) -> tuple[Tensor, Tensor]:
+def _frames_from_blocks(first: int, last: int, frame: int, block: int) -> tuple[Tensor, ...]:
     """Weights that give the mean key of these frames, and spare a second pass over the keys.
 
-    They apply to the means of the leading blocks, and then to the keys at the rows returned: those
-    between a block's start and a frame's.
+    The first apply to the means of the leading blocks, and the second to the keys at the rows that
+    come third: those between a block's start and a frame's.
     """
     with torch.inference_mode(False), torch.device("cpu"):
         bounds = torch.arange(first, last + 1)[:, None] * frame
@@ -145,5 +138,5 @@ def _frames_from_blocks(first: int, last: int, frame: int, block: int) -> tuple[
         rows = starts + torch.arange(block)
         rows = rows[rows < bounds].unique()
         whole = (torch.arange(0, int(starts[-1]), block) < starts) * block
-        before = torch.cat([whole, (starts <= rows) & (rows < bounds)], 1)
-        return (before.diff(dim=0) / frame).float(), rows
+        before = (whole, ((starts <= rows) & (rows < bounds)).long())
+        return *((each.diff(dim=0) / frame).float() for each in before), rows

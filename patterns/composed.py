@@ -1,5 +1,6 @@
 """For methods that are made of simpler calls, and for the blocks of those calls."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from types import ModuleType
 
 from torch import Tensor
 
-from ..core.blocks import BlockMask
+from ..core.blocks import BlockMask, heads_of
 from ..core.call import Arranged, Call, Pattern
 from .protect import protection_objection
 from .scores import helpers_for
@@ -38,6 +39,14 @@ class Chosen(Pattern):
     density: float | None
     #: The number that `choose` knows this call's head 0 by.
     first: int = 0
+
+    @classmethod
+    def at_once(
+        cls, choose: Callable[[ModuleType], Tensor], size: tuple[int, int], density: float | None
+    ) -> "Chosen":
+        """For a mask small enough that all the call's heads share one set of launches."""
+        kept = functools.cache(choose)
+        return cls(lambda _, heads, helpers: heads_of(kept(helpers), heads), size, density)
 
     def for_heads(self, heads: slice) -> "Chosen":
         return replace(self, first=self.first + heads.start)

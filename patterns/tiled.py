@@ -98,9 +98,10 @@ class Tiled(Composed):
 
         def attend_heads(heads: slice, out: Tensor | None) -> Tensor:
             part = plain.for_heads(heads)
-            blocks = Chosen(partial(self._kept, tiles), self.block_size, self.density, heads.start)
             q, k, v = queries.tiled(part.q), keys.tiled(part.k), keys.tiled(part.v)
-            part = replace(part, q=q, k=k, v=v, pattern=blocks)
+            part = replace(part, q=q, k=k, v=v)
+            choose = partial(self._kept, tiles, part, heads)
+            part = replace(part, pattern=Chosen.at_once(choose, self.block_size, self.density))
             if out is None:
                 out = attend(part)
             else:

@@ -52,20 +52,21 @@ def mark_highest(
     within = tl.arange(0, CHUNK)
     head = _ranks(scores + row, within, width)  # most rows fit in this, and stay in registers
     threshold = tl.zeros((), tl.uint32)
-    above, place = 0, 0  # how many rank higher than the final threshold; the bit to try
-    while place < 32:
-        trial = threshold | (tl.full((), 1, tl.uint32) << (31 - place))
+    above, reached, bit = 0, -1, 31  # `above` rank higher than the final threshold
+    while (bit >= 0) & (reached != count):
+        trial = threshold | (tl.full((), 1, tl.uint32) << bit)
         reached = tl.sum((head >= trial).to(tl.int32))
         for start in range(CHUNK, width, CHUNK):
             reached += tl.sum((_ranks(scores + row, start + within, width) >= trial).to(tl.int32))
         threshold = tl.where(reached >= count, trial, threshold)
         above = tl.where(reached >= count, above, reached)
-        place = tl.where(reached == count, 32, place + 1)  # no tie has to be broken
-        above = tl.where(reached == count, 0, above)
+        bit -= 1
     ties_left = count - above
     for start in range(0, width, CHUNK):
         ranks = _ranks(scores + row, start + within, width)
-        tied = (ranks == threshold).to(tl.int32)
-        keep = (ranks > threshold) | ((tied != 0) & (tl.cumsum(tied) <= ties_left))
+        keep = ranks >= threshold
+        if reached != count:  # only some of those at the threshold are wanted
+            tied = (ranks == threshold).to(tl.int32)
+            keep &= (tied == 0) | (tl.cumsum(tied) <= ties_left)
+            ties_left -= tl.sum(tied)
         tl.store(marks + row + start + within, keep.to(tl.uint8), start + within < width)
-        ties_left -= tl.sum(tied)
