@@ -17,14 +17,14 @@ from .sample import Look, Reading, Sample
 _AIM = 0.95
 #: A reading holds if it is under the ceiling by this many of its standard errors. It takes fewer
 #: when earlier calls predicted as much.
-_MARGIN, _MARGIN_AS_PLANNED = 1.5, 0.5
+MARGIN, MARGIN_AS_PLANNED = 1.5, 0.5
 #: No head is planned above this multiple of the ceiling.
 _HEAD_AIM = 1.3
 #: With no history, one cheap try shows how hard each head is.
 _FIRST_DENSITY = 0.08
 _SPARSE_TRIES = 3
 #: A miss by this multiple of the ceiling is more than a sample's scatter.
-_FAR_OFF = 1.25
+FAR_OFF = 1.25
 
 #: Serves some of a call's heads at a quality, with a density for each or else dense.
 Serve = Callable[[list[int], Quality, list[float] | None], Served]
@@ -44,22 +44,26 @@ class Budget:
         self._out: Tensor | None = None
         self._refined = False
 
-    def meet(self) -> Served:
+    def meet(self, at_one_go: Callable[[list[float]], Served | None]) -> Served:
+        """`at_one_go` may serve a call that is planned from history. It holds the ceiling."""
         is_first = not self._memory.hardness
-        for head, density in self._plan(_AIM).items():
+        for head, density in (plan := self._plan(_AIM)).items():
             self._density[head] = density
+        if len(plan) == len(self._heads) and not is_first and (served := at_one_go(self._density)):
+            return served
         todo, tries = self._heads, 0
         while (reading := self._run(todo)) is not None:
             if not reading.usable:  # exact attention keeps NaN to the rows that it belongs in
                 return self._serve(self._heads, Quality.EXACT, None)
+            if reading.mean > FAR_OFF * self._ceiling and self._memory.orders.give_up():
+                continue
             tries += 1
             for head in todo:
                 self._memory.learn(head, self._density[head], reading)
             todo = self._after_first_try() if is_first and tries == 1 else []
-            margin = _MARGIN if is_first or tries > 1 else _MARGIN_AS_PLANNED
+            margin = MARGIN if is_first or tries > 1 else MARGIN_AS_PLANNED
             if not (todo := todo or self._after(reading, margin, tries)):
                 break
-            self._memory.orders.missed(badly=reading.mean > _FAR_OFF * self._ceiling)
         parts = self._served.values()
         label = " and ".join(dict.fromkeys(served.label for served in parts))
         fallbacks = list(dict.fromkeys(why for served in parts for why in served.fallbacks))
@@ -136,7 +140,7 @@ class Budget:
         if bound <= self._ceiling and max(errors) <= HEAD_LIMIT * self._ceiling:
             return []
         # The larger the doubt, the lower the next reading has to be.
-        aim = 0.9 * reading.mean / (reading.mean + _MARGIN * reading.doubt)
+        aim = 0.9 * reading.mean / (reading.mean + MARGIN * reading.doubt)
         sparse = [head for head in self._heads if self._density[head] < 1]
         if sparse and tries < _SPARSE_TRIES and (denser := self._denser(self._plan(aim))):
             expected = {

@@ -1,6 +1,7 @@
 """Serve a call: under its pattern if it has one, and otherwise under the error budget."""
 
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from ..core.choices import Choice, Quality
 from ..core.device import Device, describe, on_device
 from ..patterns import Grouped, TopK
 from ..patterns.ranked import Ranked
-from . import auto
+from . import auto, mend
 from .budget import Budget
 from .memory import Memory
 from .offer import Served, offer, willing
@@ -89,16 +90,27 @@ def _within_budget(call: Call, request: Request, memory: Memory) -> Served:
     if call.quality is Quality.EXACT or (request.watch is Watch.NONE and not memory.finer):
         return offer(call, route.before_host, request, memory)
     pattern, sparse_kinds, pays_below, why_dense = _sparse_way(call, request, route.kinds)
-    carries = request.order_lifetime > 1
+
+    def thinned(part: Call, densities: list[float]) -> Call:
+        thin, orders = pattern.by_head(densities), memory.orders
+        if isinstance(thin, Grouped) and request.order_lifetime > 1 and part.heads == call.heads:
+            thin = thin.carrying(orders if orders.suit(call) else None)
+        return replace(part, pattern=thin)
+
+    def at_one_go(densities: list[float]) -> Served | None:
+        if request.later is None or call.q.nbytes > mend.MOST_BYTES:
+            return None
+        unchecked = replace(request, watch=Watch.NONE)
+        run = partial(offer, kinds=sparse_kinds, request=unchecked, memory=memory, budgeted=True)
+        if (result := mend.mended(thinned(call, densities), densities, run, memory)) is None:
+            return None
+        request.later.append(result[1])
+        return replace(result[0], label=f"{result[0].label} sparse")
 
     def serve(heads: list[int], quality: Quality, densities: list[float] | None) -> Served:
         part = replace(call.picking(heads), quality=quality)
         if densities is not None:
-            thin = pattern.by_head(densities)
-            if isinstance(thin, Grouped) and carries and len(heads) == call.heads:
-                thin = thin.carrying(memory.orders if memory.orders.suit(call) else None)
-            part = replace(part, pattern=thin)
-            served = offer(part, sparse_kinds, request, memory, budgeted=True)
+            served = offer(thinned(part, densities), sparse_kinds, request, memory, budgeted=True)
             return replace(served, label=f"{served.label} sparse")
         kinds = route.before_host if len(heads) == call.heads else route.kinds
         if quality is Quality.EXACT:
@@ -109,7 +121,7 @@ def _within_budget(call: Call, request: Request, memory: Memory) -> Served:
             asking = replace(asking, later=None)
         return offer(part, kinds, asking, memory)
 
-    served = Budget(call, memory, serve, pays_below).meet()
+    served = Budget(call, memory, serve, pays_below).meet(at_one_go)
     if served.refined:
         request.report.note("Heads that missed the ceiling were redone in finer arithmetic.")
     return replace(served, why_dense=why_dense if served.density == 1 else None)

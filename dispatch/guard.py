@@ -26,8 +26,8 @@ from .sample import Look, Reading, Sample
 
 #: No head of an exact result is this far from PyTorch's: rounding to bfloat16 gives a fifth of it.
 _BEYOND_ROUNDING = 0.02
-#: Nor does quantising a dense call explain this much.
-_BEYOND_QUANTISING = 0.5
+#: Nor does quantising, or a density that held in the last step, explain this much.
+BEYOND_REASON = 0.5
 #: A pattern's error is put down to the pattern up to here, without a second opinion.
 _USUAL_FOR_A_PATTERN = 0.3
 NOT_FINITE = "returned NaN or infinity"
@@ -173,7 +173,7 @@ def _has_drifted(backend: Backend, call: Call, reading: Reading, report: Report,
     worst = max(reading.errors)
     if call.quality is Quality.EXACT:
         return worst > _BEYOND_ROUNDING
-    if reading.mean > _BEYOND_QUANTISING:
+    if reading.mean > BEYOND_REASON:
         return True
     return worst > 2 * call.quality.ceiling and _fails_on_noise(
         backend, _worst_group(call, reading), turn

@@ -2,13 +2,13 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from ..core.call import Call
+from ..core.clock import Clock
 from ..core.device import wait_for
 from ..core.problem import one_line
 from . import guard
@@ -16,7 +16,7 @@ from .request import Progress
 
 Runners = dict[str, Callable[[Call], Tensor]]
 
-_ROUNDS = 5
+_ROUNDS = 3
 #: Short calls are repeated for this long between two waits, as a model would queue them.
 _SHORTEST_LAP = 0.003
 #: The most work to try before the device's speed is known: some 30 ms on a slow one.
@@ -40,16 +40,16 @@ def race(call: Call, runners: Runners, limit: float, floor: float, progress: Pro
     laps: dict[str, list[float]] = {name: [] for name in runners}
     spent = 0.0
 
-    def lap(name: str, part: Call, repeats: int = 1) -> float:
+    def lap(name: str, part: Call, repeats: int = 1, untimed: int = 0) -> float:
         nonlocal spent
         try:
-            seconds = _seconds(runners[name], part, repeats)
+            seconds = _seconds(runners[name], part, repeats, untimed)
         except Exception as error:
             if guard.must_pass(error, name, call.q.device):
                 raise
             results.failures[name] = one_line(error)
             return math.inf
-        spent += seconds
+        spent += seconds / repeats * (repeats + untimed)
         return seconds / repeats
 
     def first_lap(name: str, part: Call) -> float:
@@ -63,7 +63,7 @@ def race(call: Call, runners: Runners, limit: float, floor: float, progress: Pro
     first = next(iter(runners))
     part = _cut(call, _FIRST_WORK[call.q.is_cuda])
     if part.work < call.work and (seconds := first_lap(first, part)) < math.inf:
-        part = _cut(call, part.work * limit / (len(runners) * (_ROUNDS + 3)) / seconds)
+        part = _cut(call, part.work * limit / (len(runners) * (2 * _ROUNDS + 2)) / seconds)
 
     slowest = 0.0
     for done, name in enumerate(runners):
@@ -78,24 +78,27 @@ def race(call: Call, runners: Runners, limit: float, floor: float, progress: Pro
                 break
     timed = [name for name in runners if laps[name]]
     repeats = {name: math.ceil(_SHORTEST_LAP / laps[name][0]) for name in timed}
-    for _ in range(_ROUNDS - 1):
-        if spent + sum(laps[name][-1] * repeats[name] for name in timed) > limit:
+    for _ in range(_ROUNDS):
+        if spent + sum(laps[name][-1] * (repeats[name] + 1) for name in timed) > limit:
             break
         timed.reverse()  # a GPU's clocks depend on what ran just before
         for name in timed:
-            laps[name].append(lap(name, part, repeats[name]))
-    results.rates |= {name: statistics.median(laps[name]) / part.work for name in timed}
+            laps[name].append(lap(name, part, repeats[name], untimed=1))
+    for name in timed:
+        results.rates[name] = statistics.median(laps[name][1:] or laps[name]) / part.work
     progress(len(runners), len(runners))
     return results
 
 
-def _seconds(run: Callable[[Call], Tensor], call: Call, repeats: int) -> float:
+def _seconds(run: Callable[[Call], Tensor], call: Call, repeats: int, untimed: int) -> float:
+    """The timed calls are launched while the untimed ones run, as they would be in a model."""
     wait_for(call.q.device)
-    start = time.perf_counter()
-    for _ in range(repeats):
+    for _ in range(untimed):
         run(call)
-    wait_for(call.q.device)
-    return time.perf_counter() - start
+    with (clock := Clock()).timing(call.q.device):
+        for _ in range(repeats):
+            run(call)
+    return clock.seconds()
 
 
 def _cut(call: Call, work: float) -> Call:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,38 +66,55 @@ class Sample:
             count = max(look.value, call.queries // 64) if look is Look.CLOSE else look.value
             rows = _scattered_rows(call.queries, min(call.queries, count), turn % 64)
             self._rows = upload(rows, call.q.device)
-        self._exact = _exact(_only_rows(call, self._rows))
-        self._unseen = 1 - self._exact.shape[2] / call.queries
+        sampled = _only_rows(call, self._rows)
+        self._exact = _exact(sampled)
+        self.unseen = 1 - sampled.queries / call.queries
+        # PyTorch's kernels disagree on a row whose mask is the lowest value for every key.
+        self._moot = None
+        if sampled.mask is not None and sampled.mask.is_floating_point():
+            self._moot = sampled.mask.amax(3, keepdim=True) < -reference.OUT_OF_REACH
 
     def read(self, out: Tensor) -> Reading:
         """This waits for the GPU, once."""
         return self.compare(out)()
 
     @torch.no_grad()
-    def compare(self, out: Tensor) -> Callable[[], Reading]:
+    def compare(self, out: Tensor, norms: Tensor | None = None) -> Callable[[], Reading]:
         """Queue the comparison. The function that is returned waits for it, and holds no GPU
         memory meanwhile."""
+        norms = self.norms(out) if norms is None else norms
+        checksum = download(out.sum(dtype=torch.float32))
+        return functools.partial(_reading, download(norms), checksum, self.unseen)
+
+    @torch.no_grad()
+    def norms(self, out: Tensor) -> Tensor:
+        """Those of the error and of the exact result, [2, heads, rows]."""
         pair = torch.stack([_take(out, self._rows) - self._exact, self._exact])
+        if self._moot is not None:
+            pair.masked_fill_(self._moot, 0)
         # Squares of large bfloat16 values overflow float32, but not every device has float64.
         wide = torch.float64 if out.is_cuda or out.is_cpu else torch.float32
-        norms = torch.linalg.vector_norm(pair, dim=(1, 4), dtype=wide)
-        checksum = download(out.sum(dtype=torch.float32))
-        return functools.partial(_reading, download(norms), checksum, self._unseen)
+        norms: Tensor = torch.linalg.vector_norm(pair, dim=(1, 4), dtype=wide)
+        return norms
+
+
+def figures(norms: Any, unseen: float) -> tuple[Any, Any, Any]:
+    """`Reading`'s errors, doubts and doubt, from `Sample.norms` as a tensor or as an array."""
+    squares = norms**2
+    wrong, right = squares / (squares[1].sum(1)[:, None] + 1e-30)
+    total = wrong.sum(1)[:, None]
+    errors = total**0.5
+    pulls = (wrong - total * right) / (errors + 1e-12) * (unseen**0.5 / 2)  # on the head's error
+    return errors[:, 0], (pulls**2).sum(1) ** 0.5, (pulls.mean(0) ** 2).sum() ** 0.5
 
 
 @np.errstate(all="ignore")
 def _reading(norms: Callable[[], Tensor], checksum: Callable[[], Tensor], unseen: float) -> Reading:
-    """`norms` are those of the error and of the exact result, [2, heads, rows]. The GPU may be idle
-    meanwhile, so this uses NumPy, whose small operations are several times quicker than torch's."""
-    squares = norms().numpy() ** 2
-    power = squares[1].sum(1, keepdims=True)
-    wrong, right = squares / np.maximum(power, 1e-30)
-    total = wrong.sum(1, keepdims=True)
-    errors = total**0.5
-    pulls = (wrong - total * right) * (unseen**0.5 / (2 * errors + 1e-12))  # on the head's error
-    doubts, doubt = np.linalg.norm(pulls, axis=1), np.linalg.norm(pulls.mean(0))
-    finite = (math.isfinite(x) for x in (checksum(), power.sum()))
-    return Reading(errors[:, 0].tolist(), doubts.tolist(), float(doubt), *finite)
+    """The GPU may be idle meanwhile, and NumPy's small operations are quicker than torch's."""
+    array = norms().numpy()
+    errors, doubts, doubt = figures(array, unseen)
+    finite = (math.isfinite(x) for x in (checksum(), array[1].sum()))
+    return Reading(errors.tolist(), doubts.tolist(), float(doubt), *finite)
 
 
 @functools.lru_cache(256)

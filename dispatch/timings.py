@@ -18,7 +18,7 @@ from .race import Runners, race
 from .request import Request
 
 #: Raise this when stored timings no longer mean what they did.
-_FORMAT = 1
+_FORMAT = 2
 _known: dict[Hashable, dict[str, float]] = {}
 _lock = threading.Lock()
 _log = logging.getLogger("attention_pilot")

@@ -7,11 +7,11 @@ from statistics import fmean
 from typing import Any
 
 from ..core.choices import Choice
+from ..core.clock import Clock
 from ..dispatch.offer import Served
 from ..dispatch.report import Report
 from ..dispatch.request import HOST
 from ..dispatch.sample import Reading
-from .clock import Clock
 from .shortcut import Shortcut
 
 _NEVER_CALLED = (

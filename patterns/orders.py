@@ -34,11 +34,14 @@ class Orders:
         if self._age >= lifetime:
             self.forget()
 
-    def missed(self, badly: bool) -> None:
-        """The call's error was too high. If old orders are far off, the tokens are others."""
-        if self._age:
-            self._given_up |= badly
-            self.forget()
+    def give_up(self) -> bool:
+        """For a call whose error was far off. True if its orders were old, and so to blame: the
+        layer sees other tokens each time, as under context windows."""
+        if not self._age:
+            return False
+        self._given_up = True
+        self.forget()
+        return True
 
     def forget(self) -> None:
         self._kept, self._age = {}, 0

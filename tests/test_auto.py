@@ -13,6 +13,7 @@ from attention_pilot.backend_loader.bundled import Triton
 from attention_pilot.backend_loader.kitchen import Kitchen
 from attention_pilot.backend_loader.pytorch import Fused
 from attention_pilot.backend_loader.sage import Sage
+from attention_pilot.core import clock
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.dispatch import auto, dispatcher, race, timings
@@ -27,7 +28,7 @@ class Track:
 
     def __init__(self, monkeypatch):
         self.now, self.seconds, self.runs, self._patch = 0.0, {}, [], monkeypatch
-        monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: self.now))
         for backend in (Sage, Kitchen, Fused, Triton):
             monkeypatch.setattr(backend, "run", self._timed(backend.title))
 

@@ -238,6 +238,17 @@ def test_orders_are_no_longer_carried_once_other_tokens_have_come(groupings):
     assert sparse and len(groupings) == before + 1
 
 
+def test_a_row_of_padding_is_not_held_against_a_backend():
+    q, k, v = qkv(20, 20, 16)
+    hidden = torch.where(torch.arange(20) < 15, 0, torch.finfo(torch.float32).min)
+    mask = hidden + hidden[:, None]  # as HunyuanVideo builds it for its text
+    out, look = exact(q, k, v, mask).float(), Sample(checked_call(q, k, v, mask=mask), 0)
+    out[:, :, 15:] = 0
+    assert look.read(out).mean < 1e-5
+    out[:, :, 14] = 0
+    assert look.read(out).mean > 0.1
+
+
 def test_a_samples_doubt_is_the_scatter_between_samples():
     q, k, v = qkv(4000, 100, 16, heads=3)
     out = exact(q, k, v).float() + torch.randn(q.shape) * torch.rand(4000, 1) ** 4 * 0.05

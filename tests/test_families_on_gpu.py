@@ -41,6 +41,15 @@ def in_float32(func, *args, **kwargs):
     return func(*map(widened, args), **{name: widened(x) for name, x in kwargs.items()})
 
 
+def has_a_key(hooked):
+    """Not so a row of padding whose mask is the lowest value throughout. PyTorch gives it a mean
+    on the CPU and zeros on a GPU, and no model reads it."""
+    call = hooked.call
+    if call.mask is None or call.mask.dtype == torch.bool:
+        return 1
+    return hooked.result((call.mask.amax(3, keepdim=True) > -6e4).expand(call.q.shape))
+
+
 def with_override(model, override):
     model = model.clone()
     model.model_options["transformer_options"][SLOT] = override
@@ -133,7 +142,7 @@ def render(comfy_device, offered):
                 expected = exact(call.q, call.k, call.v, call.mask, call.scale, blocks=blocks)
                 expected = hooked.result(expected)
             assert (out.device, out.dtype) == (comfy_device, call.q.dtype)
-            calls.append((call, distance(out, expected)))
+            calls.append((call, distance(*(x * has_a_key(hooked) for x in (out, expected)))))
             return out
 
         return Render(sample(case, with_override(model, audited)), reports[0], calls)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..core.device import wait_for
+from .device import wait_for
 
 
 class Clock:
