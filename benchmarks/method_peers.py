@@ -1,4 +1,4 @@
-"""Other kernels for STA and VSA: those of `fastvideo-kernel`, and FlexAttention."""
+"""Other kernels for STA and VSA: those of `fastvideo-kernel`, or else FlexAttention."""
 
 import importlib
 from functools import partial

@@ -92,8 +92,9 @@ def _beside_peers(title: str, call: Call, pattern: Tiled) -> Table:
         f"ours, {name}": _ours(call, contenders.PRECISIONS[name]) for name in ("16-bit", "8-bit")
     }
     bare = _bare(call)
-    field |= method_peers.fastvideo(call, bare, tiling)
-    field[f"FlexAttention, ready mask, no branch, {method_peers.TILED}"] = method_peers.flex(bare)
+    field |= method_peers.fastvideo(call, bare, tiling) or {
+        f"FlexAttention, ready mask, no branch, {method_peers.TILED}": method_peers.flex(bare)
+    }
     whole, sparse_only = _first_head(call), _first_head(bare).index_select(2, tiling.slots)
 
     def errors_of(name: str, out: Tensor) -> list[float]:

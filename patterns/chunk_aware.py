@@ -72,10 +72,11 @@ class ChunkAware(Composed):
             scores = scores_of_means(call, q, k, self.block_size)
             if cached <= self.keep_frames:
                 return helpers.keep_highest(scores, count)
-            eligible = self._blocks_of(self._eligible_frames(call, q, k, helpers), call.keys)
-            return (
-                helpers.keep_highest(scores.masked_fill_(~eligible, -torch.inf), count) & eligible
-            )
+            overlaps = _overlaps(cached + chunk, self.frame_tokens, self.block_size[1])
+            frames = self._eligible_frames(call, q, k, helpers).float()
+            barred = frames @ upload(overlaps, frames.device) == 0
+            best = helpers.keep_highest(scores.masked_fill_(barred, -torch.inf), count)
+            return best.masked_fill_(barred, False)
 
         chosen = Chosen.at_once(kept, self.block_size, round(count / blocks, 4))
         return attend(replace(call, pattern=chosen))
@@ -116,13 +117,14 @@ class ChunkAware(Composed):
             best = q_means.new_zeros((*q_means.shape[:3], last - first), dtype=torch.bool)
         return F.pad(best, (first, self.keep_near + chunk), value=True)
 
-    def _blocks_of(self, frames: Tensor, keys: int) -> Tensor:
-        """The key blocks that hold a token of a marked frame. A block may span several."""
-        block = self.block_size[1]
-        starts = torch.arange(0, keys, block, device=frames.device)
-        ends = (starts + block - 1).clamp_max(keys - 1) // self.frame_tokens + 1
-        before = F.pad(frames.cumsum(3, dtype=torch.int32), (1, 0))
-        return before.index_select(3, ends) > before.index_select(3, starts // self.frame_tokens)
+
+@functools.lru_cache(64)
+def _overlaps(frames: int, frame: int, block: int) -> Tensor:
+    """[frames, blocks]: 1 where a block holds a token of a frame."""
+    with torch.inference_mode(False), torch.device("cpu"):
+        firsts = torch.arange(frames)[:, None] * frame
+        starts = torch.arange(0, frames * frame, block)
+        return ((starts < firsts + frame) & (firsts < starts + block)).float()
 
 
 @functools.lru_cache(64)

@@ -9,6 +9,7 @@ import argparse
 import importlib
 import itertools
 import logging
+import math
 import os
 import runpy
 import statistics
@@ -22,6 +23,7 @@ from environment import DEV, ROOT
 
 STOCK, SLOT = "Stock ComfyUI", "optimized_attention_override"
 SKIPPED = 2  # these steps load, compile and measure, and are the dense part of a short schedule
+FAR_BEHIND = 1.15  # a backend that takes this much longer than Auto gets no further run
 
 
 def ours(name: str) -> Any:
@@ -117,13 +119,19 @@ def step_seconds(model: Any, render: Any) -> list[float]:
     return [b - a for a, b in itertools.pairwise(ends[SKIPPED - 1 :])]
 
 
-def print_table(title: str, render: Any, table: str) -> None:
+def print_table(title: str, render: Any, tables: list[str]) -> None:
     """Each row is the median step of several runs. Every other round is in reverse order."""
-    models = {STOCK: render.model} | TABLES[table](render.model)
+    models = {STOCK: render.model}
+    for table in tables:
+        models |= TABLES[table](render.model)
     steps: dict[str, list[float]] = {name: [] for name in models}
+    times: dict[str, float] = {}
+    choices = [choice.value for choice in ours("core.choices").Choice]
     for name in [*models, *reversed(models)] * (render.runs // 2):
+        if name in choices and times.get(name, 0) > FAR_BEHIND * times.get("Auto", math.inf):
+            continue
         steps[name] += step_seconds(models[name], render)
-    times = {name: statistics.median(seconds) for name, seconds in steps.items()}
+        times[name] = statistics.median(steps[name])
     print(f"\n| {title} | ms a step | Speed-up |\n|---|---|---|")
     for name, seconds in times.items():
         print(f"| {name} | {1000 * seconds:.4g} | {times[STOCK] / seconds:.3f} |", flush=True)
@@ -149,8 +157,7 @@ def main() -> None:
     full_size = load()
     for name in options.models or ["wan"]:
         render = full_size.RENDERS[name]()
-        for table in options.table:
-            print_table(f"{name} on {torch.cuda.get_device_name()}", render, table)
+        print_table(f"{name} on {torch.cuda.get_device_name()}", render, options.table)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The methods' benchmark at a small size: each row must compute what it is judged against."""
 
+import sys
+
 import pytest
 import torch
 from oracle import DEVICE
@@ -39,7 +41,8 @@ def test_each_method_beside_the_bare_kernel():
 
 
 @torch.no_grad()
-def test_sta_and_vsa_beside_their_peers():
+def test_sta_and_vsa_beside_their_peers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fastvideo_kernel", None)  # it takes three grids only
     for table in methods.peers(video((6, 4, 32), 64), video((5, 9, 11))):
         assert any(name.startswith("FlexAttention") for name in table.results)
         assert max(row.error for row in table.results.values()) < 0.03
