@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.call import Call
 from ..core.clock import Clock
-from ..core.device import wait_for
+from ..core.device import hold_back, wait_for
 from ..core.problem import one_line
 from . import guard
 from .request import Progress
@@ -19,6 +19,8 @@ Runners = dict[str, Callable[[Call], Tensor]]
 _ROUNDS = 3
 #: Short calls are repeated for this long between two waits, as a model would queue them.
 _SHORTEST_LAP = 0.003
+#: The share of a short call's launching that a model's other layers are taken to hide.
+_HIDDEN = 0.5
 #: The most work to try before the device's speed is known: some 30 ms on a slow one.
 _FIRST_WORK = {True: 200_000_000_000, False: 200_000_000}
 
@@ -35,6 +37,7 @@ def race(call: Call, runners: Runners, limit: float, floor: float, progress: Pro
     """Take about `limit` seconds at most, compiling aside, on as much of the call as that allows.
 
     If the first runner needs less than `floor` seconds for the call, the others are left out.
+    With a floor the call is a model's, whose other layers hide part of each launch.
     """
     results = Results(dict.fromkeys(runners, math.inf))
     laps: dict[str, list[float]] = {name: [] for name in runners}
@@ -43,7 +46,8 @@ def race(call: Call, runners: Runners, limit: float, floor: float, progress: Pro
     def lap(name: str, part: Call, repeats: int = 1, untimed: int = 0) -> float:
         nonlocal spent
         try:
-            seconds = _seconds(runners[name], part, repeats, untimed)
+            lead = _HIDDEN * repeats * laps[name][0] if floor and repeats > 1 else 0.0
+            seconds = _seconds(runners[name], part, repeats, untimed, lead)
         except Exception as error:
             if guard.must_pass(error, name, call.q.device):
                 raise
@@ -90,11 +94,15 @@ def race(call: Call, runners: Runners, limit: float, floor: float, progress: Pro
     return results
 
 
-def _seconds(run: Callable[[Call], Tensor], call: Call, repeats: int, untimed: int) -> float:
+def _seconds(
+    run: Callable[[Call], Tensor], call: Call, repeats: int, untimed: int, lead: float
+) -> float:
     """The timed calls are launched while the untimed ones run, as they would be in a model."""
     wait_for(call.q.device)
     for _ in range(untimed):
         run(call)
+    if lead:
+        hold_back(call.q.device, lead)
     with (clock := Clock()).timing(call.q.device):
         for _ in range(repeats):
             run(call)

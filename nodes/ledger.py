@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
@@ -12,33 +12,12 @@ from ..dispatch.offer import Served
 from ..dispatch.report import Report
 from ..dispatch.request import HOST
 from ..dispatch.sample import Reading
-from .shortcut import Shortcut
+from .sorts import Sort
 
 _NEVER_CALLED = (
     "The patch was never called: this model bypasses ComfyUI's attention hook, "
     "or a later node took it."
 )
-
-
-@dataclass(eq=False)
-class Sort:
-    """Calls of one shape. The seconds are for one call, by Auto's timings, where there are any."""
-
-    work: int
-    host_seconds: float | None
-    own_seconds: float | None
-    #: Whether they reach `min_tokens`, and whether each is checked and timed.
-    is_long: bool = False
-    is_timed: bool = False
-    #: Whether they go straight to ComfyUI's function.
-    is_handed_on: bool = False
-    #: The way to the backend that serves them, and whether a layer has ruled that out.
-    shortcut: Shortcut | None = None
-    needs_dispatch: bool = False
-    #: How the last one was served, and how many have since gone the same way.
-    last: Served = field(default=Served(None, HOST, []))
-    repeats: int = 0
-    why_dense: str | None = None
 
 
 class Ledger:
@@ -61,9 +40,9 @@ class Ledger:
         #: The part of Auto's measuring that fell within the attention clock's laps.
         self.measuring_while_timed = 0.0
 
-    @property
-    def has_sparse_calls(self) -> bool:
-        return bool(self._sparse_steps)
+    def why_all_dense(self) -> set[str | None]:
+        """The reason of each sort of call, or nothing once a call has been sparse."""
+        return set() if self._sparse_steps else {sort.why_dense for sort in self.sorts.values()}
 
     def add(
         self, served: Served, sort: Sort, cell: tuple[int, int], why_dense: str | None, timed: bool
@@ -73,6 +52,7 @@ class Ledger:
         with self._lock:
             self._count_repeats(sort)
             sort.last = replace(served, out=None)
+            sort.dispatched += 1
             self._work[served.label] += sort.work
             self._on_host.append(sort.host_seconds)
             if not timed:

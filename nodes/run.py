@@ -3,55 +3,35 @@
 import contextlib
 import functools
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from ..core.call import Call
 from ..core.choices import Choice
-from ..core.device import on_device
 from ..core.problem import one_line
-from ..dispatch import auto, dispatcher, guard
+from ..dispatch import dispatcher, guard
 from ..dispatch.memory import Memory
-from ..dispatch.offer import Served
 from ..dispatch.report import Fallback
 from ..dispatch.request import HOST, ORDER_LIFETIME, Request, Watch
-from .hook import HookCall, read_call
+from .hook import read_call
 from .host import as_host, measuring
 from .layouts import Layouts
-from .ledger import Ledger, Sort
+from .ledger import Ledger
 from .method import Method, Place
 from .passes import Pass, Passes
 from .policy import OUTSIDE_THE_WINDOW, Policy
 from .rota import Rota
 from .schedule import Schedule
 from .settings import Settings
-from .shortcut import Shortcut
+from .sorts import Arrival, Attention, Sort, hand_on_if_little_is_gained, shape_of
 from .summary import summary
-
-Attention = Callable[..., Tensor]
 
 #: From this many tokens a check costs little beside the call, so each is checked and timed.
 _ALWAYS_CHECKED_FROM = 8192
 _log = logging.getLogger("attention_pilot")
-
-
-@dataclass(frozen=True)
-class Arrival:
-    """A call of the hook, as it came and as it was read."""
-
-    func: Attention
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    shape: Hashable
-    hooked: HookCall
-    timed: bool
-    #: Whether its result is to be checked.
-    due: bool
 
 
 class Run:
@@ -67,20 +47,23 @@ class Run:
         self._policy = policy = Policy(settings, method)
         self._method, self._schedule, self._previous = method, schedule, previous
         self._layouts = layouts
-        # The fewer the steps, the further the tokens move in each.
-        self._lifetime = min(ORDER_LIFETIME, schedule.steps // 3)
         ceiling = None if policy.sets_sparsity else policy.quality.ceiling
         self._ledger = Ledger(policy.choice, policy.quality.value, ceiling, schedule.steps)
         self.report = self._ledger.report
+        # The fewer the steps, the further the tokens move in each.
+        lifetime = min(ORDER_LIFETIME, schedule.steps // 3)
+        self._request = Request(
+            policy.choice, self.report, measuring=measuring, order_lifetime=lifetime
+        )
         self._passes, self._rota = Passes(schedule), Rota(self.report)
         self._memories: defaultdict[Hashable, Memory] = defaultdict(Memory)
-        self._awaits_sparsity = policy.sets_sparsity
+        self._awaits_sparsity, self._has_evaluated = policy.sets_sparsity, False
         #: Shapes on which the pack itself raised.
         self._given_up: dict[Hashable, Fallback] = {}
 
     def attend(self, func: Attention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """Serve a call of ComfyUI's hook."""
-        shape = _shape_of(func, args, kwargs)
+        shape = shape_of(func, args, kwargs)
         sort = self._ledger.sorts.get(shape)
         if sort is not None and sort.is_handed_on:
             sort.repeats += 1
@@ -117,19 +100,21 @@ class Run:
         """Evaluate the model on `x`, for all its conditionings."""
         with self._ledger.model_clock.timing(x.device):
             result = self._rota.evaluate(compute, repeatable)
+        if not self._has_evaluated:
+            self._has_evaluated = True
+            hand_on_if_little_is_gained(self._ledger.sorts.values())
         if self._awaits_sparsity:
             self._warn_if_all_dense()
         return result
 
     def _warn_if_all_dense(self) -> None:
         """Once, as soon as it shows, since the summary comes only after a long render."""
-        reasons = {sort.why_dense for sort in self._ledger.sorts.values()}
-        if self._ledger.has_sparse_calls or OUTSIDE_THE_WINDOW not in reasons:
-            self._awaits_sparsity = False
-            # Without a reason, a call went past the backends, and that has been told.
-            if reasons and None not in reasons and not self._ledger.has_sparse_calls:
-                told = "; ".join(sorted(map(str, reasons)))
-                _log.warning("Attention Pilot: so far no call can be sparse (%s).", told)
+        reasons = self._ledger.why_all_dense()
+        self._awaits_sparsity = OUTSIDE_THE_WINDOW in reasons
+        # Without a reason, a call went past the backends, and that has been told.
+        if reasons and not self._awaits_sparsity and None not in reasons:
+            told = "; ".join(sorted(map(str, reasons)))
+            _log.warning("Attention Pilot: so far no call can be sparse (%s).", told)
 
     def close(self, finished: bool = True) -> dict[str, Any]:
         """The run's report."""
@@ -164,16 +149,10 @@ class Run:
         if policy.may_ever_be_sparse(call):
             call = replace(call, layout=self._layouts.find(call, options))
         host = as_host(arrival.func, arrival.kwargs, is_next=self._previous is None)
-        request = Request(
-            policy.choice,
-            self.report,
-            host=host,
-            measuring=measuring,
-            order_lifetime=self._lifetime,
-        )
+        request = replace(self._request, host=host)
         if (sort := self._ledger.sorts.get(arrival.shape)) is None:
-            sort = self._ledger.sorts[arrival.shape] = _sort_of(call, request)
-            sort.is_long, sort.is_timed = policy.is_long(call), arrival.timed
+            sort = Sort.of(call, request, policy.is_long(call), arrival.timed)
+            self._ledger.sorts[arrival.shape] = sort
         this_pass, number, layer = self._count(sort, options)
         place = Place(this_pass.step, self._schedule.steps, layer, options)
         ruling = policy.rule(call, place, this_pass.may_be_sparse, hooked.may_approximate)
@@ -191,19 +170,10 @@ class Run:
             record = functools.partial(self._ledger.add_reading, sort, cell, served.density)
             self._rota.expect(later, record if served.reading is None else None)
         sort.needs_dispatch |= arrival.timed or bool(memory.finer)
-        self._clear_the_way(sort, served, arrival, host.competes)
+        sort.clear_the_way(
+            arrival, served, host.competes and policy.choice is Choice.AUTO, self.report
+        )
         return served.out
-
-    def _clear_the_way(self, sort: Sort, served: Served, arrival: Arrival, to_host: bool) -> None:
-        """Let the next calls of a sort go where this one went, without being dispatched."""
-        hooked, args, kwargs = arrival.hooked, arrival.args, arrival.kwargs
-        sort.shortcut = None
-        if sort.needs_dispatch or served.density != 1:
-            return
-        if served.backend and Shortcut.suits(hooked, args, kwargs):
-            sort.shortcut = Shortcut(served.backend, hooked, args, kwargs, self.report)
-        elif served.out is None and to_host and hooked.may_approximate:
-            sort.is_handed_on = self._policy.choice is Choice.AUTO and not served.fallbacks
 
     def _count(self, sort: Sort, options: dict[str, Any]) -> tuple[Pass, int, int]:
         """A call's pass through the model, its number among those of its sort, and its layer."""
@@ -212,19 +182,3 @@ class Run:
         if layer is None:
             layer = this_pass.number("long") if sort.is_long else number
         return this_pass, number, layer
-
-
-def _shape_of(func: Attention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    """Tells sorts of calls apart in a microsecond, before they are read."""
-    q, k = args[:2] if len(args) > 1 else (args[0] if args else kwargs["q"], kwargs["k"])
-    mask = args[4] if len(args) > 4 else kwargs.get("mask")
-    return func, q.shape, k.shape, q.dtype, q.device, mask is None
-
-
-def _sort_of(call: Call, request: Request) -> Sort:
-    if not call.work:
-        return Sort(0, 0.0, 0.0)
-    with on_device(call.q.device):
-        rates = auto.route(call, request).rates
-    seconds = {name: rate * call.work for name, rate in rates.items() if rate < math.inf}
-    return Sort(call.work, seconds.pop(HOST, None), min(seconds.values(), default=None))

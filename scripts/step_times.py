@@ -16,6 +16,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -91,8 +92,9 @@ def overhead(model: Any) -> dict[str, Any]:
 
 
 def auto(model: Any) -> dict[str, Any]:
-    """Auto beside each single backend."""
-    return {choice.value: node(model, choice.value) for choice in ours("core.choices").Choice}
+    """Auto beside each single backend. All stay dense: random weights say nothing of sparsity."""
+    names = [choice.value for choice in ours("core.choices").Choice]
+    return {name: node(model, name, density=1.0) for name in names}
 
 
 TABLES: dict[str, Callable[[Any], dict[str, Any]]] = {
@@ -153,10 +155,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time a sampling step.")
     parser.add_argument("--models", nargs="+", choices=["wan", "sd15", "sdxl", "flux"])
     parser.add_argument("--table", nargs="+", choices=list(TABLES), default=["speed"])
+    parser.add_argument("--runs", type=int, help="an even number of runs for each row")
     options = parser.parse_args()
     full_size = load()
     for name in options.models or ["wan"]:
         render = full_size.RENDERS[name]()
+        render = replace(render, runs=options.runs or render.runs)
         print_table(f"{name} on {torch.cuda.get_device_name()}", render, options.table)
 
 

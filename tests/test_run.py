@@ -118,6 +118,17 @@ def test_where_comfyui_is_fastest_its_calls_are_not_even_read(
     assert report["time"]["saved_seconds"] == 0
 
 
+@pytest.mark.parametrize(
+    ("saved", "calls"), [(5e-4, {"PyTorch": 6, HOST: 24}), (1e-3, {"PyTorch": 30})]
+)
+def test_auto_steps_aside_where_an_evaluation_would_gain_too_little(
+    render, monkeypatch, saved, calls
+):
+    timed_as(monkeypatch, {HOST: 2e-3, "PyTorch": 2e-3 - saved})
+    assert counts(render("Auto")[1]) == calls
+    assert counts(render("PyTorch")[1]) == {"PyTorch": 30}
+
+
 def test_timing_shows_progress_and_can_be_cancelled(comfy, render, monkeypatch):
     def cancel(done, total, *_, **__):
         seen.append((done, total))
