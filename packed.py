@@ -15,9 +15,8 @@ from .backend_loader.flash import FlashBackend
 from .core.call import Call, checked_call
 from .core.choices import Choice, Quality, parse
 from .core.device import describe, on_device
-from .core.problem import one_line
 from .dispatch import guard
-from .dispatch.report import Fallback, Report
+from .dispatch.report import Report
 from .patterns.checks import is_count
 
 Lengths = Tensor | Sequence[int]
@@ -155,12 +154,13 @@ class _Samples:
             try:
                 with on_device(call.q.device):
                     out = flash.run_window(call, left, right)
+                if self.check and not call.is_captured:
+                    guard.demand_finite(call, out)
             except Exception as error:
                 if guard.must_pass(error, flash.title, call.q.device):
                     raise
                 self.flash_raised = True
-                why = Fallback(flash.title, f"raised {one_line(error)}")
-                report.count("The window as a mask", [why])
+                report.count("The window as a mask", [guard.fallback_for(flash.title, error)])
                 return None
             report.count(f"{flash.title} with a window", [])
             return out

@@ -89,13 +89,22 @@ def key_of(kind: type[Backend], call: Call) -> tuple[object, ...]:
 def blame(kind: type[Backend], call: Call, report: Report, error: Exception) -> Fallback:
     """Set aside a backend that raised, unless it only lacked memory: the next call may well fit."""
     _log.debug("%s failed", kind.title, exc_info=error)
-    if is_out_of_memory(error):
-        return Fallback(kind.title, "ran out of memory")
-    why = Fallback(
-        kind.title, str(error) if isinstance(error, Fault) else f"raised {one_line(error)}"
-    )
-    report.put_aside(key_of(kind, call), why)
+    why = fallback_for(kind.title, error)
+    if not is_out_of_memory(error):
+        report.put_aside(key_of(kind, call), why)
     return why
+
+
+def fallback_for(title: str, error: Exception) -> Fallback:
+    if is_out_of_memory(error):
+        return Fallback(title, "ran out of memory")
+    return Fallback(title, str(error) if isinstance(error, Fault) else f"raised {one_line(error)}")
+
+
+def demand_finite(call: Call, out: Tensor) -> None:
+    """For a result that no sample can judge. This waits for the GPU."""
+    if not out.sum(dtype=torch.float32).isfinite() and not _has_bad_inputs(call):
+        raise Fault(NOT_FINITE)
 
 
 def is_out_of_memory(error: Exception) -> bool:

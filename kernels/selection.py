@@ -29,8 +29,5 @@ def keep_highest(scores: Tensor, count: int | Tensor) -> Tensor:
     marks = torch.empty_like(scores, dtype=torch.uint8)
     width = scores.shape[-1]
     counts = (0, count, *scores.shape[1:3]) if isinstance(count, Tensor) else (count, None, 0, 0)
-    launch(
-        mark_highest, scores.numel() // width, scores, marks, width, *counts,
-        CHUNK=512 if width <= 512 else 1024 if width <= 1024 else 2048, num_warps=1,
-    )  # fmt: skip
+    launch(mark_highest, scores.numel() // width, scores, marks, width, *counts, num_warps=1)
     return marks.view(torch.bool)

@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor
 
 from ..core.choices import Choice
-from ..core.problem import one_line
 from ..dispatch import dispatcher, guard
 from ..dispatch.memory import Memory
 from ..dispatch.report import Fallback
@@ -135,10 +134,8 @@ class Run:
                 if guard.must_pass(error, "Attention Pilot", arrival.hooked.call.q.device):
                     raise
                 _log.debug("Attention Pilot failed", exc_info=True)
-                if guard.is_out_of_memory(error):
-                    why = Fallback(self._policy.choice.value, "ran out of memory")
-                else:
-                    why = Fallback(self._policy.choice.value, f"raised {one_line(error)}")
+                why = guard.fallback_for(self._policy.choice.value, error)
+                if not guard.is_out_of_memory(error):
                     self._given_up[arrival.shape] = why
         self.report.count(HOST, [why])
         return None

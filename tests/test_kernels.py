@@ -302,7 +302,7 @@ def test_block_means(tokens, dim, block):
     torch.testing.assert_close(reference.block_means(x, block, centres), expected)
 
 
-@pytest.mark.parametrize(("width", "count"), [(1, 1), (37, 9), (37, 37), (1100, 400), (2500, 900)])
+@pytest.mark.parametrize(("width", "count"), [(1, 1), (37, 9), (37, 37), (600, 99), (2500, 900)])
 def test_keep_highest(width, count):
     scores = torch.randn(4, width, device=DEVICE)
     scores[1] = scores[1].round()

@@ -98,13 +98,18 @@ def flash_attn_func(q, k, v, softmax_scale=None, causal=False, window_size=None)
         mask = torch.ones(q.shape[1], k.shape[1]).tril(shift + window_size[1])
         mask = mask.triu(shift - window_size[0]).bool()
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return attend(q, k, v, softmax_scale, causal, mask).transpose(1, 2)
+    out = attend(q, k, v, softmax_scale, causal, mask).transpose(1, 2)
+    return out * torch.nan if WINDOWS == "NaN" and window_size else out
 """
 
 
-@pytest.mark.parametrize("works", [True, False])
-def test_flash_is_asked_for_its_own_window_and_a_failure_is_made_up_for(site, monkeypatch, works):
-    site.add("flash_attn", f"{FLASH}\nWINDOWS = {works}", version="2.8.3")
+@pytest.mark.parametrize(
+    ("works", "told"), [(True, "No fallbacks"), (False, "no windows in this"), ("NaN", "NaN")]
+)
+def test_flash_is_asked_for_its_own_window_and_a_failure_is_made_up_for(
+    site, monkeypatch, works, told
+):
+    site.add("flash_attn", f"{FLASH}\nWINDOWS = {works!r}", version="2.8.3")
     monkeypatch.setattr(packed, "backends_for", lambda _: [Flash2])
     monkeypatch.setattr(
         packed, "loader", SimpleNamespace(load=lambda kind, _: kind.load(gpu("sm89")))
@@ -114,8 +119,8 @@ def test_flash_is_asked_for_its_own_window_and_a_failure_is_made_up_for(site, mo
     options = {"window": (None, 8), "scale": 0.2, "backend": "flash", "report": report}
     out = ap.padded_attention(q, k, v, QUERIES, KEYS, **options)
     assert error(out, expected_of(q, k, v, (-1, 8))) < 0.002
-    assert report.calls["Flash 2 with a window"] == (4 if works else 0)
-    assert ("no windows in this build" in report.summary()) is not works
+    assert report.calls["Flash 2 with a window"] == (4 if works is True else 0)
+    assert told in report.summary()
 
 
 @pytest.mark.parametrize(

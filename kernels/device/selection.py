@@ -40,33 +40,46 @@ def _ranks(scores: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor
     return tl.where(columns < width, ranks, 0)
 
 
-@kernel
-def mark_highest(
-    scores: tl.tensor, marks: tl.tensor, width: tl.int32, count: tl.int32,
-    head_counts: tl.tensor, heads: tl.int32, rows: tl.int32, CHUNK: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program a row: find the `count`-th highest score bit by bit, with no sort."""
-    if head_counts is not None:
-        count = tl.load(head_counts + tl.program_id(0) // rows % heads)
-    row = tl.program_id(0).to(tl.int64) * width
+@triton.jit
+def _mark_row(
+    scores: tl.tensor, marks: tl.tensor, width: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr
+) -> None:
+    """Find the `count`-th highest score bit by bit, with no sort."""
     within = tl.arange(0, CHUNK)
-    head = _ranks(scores + row, within, width)  # most rows fit in this, and stay in registers
+    head = _ranks(scores, within, width)  # most rows fit in this, and stay in registers
     threshold = tl.zeros((), tl.uint32)
     above, reached, bit = 0, -1, 31  # `above` rank higher than the final threshold
     while (bit >= 0) & (reached != count):
         trial = threshold | (tl.full((), 1, tl.uint32) << bit)
         reached = tl.sum((head >= trial).to(tl.int32))
         for start in range(CHUNK, width, CHUNK):
-            reached += tl.sum((_ranks(scores + row, start + within, width) >= trial).to(tl.int32))
+            reached += tl.sum((_ranks(scores, start + within, width) >= trial).to(tl.int32))
         threshold = tl.where(reached >= count, trial, threshold)
         above = tl.where(reached >= count, above, reached)
         bit -= 1
     ties_left = count - above
     for start in range(0, width, CHUNK):
-        ranks = _ranks(scores + row, start + within, width)
+        ranks = _ranks(scores, start + within, width)
         keep = ranks >= threshold
         if reached != count:  # only some of those at the threshold are wanted
             tied = (ranks == threshold).to(tl.int32)
             keep &= (tied == 0) | (tl.cumsum(tied) <= ties_left)
             ties_left -= tl.sum(tied)
-        tl.store(marks + row + start + within, keep.to(tl.uint8), start + within < width)
+        tl.store(marks + start + within, keep.to(tl.uint8), start + within < width)
+
+
+@kernel
+def mark_highest(
+    scores: tl.tensor, marks: tl.tensor, width: tl.int32, count: tl.int32,
+    head_counts: tl.tensor, heads: tl.int32, rows: tl.int32,
+) -> None:  # fmt: skip
+    """One program a row. All sizes are in one kernel, so that no length compiles another."""
+    if head_counts is not None:
+        count = tl.load(head_counts + tl.program_id(0) // rows % heads)
+    row = tl.program_id(0).to(tl.int64) * width
+    if width <= 512:
+        _mark_row(scores + row, marks + row, width, count, 512)
+    elif width <= 1024:
+        _mark_row(scores + row, marks + row, width, count, 1024)
+    else:
+        _mark_row(scores + row, marks + row, width, count, 2048)
