@@ -40,11 +40,14 @@ def main() -> int:
         return 1
     # Not `python -m pytest`, which would put the repository root on the import path.
     pytest = "import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())"
-    workers = str(min(8, os.cpu_count() or 1))
+    cores = os.cpu_count() or 1
+    workers = min(8, cores)
+    # Workers whose threads outnumber the cores spend their time waiting for each other.
+    threads = {"OMP_NUM_THREADS": str(cores // workers)}
     return subprocess.run(
-        [python, "-c", pytest, "-n", workers, "--dist", "loadgroup", *for_pytest],
+        [python, "-c", pytest, "-n", str(workers), "--dist", "loadgroup", *for_pytest],
         cwd=ROOT,
-        env=os.environ | {"COMFYUI_PATH": str(comfyui)},
+        env=threads | dict(os.environ) | {"COMFYUI_PATH": str(comfyui)},
     ).returncode
 
 
