@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import triton
+from packaging.version import Version
 from torch import Tensor
 
 from ..core.blocks import cdiv
@@ -13,6 +15,9 @@ from .operands import bias_arguments, optional, rows
 from .plan import key_bias, plan
 from .quantise import quantise
 from .tables import Architecture, padded_dim
+
+#: Triton 3.3 cannot compile the loop over pieces with Hopper's matrix instructions.
+_HAS_PIECES = Version(triton.__version__).release >= (3, 4)
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Portable:
             tile = tile.with_room_for_a_mask()
         bias = key_bias(call, blocks, tile.keys)
         padded_blocks = blocks is not None and blocks.bias is None and bias is not None
-        pieces = self.table.pieces if padded_blocks and not eight_bit else 1
+        pieces = self.table.pieces if padded_blocks and not eight_bit and _HAS_PIECES else 1
         k, v = call.k, call.v
         scales: tuple[Tensor | None, ...] = (None, None, None)
         if eight_bit:
