@@ -21,7 +21,12 @@ class HookCall:
     keeps_heads: bool
 
     def result(self, out: Tensor) -> Tensor:
-        return out if self.keeps_heads else out.transpose(1, 2).flatten(2)
+        return as_result(out, self.keeps_heads)
+
+
+def as_result(out: Tensor, keeps_heads: bool) -> Tensor:
+    """A backend's output in the shape that the model asked for."""
+    return out if keeps_heads else out.transpose(1, 2).flatten(2)
 
 
 def read_call(

@@ -13,7 +13,7 @@ from ..backend_loader.base import Backend
 from ..core.call import Call
 from ..dispatch import guard
 from ..dispatch.report import Report
-from .hook import HookCall
+from .hook import HookCall, as_result
 
 _IGNORED = {"transformer_options": None}
 
@@ -59,7 +59,7 @@ class Shortcut:
                 raise
             guard.blame(type(self._backend), call, self._report, error)
             return None
-        return out if self._keeps_heads else out.transpose(1, 2).flatten(2)
+        return as_result(out, self._keeps_heads)
 
     def _fits(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         try:

@@ -8,14 +8,13 @@ offset. Run this with ComfyUI's Python.
 """
 
 import argparse
-import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from step_times import SKIPPED, SLOT, load, node, ours, step_seconds
+from step_times import SKIPPED, SLOT, load, node, ours, overridden, step_seconds
 from torch import Tensor
 
 LAYERS, STEPS, OFFSET = 30, 14, 1009
@@ -26,7 +25,8 @@ class Substitute:
 
     def __init__(self, layers: list[list[Tensor]], attend: Callable[..., Tensor]) -> None:
         self._layers, self._attend = layers, attend
-        self.laps: list[list[torch.cuda.Event]] = []
+        self._calls = 0
+        self._warm_up, self._steady = (ours("core.clock").Clock() for _ in range(2))
         self.last: dict[int, Tensor] = {}
 
     def __deepcopy__(self, memo: Any) -> "Substitute":
@@ -35,26 +35,29 @@ class Substitute:
     def __call__(self, func: Any, q: Tensor, k: Tensor, *args: Any, **kwargs: Any) -> Any:
         if q.shape[1] != k.shape[1]:
             return func(q, k, *args, **kwargs)
-        layer, options = len(self.laps) % LAYERS, kwargs["transformer_options"]
+        layer, options = self._calls % LAYERS, kwargs["transformer_options"]
         tensors = self._layers[layer]
-        self.laps.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
-        self.laps[-1][0].record()
-        out = self._attend(
-            func, *tensors, tensors[0].shape[1], skip_reshape=True, transformer_options=options
-        )
-        self.laps[-1][1].record()
+        clock = self._warm_up if self._calls < SKIPPED * LAYERS else self._steady
+        with clock.timing(q.device):
+            out = self._attend(
+                func, *tensors, tensors[0].shape[1], skip_reshape=True, transformer_options=options
+            )
+        self._calls += 1
         self.last[layer] = out
         return out.to(q.dtype)
+
+    def milliseconds(self) -> float:
+        """The mean call after the first steps."""
+        return float(1000 * self._steady.seconds() / (self._calls - SKIPPED * LAYERS))
 
 
 def rows(model: Any) -> dict[str, Any]:
     """Models whose override serves the calls. The peer and the fixed densities are unchecked."""
-    found = {}
+    found, as_result = {}, ours("nodes.hook").as_result
 
     def plain(name: str, attend: Callable[..., Tensor]) -> None:
-        found[name] = clone = model.clone()
-        clone.model_options["transformer_options"][SLOT] = lambda _, q, k, v, *a, **kw: (
-            attend(q, k, v).transpose(1, 2).flatten(2)
+        found[name] = overridden(
+            model, lambda _, q, k, v, *a, **kw: as_result(attend(q, k, v), False)
         )
 
     sage = ours("backend_loader.sage").Sage
@@ -86,7 +89,6 @@ def main() -> None:
         options = model.model_options["transformer_options"]
         timer = options[SLOT] = Substitute(layers, options[SLOT])
         step_seconds(model, render)
-        laps = [start.elapsed_time(end) for start, end in timer.laps[SKIPPED * LAYERS :]]
         errors = torch.stack([
             ours("kernels.reference").head_errors(
                 out.unflatten(2, (-1, q.shape[3])).transpose(1, 2),
@@ -95,7 +97,7 @@ def main() -> None:
             for layer, out in timer.last.items()
         ])  # fmt: skip
         figures = (errors.mean(), errors.mean(1).max(), errors.max())
-        cells = [f"{statistics.fmean(laps):.3g}", *(f"{figure:.4f}" for figure in figures)]
+        cells = [f"{timer.milliseconds():.3g}", *(f"{figure:.4f}" for figure in figures)]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

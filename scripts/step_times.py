@@ -35,42 +35,47 @@ def node(model: Any, *choices: str, **advanced: Any) -> Any:
     return ours("nodes.patch").patch(model, ours("nodes.settings").Settings(*choices, **advanced))
 
 
+def overridden(model: Any, override: Callable[..., Any]) -> Any:
+    clone = model.clone()
+    clone.model_options["transformer_options"][SLOT] = override
+    return clone
+
+
+def first_kernel(call: Any, backend: str) -> Any:
+    """The first of the backend's kernels, or of their fallbacks, that takes the call."""
+    kinds = ours("dispatch.auto").fixed_order(call, ours("core.choices").Choice(backend), False)
+    return ours("dispatch.offer").willing(call, kinds)[0]
+
+
 def bare(model: Any, backend: str) -> Any:
-    """A plain override: the backend's first kernel that takes each call, and nothing else."""
-    choices, clone = ours("core.choices"), model.clone()
-    read_call, willing = ours("nodes.hook").read_call, ours("dispatch.offer").willing
-    fixed_order = ours("dispatch.auto").fixed_order
+    """A plain override: it reads each call and runs its kernel, and nothing else."""
+    read_call, high = ours("nodes.hook").read_call, ours("core.choices").Quality.HIGH
     kernels: dict[object, Any] = {}
 
     def override(_: Any, *args: Any, **kwargs: Any) -> Any:
-        hooked = read_call(choices.Quality.HIGH, *args, **kwargs)
+        hooked = read_call(high, *args, **kwargs)
         call = hooked.call
         if (shape := (call.q.shape, call.keys)) not in kernels:
-            kernels[shape] = willing(call, fixed_order(call, choices.Choice(backend), False))[0]
+            kernels[shape] = first_kernel(call, backend)
         return hooked.result(kernels[shape].run(call))
 
-    clone.model_options["transformer_options"][SLOT] = override
-    return clone
+    return overridden(model, override)
 
 
 def unguarded(model: Any, backend: str) -> Any:
     """The node's own way to the kernels, once found, with no check, count or clock."""
-    patched, clone = node(model, backend, "high"), model.clone()
-    run = patched.model_options["transformer_options"][SLOT].run
-    read_call, shortcut = ours("nodes.hook").read_call, ours("nodes.shortcut").Shortcut
-    willing, fixed_order = ours("dispatch.offer").willing, ours("dispatch.auto").fixed_order
-    choices, ways = ours("core.choices"), {}
+    ways: dict[object, Any] = {}
 
     @torch.compiler.disable
     def override(_: Any, *args: Any, **kwargs: Any) -> Any:
         if (shape := (args[0].shape, args[1].shape)) not in ways:
-            hooked = read_call(choices.Quality.HIGH, *args, **kwargs)
-            kinds = fixed_order(hooked.call, choices.Choice(backend), False)
-            ways[shape] = shortcut(willing(hooked.call, kinds)[0], hooked, args, kwargs, run.report)
+            high, report = ours("core.choices").Quality.HIGH, ours("dispatch.report").Report()
+            hooked = ours("nodes.hook").read_call(high, *args, **kwargs)
+            kernel = first_kernel(hooked.call, backend)
+            ways[shape] = ours("nodes.shortcut").Shortcut(kernel, hooked, args, kwargs, report)
         return ways[shape].serve(args, kwargs)
 
-    clone.model_options["transformer_options"][SLOT] = override
-    return clone
+    return overridden(model, override)
 
 
 def speed(model: Any) -> dict[str, Any]:
