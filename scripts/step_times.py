@@ -9,7 +9,6 @@ import argparse
 import importlib
 import itertools
 import logging
-import math
 import os
 import runpy
 import statistics
@@ -97,9 +96,13 @@ def overhead(model: Any) -> dict[str, Any]:
 
 
 def auto(model: Any) -> dict[str, Any]:
-    """Auto beside each single backend. All stay dense: random weights say nothing of sparsity."""
+    """Auto beside each single backend. All stay dense: random weights say nothing of sparsity.
+
+    The stock model runs a second time, to show how far equal things differ.
+    """
     names = [choice.value for choice in ours("core.choices").Choice]
-    return {name: node(model, name, density=1.0) for name in names}
+    rows = {name: node(model, name, density=1.0) for name in names}
+    return rows | {f"{STOCK}, again": model.clone()}
 
 
 TABLES: dict[str, Callable[[Any], dict[str, Any]]] = {
@@ -108,9 +111,14 @@ TABLES: dict[str, Callable[[Any], dict[str, Any]]] = {
 
 
 def step_seconds(model: Any, render: Any) -> list[float]:
+    return every_step(model, render)[SKIPPED:]
+
+
+def every_step(model: Any, render: Any) -> list[float]:
+    """Seconds. The first step includes setting the run up, and the last one its report."""
     import comfy.sample
 
-    ends = []
+    ends = [time.perf_counter()]
 
     def after_step(*_: Any) -> None:
         ours("core.device").wait_for(model.load_device)
@@ -121,27 +129,40 @@ def step_seconds(model: Any, render: Any) -> list[float]:
         model, comfy.sample.prepare_noise(latent, 0), render.steps, render.cfg, "euler", "simple",
         text, text, latent, callback=after_step, disable_pbar=True,
     )  # fmt: skip
+    ends[-1] = time.perf_counter()
     if not out.isfinite().all():
         raise SystemExit("The sample is not finite.")
-    return [b - a for a, b in itertools.pairwise(ends[SKIPPED - 1 :])]
+    return [b - a for a, b in itertools.pairwise(ends)]
 
 
 def print_table(title: str, render: Any, tables: list[str]) -> None:
-    """Each row is the median step of several runs. Every other round is in reverse order."""
+    """The rows take turns, and every other round is in reverse order.
+
+    A speed-up is the median of those within each round, so that the drift of a busy CPU cancels.
+    A whole run counts its first steps too, but not the first round, which compiles and measures.
+    """
     models = {STOCK: render.model}
     for table in tables:
         models |= TABLES[table](render.model)
     steps: dict[str, list[float]] = {name: [] for name in models}
-    times: dict[str, float] = {}
+    runs: dict[str, list[float]] = {name: [] for name in models}
     choices = [choice.value for choice in ours("core.choices").Choice]
     for name in [*models, *reversed(models)] * (render.runs // 2):
-        if name in choices and times.get(name, 0) > FAR_BEHIND * times.get("Auto", math.inf):
+        if name in choices and steps[name] and speed_up(steps[name], steps["Auto"]) > FAR_BEHIND:
             continue
-        steps[name] += step_seconds(models[name], render)
-        times[name] = statistics.median(steps[name])
-    print(f"\n| {title} | ms a step | Speed-up |\n|---|---|---|")
-    for name, seconds in times.items():
-        print(f"| {name} | {1000 * seconds:.4g} | {times[STOCK] / seconds:.3f} |", flush=True)
+        seconds = every_step(models[name], render)
+        steps[name].append(statistics.median(seconds[SKIPPED:]))
+        runs[name].append(sum(seconds))
+    print(f"\n| {title} | Runs | ms a step | Speed-up | Of a whole run |\n" + "|---" * 5 + "|")
+    for name, each in steps.items():
+        whole = f"{speed_up(runs[STOCK][1:], runs[name][1:]):.3f}" if len(each) > 1 else ""
+        step = f"{1000 * statistics.median(each):.4g} | {speed_up(steps[STOCK], each):.3f}"
+        print(f"| {name} | {len(each)} | {step} | {whole} |", flush=True)
+
+
+def speed_up(before: list[float], after: list[float]) -> float:
+    """Over the rounds that both took part in."""
+    return statistics.median(a / b for a, b in zip(before, after, strict=False))
 
 
 def load() -> Any:
