@@ -9,15 +9,15 @@ offset. Run this with ComfyUI's Python.
 
 import argparse
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from step_times import SKIPPED, SLOT, load, node, ours, overridden, step_seconds
+from step_times import SLOT, load, node, ours, overridden
 from torch import Tensor
 
 LAYERS, STEPS, OFFSET = 30, 14, 1009
+SKIPPED = 2  # these steps compile, measure, and find each head's density
 
 
 class Substitute:
@@ -72,12 +72,22 @@ def rows(model: Any) -> dict[str, Any]:
     return found
 
 
+def sample(model: Any, render: Any) -> None:
+    import comfy.sample
+
+    latent, text = render.latent, render.conditioning
+    comfy.sample.sample(
+        model, comfy.sample.prepare_noise(latent, 0), STEPS, render.cfg, "euler", "simple",
+        text, text, latent, disable_pbar=True,
+    )  # fmt: skip
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the error budget in a sampling run.")
     parser.add_argument("real_set", help="what record_real_set.py wrote")
     path = parser.parse_args().real_set
-    render = replace(load().wan(), steps=STEPS)
+    render = load().wan()
     q, k, v = (load_file(path, device="cuda")[name] for name in "qkv")
     exact = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float())
     wide = [x.repeat(1, 3, 1, 1).transpose(1, 2).contiguous() for x in (q, k, v)]
@@ -88,7 +98,7 @@ def main() -> None:
     for name, model in rows(render.model).items():
         options = model.model_options["transformer_options"]
         timer = options[SLOT] = Substitute(layers, options[SLOT])
-        step_seconds(model, render)
+        sample(model, render)
         errors = torch.stack([
             ours("kernels.reference").head_errors(
                 out.unflatten(2, (-1, q.shape[3])).transpose(1, 2),

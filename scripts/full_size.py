@@ -16,14 +16,14 @@ class Render:
     conditioning: list[Any]
     cfg: float
     steps: int
-    #: A step that is bound by the CPU drifts, so it takes more and shorter runs.
-    runs: int = 2
+    #: A step that is bound by the CPU scatters, so it takes more.
+    runs: int = 1
 
 
 def wan() -> Render:
     """Wan 1.3B at 480p and 81 frames."""
     model = weightless.wan(heads=12, layers=30, ffn=8960)
-    return Render(model, weightless.latent(81, 480, 832), weightless.conditioning(), 1.0, 5)
+    return Render(model, weightless.latent(81, 480, 832), weightless.conditioning(), 1.0, 6)
 
 
 def sd15() -> Render:
@@ -33,7 +33,7 @@ def sd15() -> Render:
         transformer_depth=[1] * 6 + [0] * 2, transformer_depth_middle=1,
         transformer_depth_output=[1] * 9 + [0] * 3, context_dim=768,
     )  # fmt: skip
-    return Render(model, torch.zeros(1, 4, 64, 64), _text(77, 768), 7.0, 10, 6)
+    return Render(model, torch.zeros(1, 4, 64, 64), _text(77, 768), 7.0, 30, 4)
 
 
 def sdxl() -> Render:
@@ -44,7 +44,7 @@ def sdxl() -> Render:
         transformer_depth_output=[0] * 3 + [2] * 3 + [10] * 3, context_dim=2048,
         use_linear_in_transformer=True, num_classes="sequential", adm_in_channels=2816,
     )  # fmt: skip
-    return Render(model, torch.zeros(1, 4, 128, 128), _text(77, 2048, pooled=1280), 7.0, 7, 6)
+    return Render(model, torch.zeros(1, 4, 128, 128), _text(77, 2048, pooled=1280), 7.0, 25, 3)
 
 
 def flux() -> Render:
@@ -56,7 +56,7 @@ def flux() -> Render:
         "theta": 10000, "qkv_bias": True, "guidance_embed": True, "txt_ids_dims": [],
     }  # fmt: skip
     model = weightless.build(comfy.supported_models.Flux(shape), torch.bfloat16)
-    return Render(model, torch.zeros(1, 16, 128, 128), _text(512, 4096, pooled=768), 1.0, 6)
+    return Render(model, torch.zeros(1, 16, 128, 128), _text(512, 4096, pooled=768), 1.0, 13, 2)
 
 
 RENDERS: dict[str, Callable[[], Render]] = {each.__name__: each for each in (wan, sd15, sdxl, flux)}

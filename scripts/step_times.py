@@ -13,7 +13,6 @@ import os
 import runpy
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -22,8 +21,7 @@ import torch
 from environment import DEV, ROOT
 
 STOCK, SLOT = "Stock ComfyUI", "optimized_attention_override"
-SKIPPED = 2  # these steps load, compile and measure, and are the dense part of a short schedule
-FAR_BEHIND = 1.15  # a backend that takes this much longer than Auto gets no further run
+FAR_BEHIND = 1.15  # a backend that takes this much longer than Auto gets no further step
 
 
 def ours(name: str) -> Any:
@@ -110,59 +108,27 @@ TABLES: dict[str, Callable[[Any], dict[str, Any]]] = {
 }
 
 
-def step_seconds(model: Any, render: Any) -> list[float]:
-    return every_step(model, render)[SKIPPED:]
-
-
-def every_step(model: Any, render: Any) -> list[float]:
-    """Seconds. The first step includes setting the run up, and the last one its report."""
-    import comfy.sample
-
-    ends = [time.perf_counter()]
-
-    def after_step(*_: Any) -> None:
-        ours("core.device").wait_for(model.load_device)
-        ends.append(time.perf_counter())
-
-    latent, text = render.latent, render.conditioning
-    out = comfy.sample.sample(
-        model, comfy.sample.prepare_noise(latent, 0), render.steps, render.cfg, "euler", "simple",
-        text, text, latent, callback=after_step, disable_pbar=True,
-    )  # fmt: skip
-    ends[-1] = time.perf_counter()
-    if not out.isfinite().all():
-        raise SystemExit("The sample is not finite.")
-    return [b - a for a, b in itertools.pairwise(ends)]
+def is_far_behind(turns: Any, name: str) -> bool:
+    is_a_backend = name in [choice.value for choice in ours("core.choices").Choice]
+    return is_a_backend and turns.speed_up("Auto", name) > FAR_BEHIND
 
 
 def print_table(title: str, render: Any, tables: list[str]) -> None:
-    """The rows take turns, and every other round is in reverse order.
-
-    A speed-up is the median of those within each round, so that the drift of a busy CPU cancels.
-    A whole run counts its first steps too, but not the first round, which compiles and measures.
-    """
+    """A guarded row is also compared with the unguarded one, and a backend with Auto."""
     models = {STOCK: render.model}
     for table in tables:
         models |= TABLES[table](render.model)
-    steps: dict[str, list[float]] = {name: [] for name in models}
-    runs: dict[str, list[float]] = {name: [] for name in models}
-    choices = [choice.value for choice in ours("core.choices").Choice]
-    for name in [*models, *reversed(models)] * (render.runs // 2):
-        if name in choices and steps[name] and speed_up(steps[name], steps["Auto"]) > FAR_BEHIND:
-            continue
-        seconds = every_step(models[name], render)
-        steps[name].append(statistics.median(seconds[SKIPPED:]))
-        runs[name].append(sum(seconds))
-    print(f"\n| {title} | Runs | ms a step | Speed-up | Of a whole run |\n" + "|---" * 5 + "|")
-    for name, each in steps.items():
-        whole = f"{speed_up(runs[STOCK][1:], runs[name][1:]):.3f}" if len(each) > 1 else ""
-        step = f"{1000 * statistics.median(each):.4g} | {speed_up(steps[STOCK], each):.3f}"
-        print(f"| {name} | {len(each)} | {step} | {whole} |", flush=True)
-
-
-def speed_up(before: list[float], after: list[float]) -> float:
-    """Over the rounds that both took part in."""
-    return statistics.median(a / b for a, b in zip(before, after, strict=False))
+    turns = importlib.import_module("in_turn").Turns(render, is_far_behind)
+    turns.time(models)
+    print(f"\n| {title} | Steps | First, ms | Later, ms | Speed-up | Over |\n" + "|---" * 6 + "|")
+    for name in models:
+        times = (1000 * statistics.median(each[name]) for each in (turns.first, turns.later))
+        cells = [name, str(len(turns.later[name])), *(f"{each:.4g}" for each in times)]
+        cells.append(f"{turns.speed_up(name, STOCK):.3f}")
+        rival = name.replace("high", "unguarded") if "," in name else "Auto"
+        has_one = rival in models and rival != name
+        cells.append(f"{rival}: {turns.speed_up(name, rival):.3f}" if has_one else "")
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def load() -> Any:
@@ -181,7 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time a sampling step.")
     parser.add_argument("--models", nargs="+", choices=["wan", "sd15", "sdxl", "flux"])
     parser.add_argument("--table", nargs="+", choices=list(TABLES), default=["speed"])
-    parser.add_argument("--runs", type=int, help="an even number of runs for each row")
+    parser.add_argument("--runs", type=int, help="how many runs each row gets")
     options = parser.parse_args()
     full_size = load()
     for name in options.models or ["wan"]:

@@ -1,0 +1,88 @@
+"""Time several patches of one model, a step of each in turn.
+
+A shared CPU's speed drifts by more than the differences to be shown, and within seconds. So the
+sampling runs of all rows are open at once, one inside the sampler of another, and a row is
+compared with its neighbours in time.
+"""
+
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import comfy.sample
+import comfy.samplers
+import torch
+from full_size import Render
+from step_times import ours
+
+#: Runs one step, and returns its seconds.
+Step = Callable[[], float]
+#: A row that is hopeless after this many steps gets no more.
+_ENOUGH_TO_GIVE_UP = 3
+
+
+class Turns:
+    def __init__(self, render: Render, is_hopeless: Callable[["Turns", str], bool]) -> None:
+        self._render, self._is_hopeless = render, is_hopeless
+        self._order = random.Random(0)
+        #: Seconds by row: of each run's first step, and of all the others.
+        self.first: defaultdict[str, list[float]] = defaultdict(list)
+        self.later: defaultdict[str, list[float]] = defaultdict(list)
+
+    def time(self, models: dict[str, Any]) -> None:
+        """One untimed run loads, compiles and measures."""
+        self._open(models, lambda steps: [step() for step in steps.values()], {})
+        for _ in range(self._render.runs):
+            self._open(models, self._take_turns, {})
+            models = {name: model for name, model in models.items() if self._is_in(name)}
+
+    def speed_up(self, name: str, over: str) -> float:
+        """The median of the rounds that both took part in."""
+        pairs = zip(self.later[over], self.later[name], strict=False)
+        return statistics.median(a / b for a, b in pairs)
+
+    def _is_in(self, name: str) -> bool:
+        return len(self.later[name]) < _ENOUGH_TO_GIVE_UP or not self._is_hopeless(self, name)
+
+    def _take_turns(self, steps: dict[str, Step]) -> None:
+        names = list(steps)
+        for number in range(self._render.steps):
+            self._order.shuffle(names)
+            for name in names:
+                (self.later if number else self.first)[name].append(steps[name]())
+            names = [name for name in names if self._is_in(name)]
+
+    def _open(
+        self, models: dict[str, Any], then: Callable[..., object], steps: dict[str, Step]
+    ) -> None:
+        """Start a run of each model that has no step yet, and call `then` while all are going."""
+        if (name := next((name for name in models if name not in steps), None)) is None:
+            then(steps)
+            return
+        render, model, wait_for = self._render, models[name], ours("core.device").wait_for
+
+        def sampler(denoise: Any, x: torch.Tensor, sigmas: Any, extra_args: Any, **_: Any) -> Any:
+            def step() -> float:
+                sigma = sigmas[len(sigmas) // 2].repeat(len(x))
+                wait_for(x.device)
+                start = time.perf_counter()
+                out = denoise(x, sigma, **extra_args)
+                wait_for(x.device)
+                seconds = time.perf_counter() - start
+                if not out.isfinite().all():
+                    raise SystemExit("The sample is not finite.")
+                return seconds
+
+            self._open(models, then, steps | {name: step})
+            return x
+
+        sampling = model.get_model_object("model_sampling")
+        sigmas = comfy.samplers.calculate_sigmas(sampling, "simple", render.steps)
+        latent, text = render.latent, render.conditioning
+        comfy.sample.sample_custom(
+            model, comfy.sample.prepare_noise(latent, 0), render.cfg,
+            comfy.samplers.KSAMPLER(sampler), sigmas, text, text, latent, disable_pbar=True,
+        )  # fmt: skip
