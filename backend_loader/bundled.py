@@ -2,8 +2,10 @@
 
 import importlib.metadata
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from packaging.requirements import Requirement
@@ -77,11 +79,18 @@ class Triton(Backend):
             yield "would round float32 to 16 bits, and the call must be exact"
 
     def run(self, call: Call) -> Tensor:
+        return self._fitted(self._kernels.attend, call)
+
+    def redo(self, call: Call, marks: Tensor, out: Tensor) -> Tensor:
+        """`out`, with the heads that are marked on the device replaced by the exact `call`'s."""
+        return self._fitted(partial(self._kernels.redo, marks=marks, out=out), call)
+
+    def _fitted(self, compute: Callable[[Any, Call], Tensor], call: Call) -> Tensor:
         """A kernel that needs more shared memory than this card has is retried with less."""
         engine = self.engine
         while True:
             try:
-                out = self._kernels.attend(engine, call)
+                out = compute(engine, call)
             except self.package.OutOfResources:
                 if not isinstance(engine, self._portable):
                     raise

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..backend_loader import loader
 from ..backend_loader.base import Backend
+from ..backend_loader.bundled import Triton
 from ..backend_loader.pytorch import Chunked
 from ..backend_loader.sparge import Sparge
 from ..core.call import Call
@@ -44,6 +45,8 @@ def prepare(choice: Choice, quality: Quality, device: Device, sparse: bool) -> N
                 break
         for kind in rivals(device, skips and sparse, quality) if choice is Choice.AUTO else ():
             loader.load(kind, device)
+    if device.is_gpu and thins(choice, quality) and not sparse:
+        loader.load(Triton, device)  # for `mend`
 
 
 def _attend(call: Call, request: Request, memory: Memory) -> Served:
@@ -98,11 +101,12 @@ def _within_budget(call: Call, request: Request, memory: Memory) -> Served:
         return replace(part, pattern=thin)
 
     def at_one_go(densities: list[float]) -> Served | None:
-        if request.later is None or call.q.nbytes > mend.MOST_BYTES:
+        if request.later is None:
             return None
         unchecked = replace(request, watch=Watch.NONE)
         run = partial(offer, kinds=sparse_kinds, request=unchecked, memory=memory, budgeted=True)
-        if (result := mend.mended(thinned(call, densities), densities, run, memory)) is None:
+        result = mend.mended(thinned(call, densities), densities, run, memory, request.report)
+        if result is None:
             return None
         request.later.append(result[1])
         return replace(result[0], label=f"{result[0].label} sparse")

@@ -1,72 +1,66 @@
 """Hold a sparse call to the ceiling without waiting for the GPU.
 
-The device itself reads the sample, marks the heads that must be redone, and redoes those exactly.
-When none is marked, that last pass has no blocks to visit.
+The device itself reads the sample, marks the heads that must be redone, and redoes those exactly
+and in place. When none is marked, that last kernel ends at once.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
-from ..core.blocks import cdiv
+from ..backend_loader.bundled import Triton
 from ..core.call import Call
 from ..core.choices import Quality
 from ..core.device import download
-from ..patterns.composed import Chosen
 from . import guard
 from .allocation import HEAD_LIMIT
 from .budget import FAR_OFF, MARGIN, MARGIN_AS_PLANNED
 from .deferred import Check, Deferred
 from .memory import Memory
-from .offer import Served
-from .sample import Look, Reading, Sample, figures
-
-#: The extra pass costs time and memory by q's size. A larger call loses less by waiting.
-MOST_BYTES = 1 << 28
-_BLOCK = 128
+from .offer import Served, willing
+from .report import Report
+from .sample import Look, Reading, Sample
 
 
 def mended(
-    call: Call, densities: list[float], serve: Callable[[Call], Served], memory: Memory
+    call: Call,
+    densities: list[float],
+    serve: Callable[[Call], Served],
+    memory: Memory,
+    report: Report,
 ) -> tuple[Served, Deferred] | None:
-    """`call` has its pattern, and `serve` checks nothing. None if no backend serves a pass."""
+    """`call` has its pattern, and `serve` checks nothing. None if the call must wait after all."""
+    exact, ceiling = replace(call, pattern=None, quality=Quality.EXACT), call.quality.ceiling
+    mender = next(iter(willing(call, (Triton,))), None)
+    if not isinstance(mender, Triton) or guard.key_of(Triton, exact) in report.set_aside:
+        return None
+    from ..kernels.judging import heads_to_redo
+
     sample, served = Sample(call, memory.calls, Look.CLOSE), serve(call)
     if served.out is None or served.backend is None:
         return None
-    norms = sample.norms(served.out)
-    errors, _, doubt = figures(norms, sample.unseen)
-    marks = _heads_to_redo(errors, doubt, call.quality.ceiling)[None, :, None, None]
-    read, read_marks = sample.compare(served.out, norms), download(marks)
-
-    shape = (1, -1, cdiv(call.queries, _BLOCK), cdiv(call.keys, _BLOCK))
-    whole_heads = Chosen.at_once(lambda _: marks.expand(shape), (_BLOCK, _BLOCK), None)
-    exact = serve(replace(call, pattern=whole_heads, quality=Quality.EXACT)).out
-    if exact is None:
+    norms, margins = sample.norms(served.out), (MARGIN_AS_PLANNED, MARGIN)
+    try:
+        marks = heads_to_redo(norms, sample.unseen, ceiling, HEAD_LIMIT * ceiling, margins)
+        out = mender.redo(exact, marks, served.out)
+    except Exception as error:
+        if guard.must_pass(error, Triton.title, call.q.device):
+            raise
+        why = guard.blame(Triton, exact, report, error)
+        report.note(f"A call was computed again, since its heads could not be mended ({why}).")
         return None
-    torch.where(marks, exact, served.out, out=served.out)
-
-    ceiling, kind = call.quality.ceiling, type(served.backend)
+    read, read_marks = sample.compare(out, norms), download(marks)
 
     def settle() -> Reading:
-        return _learn(read(), read_marks().flatten().tolist(), densities, ceiling, memory)
+        return _learn(read(), read_marks().tolist(), densities, ceiling, memory)
 
+    kind = type(served.backend)
     check = Check(kind.title, guard.key_of(kind, call), memory, guard.BEYOND_REASON, math.inf)
-    return served, Deferred(check, settle)
-
-
-def _heads_to_redo(errors: Tensor, doubt: Tensor, ceiling: float) -> Tensor:
-    """The fewest that bring the call under the ceiling, by the margins of `Budget`."""
-    room = ceiling - errors.mean()
-    excess = (MARGIN * doubt - room) * (MARGIN_AS_PLANNED * doubt > room) * len(errors)
-    of_worse_heads = ((errors > errors[:, None]) * errors).sum(1)
-    return (of_worse_heads < excess) | (errors > HEAD_LIMIT * ceiling)
+    return replace(served, out=out), Deferred(check, settle)
 
 
 def _learn(
-    reading: Reading, redone: list[bool], densities: list[float], ceiling: float, memory: Memory
+    reading: Reading, redone: list[int], densities: list[float], ceiling: float, memory: Memory
 ) -> Reading:
     """Tell the memory what the sparse pass showed, and return the reading of what was returned."""
     if not reading.usable or reading.mean > guard.BEYOND_REASON:  # the guard must see this one

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
@@ -98,23 +97,18 @@ class Sample:
         return norms
 
 
-def figures(norms: Any, unseen: float) -> tuple[Any, Any, Any]:
-    """`Reading`'s errors, doubts and doubt, from `Sample.norms` as a tensor or as an array."""
-    squares = norms**2
-    wrong, right = squares / (squares[1].sum(1)[:, None] + 1e-30)
-    total = wrong.sum(1)[:, None]
-    errors = total**0.5
-    pulls = (wrong - total * right) / (errors + 1e-12) * (unseen**0.5 / 2)  # on the head's error
-    return errors[:, 0], (pulls**2).sum(1) ** 0.5, (pulls.mean(0) ** 2).sum() ** 0.5
-
-
 @np.errstate(all="ignore")
 def _reading(norms: Callable[[], Tensor], checksum: Callable[[], Tensor], unseen: float) -> Reading:
     """The GPU may be idle meanwhile, and NumPy's small operations are quicker than torch's."""
     array = norms().numpy()
-    errors, doubts, doubt = figures(array, unseen)
+    squares = array**2
+    wrong, right = squares / (squares[1].sum(1)[:, None] + 1e-30)
+    total = wrong.sum(1)[:, None]
+    errors = total**0.5
+    pulls = (wrong - total * right) / (errors + 1e-12) * (unseen**0.5 / 2)  # on the head's error
+    doubts, doubt = (pulls**2).sum(1) ** 0.5, (pulls.mean(0) ** 2).sum() ** 0.5
     finite = (math.isfinite(x) for x in (checksum(), array[1].sum()))
-    return Reading(errors.tolist(), doubts.tolist(), float(doubt), *finite)
+    return Reading(errors[:, 0].tolist(), doubts.tolist(), float(doubt), *finite)
 
 
 @functools.lru_cache(256)

@@ -59,3 +59,14 @@ def _compile(device: dict[str, str], dim: int, dtype: str, grouped: bool) -> Non
         budgeted = [(Quality.HIGH, Grouped().by_head([0.1, 0.2]))]
         for quality, pattern in budgeted if grouped else plain:
             backend.run(replace(checked_call(x, x, x, quality=quality), pattern=pattern))
+        if grouped:
+            _compile_mending(target, x)
+
+
+def _compile_mending(target: Device, x: torch.Tensor) -> None:
+    from ..kernels.judging import heads_to_redo
+
+    marks = heads_to_redo(x.new_ones((2, x.shape[1], 1), dtype=torch.float64), 0, 1, 1, (0, 0))
+    mender = Triton.load(target)
+    assert isinstance(mender, Triton)
+    mender.redo(checked_call(x, x, x), marks, x.clone())

@@ -12,6 +12,7 @@ from ..core.call import Arranged, Call
 from ..core.choices import Quality
 from ..core.scratch import head_groups
 from .operands import aligned
+from .portable import Portable
 from .tables import padded_dim
 
 #: Scratch memory is held to this share of q or k, by working through the heads in groups...
@@ -37,15 +38,25 @@ def uses_eight_bit(engine: Engine, call: Call) -> bool:
 
 def attend(engine: Engine, call: Call) -> Tensor:
     """Compute the call on the current device and stream, without waiting for the GPU."""
-    # bf16 has the range of fp32, so this cast cannot overflow as one to fp16 would.
-    dtype = torch.bfloat16 if call.q.dtype == torch.float32 else call.q.dtype
-    q, k, v = (aligned(x.to(dtype)) for x in (call.q, call.k, call.v))
-    ready = replace(call, q=-q if call.scale < 0 else q, k=k, v=v, scale=abs(call.scale))
-    eight_bit = uses_eight_bit(engine, call)
+    ready, eight_bit = _ready(call), uses_eight_bit(engine, call)
     out = ready.empty_output()
     for heads in _head_groups(call, eight_bit):
         engine.run(ready.arranged(heads, fused=True), eight_bit, out[:, heads])
     return out[..., : call.dim].to(call.q.dtype)
+
+
+def redo(engine: Portable, call: Call, marks: Tensor, out: Tensor) -> Tensor:
+    """`out`, with the heads that `marks` names on the device computed dense and in 16 bits."""
+    out = aligned(out)
+    engine.run(Arranged(_ready(call), None), False, out, marks)
+    return out[..., : call.dim]
+
+
+def _ready(call: Call) -> Call:
+    # bf16 has the range of fp32, so this cast cannot overflow as one to fp16 would.
+    dtype = torch.bfloat16 if call.q.dtype == torch.float32 else call.q.dtype
+    q, k, v = (aligned(x.to(dtype)) for x in (call.q, call.k, call.v))
+    return replace(call, q=-q if call.scale < 0 else q, k=k, v=v, scale=abs(call.scale))
 
 
 def _head_groups(call: Call, eight_bit: bool) -> Iterator[slice]:

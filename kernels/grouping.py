@@ -29,7 +29,7 @@ _ERRORS_AT_ONCE = 64
 _HALVING = [(12_000, (256, 8, 3)), (3000, (256, 4, 3)), (129, (128, 2, 1)), (0, (64, 1, 1))]
 
 
-def sides(q: Tensor, k: Tensor) -> tuple[Side, Side]:
+def sides(q: Tensor, k: Tensor, means_only: bool = False) -> tuple[Side, Side]:
     batch, heads, queries, dim = q.shape
     means, gains, bases = (
         q.new_empty((2, batch, heads, *shape), dtype=torch.float32)
@@ -37,7 +37,7 @@ def sides(q: Tensor, k: Tensor) -> tuple[Side, Side]:
     )
     launch(
         device.find_basis, 2 * batch * heads, *rows(q), *rows(k), means, gains, bases,
-        batch * heads, heads, queries, k.shape[2],
+        batch * heads, heads, queries, k.shape[2], 0 if means_only else 3,
         DIM=dim, WIDTH=padded_dim(dim), FEATURES=FEATURES, SAMPLES=basis_samples(dim), num_warps=8,
     )  # fmt: skip
     return Side(q, means[0], gains[0], bases[0], BLOCK), Side(k, means[1], gains[1], bases[1], RUN)

@@ -70,11 +70,12 @@ def basis_samples(dim: int) -> int:
     return max(64, 16384 // padded_dim(dim))
 
 
-def sides(q: Tensor, k: Tensor) -> tuple[Side, Side]:
+def sides(q: Tensor, k: Tensor, means_only: bool = False) -> tuple[Side, Side]:
     """Find, from a sample, the directions of q and of k that move the scores most.
 
     Two keys are alike if the queries score them alike, so keys are measured by the covariance of
     the queries, and queries by that of the keys. One step of subspace iteration is enough.
+    With `means_only`, the bases may hold anything.
     """
     count = basis_samples(q.shape[3])
     samples = torch.stack([x[:, :, sample_rows(x.shape[2], count, x.device)] for x in (q, k)])

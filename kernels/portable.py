@@ -30,7 +30,10 @@ class Portable:
             return tile is not None
         return call.pattern.block_size[1] % tile.keys == 0
 
-    def run(self, work: Arranged, eight_bit: bool, out: Tensor) -> None:
+    def run(
+        self, work: Arranged, eight_bit: bool, out: Tensor, wanted: Tensor | None = None
+    ) -> None:
+        """With `wanted`, a uint8 for each head, only the marked heads of `out` are written."""
         call, blocks = work.call, work.blocks
         width = padded_dim(call.dim)
         tile = (self.table.eight_bit if eight_bit else self.table.sixteen_bit)[width]
@@ -51,7 +54,7 @@ class Portable:
             *optional(call.mask if bias is None else None, 4),
             *bias_arguments(bias), *optional(work.order, 2),
             *plan(call, blocks, bias, tile.queries, tile.keys, pieces).arguments(), *scales,
-            call.heads, call.group, call.queries, call.keys,
+            wanted, call.heads, call.group, call.queries, call.keys,
             blocks.block_size[0] if blocks else tile.queries, int(call.causal),
             call.scale * LOG2_E.value,
             DIM=call.dim, WIDTH=width, TILE_Q=tile.queries, TILE_K=tile.keys, PIECES=pieces,

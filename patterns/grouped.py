@@ -5,7 +5,6 @@ summaries follow Spark-Attn; choosing blocks by their expected error follows SVG
 """
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 from types import ModuleType
 
 import torch
@@ -53,9 +52,11 @@ class Grouped(Ranked):
         part = picture_of(whole)
         k, v = part.ungrouped()  # each query head groups the keys its own way
         with without_autocast(k):
-            q_side, k_side = grouping.sides(part.q, k)
-            make = partial(grouping.orders, q_side, k_side)
-            q_order, k_order = self._orders.get(part, heads.start, make) if self._orders else make()
+            carried = self._orders and self._orders.recall(part, heads.start)
+            q_side, k_side = grouping.sides(part.q, k, means_only=bool(carried))
+            q_order, k_order = carried or grouping.orders(q_side, k_side)
+            if self._orders and not carried:
+                self._orders.keep(part, heads.start, (q_order, k_order))
             tilt = q_side.mean * call.scale
             queries = grouping.gather_queries(part.q, q_order)
             keys = grouping.gather_keys(k, v, k_order, tilt)

@@ -19,7 +19,7 @@ class Orders:
     """Any order gives a valid result. An old one only needs more blocks for the same error."""
 
     def __init__(self) -> None:
-        self._kept: dict[Hashable, list[Callable[[], Tensor]]] = {}
+        self._kept: dict[Hashable, Callable[[], Tensor]] = {}
         self._age = 0
         self._given_up = False
 
@@ -46,12 +46,13 @@ class Orders:
     def forget(self) -> None:
         self._kept, self._age = {}, 0
 
-    def get(self, call: Call, first_head: int, make: Callable[[], Pair]) -> Pair:
+    def recall(self, call: Call, first_head: int) -> Pair | None:
         """The orders of queries and keys for the heads of `call`, which start at `first_head`."""
-        key = (first_head, call.q.shape, call.keys)
-        if key in self._kept:
-            q_order, k_order = (upload(each(), call.q.device).int() for each in self._kept[key])
-            return q_order, k_order
-        orders = make()
-        self._kept[key] = [download(order.to(torch.uint16)) for order in orders]
-        return orders
+        if (kept := self._kept.get((first_head, call.q.shape, call.keys))) is None:
+            return None
+        both = upload(kept(), call.q.device).int()
+        return both[:, :, : call.queries], both[:, :, call.queries :]
+
+    def keep(self, call: Call, first_head: int, orders: Pair) -> None:
+        both = torch.cat(orders, 2).to(torch.uint16)
+        self._kept[first_head, call.q.shape, call.keys] = download(both)

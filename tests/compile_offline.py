@@ -95,6 +95,18 @@ def table(arch):
             attend(arch, "padded", 128, eight_bit, mask=torch.ones(300, dtype=torch.bool))
             attend(arch, "grouped", 128, eight_bit, 5000, 5000, kind="Grouped")
     attend(arch, "masked", 128, False, mask=torch.zeros(300, 300))
+    mend(arch)
+
+
+def mend(arch):
+    from attention_pilot.core.call import checked_call
+    from attention_pilot.kernels import attention, judging, portable, tables
+
+    global variant
+    variant = "mending"
+    x = torch.zeros(1, 2, 300, 128, dtype=torch.bfloat16)
+    marks = judging.heads_to_redo(torch.ones(2, 2, 9).double(), 0.5, 0.1, 0.2, (0.5, 1.5))
+    attention.redo(portable.Portable(tables.ARCHITECTURES[arch]), checked_call(x, x, x), marks, x)
 
 
 def lengths(arch):

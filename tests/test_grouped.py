@@ -157,3 +157,9 @@ def test_a_long_call_repeats_exactly_and_never_waits_for_the_gpu(dim):
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(first, second) and not options["report"].fallbacks
     assert error(first, exact(q, k, v)) < 0.05
+
+
+def test_the_means_need_no_bases():
+    q, k, _ = qkv(300, 200, 64, dtype=torch.float16, device=DEVICE)
+    for alone, whole in zip(grouping.sides(q, k, True), grouping.sides(q, k), strict=True):
+        assert torch.equal(alone.mean, whole.mean)

@@ -6,12 +6,11 @@ import pytest
 import torch
 from oracle import error, exact
 from stand_ins import sage
-from test_budget import head_errors, on_a_ring
+from test_budget import on_a_ring
 from test_node import SLOT, offered, options_of, sample, stock, wan  # noqa: F401 (fixtures)
 
 import attention_pilot as ap
 from attention_pilot.backend_loader import refuse
-from attention_pilot.backend_loader.pytorch import Chunked
 from attention_pilot.backend_loader.sage import Sage
 from attention_pilot.core.choices import Quality
 from attention_pilot.dispatch import auto, dispatcher, timings
@@ -160,53 +159,6 @@ def test_each_layer_of_an_unknown_family_gets_its_own_budget(wan, stock, fresh, 
             assert error(out, exact(*tensors)) <= 0.1
     easy, hard = (cell["density"] for cell in override.run.close()["cells"])
     assert easy < hard < 1
-
-
-@pytest.fixture
-def layer(comfy_device, wan, stock, fresh, monkeypatch):
-    """`layer(tensors)` evaluates a model of one budgeted call, and returns each head's error."""
-    monkeypatch.setattr(auto, "break_even", lambda *_: 0.8)
-    run = options_of(patch(wan, Settings("Auto", "fast", min_tokens=0)))[SLOT].run
-
-    def layer(tensors):
-        if comfy_device.type == "cuda":
-            tensors = [x.repeat(1, 1, 1, 4).to(comfy_device, torch.bfloat16) for x in tensors]
-        options = {
-            "skip_reshape": True,
-            "skip_output_reshape": True,
-            "scale": 4 / tensors[0].shape[3],
-        }
-        options["transformer_options"] = {"sigmas": torch.tensor([0.5])}
-        args = (*tensors, tensors[0].shape[1])
-        (out,) = run.evaluate(lambda: [run.attend(stock, args, options)], tensors[0], True)
-        return head_errors(out, *tensors, scale=options["scale"])
-
-    layer.run = run
-    return layer
-
-
-@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_a_planned_call_waits_for_nothing_and_its_hard_heads_are_redone(layer, waits, where):
-    assert layer(on_a_ring(0.3, 0.3, 0.3, 0.3)).mean() <= 0.1 and waits
-    waits.clear()
-    assert layer(on_a_ring(0.3, 0.3, 0.3, 0.3)).min() > 0.01
-    errors = layer(on_a_ring(0.3, 2.0, 0.3, 0.3))
-    assert errors[1] < 0.005 < errors[[0, 2, 3]].min() and errors.mean() <= 0.1
-    assert not waits and not layer.run.report.events
-    assert layer.run.report.errors.checked_calls == 3 and layer.run.report.errors.worst_head < 0.18
-
-
-def test_a_planned_call_that_returns_nan_is_redone(layer, monkeypatch):
-    def spoiled(self, call):
-        out = run(self, call)
-        out[0, 0, 7] = torch.nan
-        return out
-
-    layer(tensors := on_a_ring(0.3, 0.3))
-    run = Chunked.run
-    monkeypatch.setattr(Chunked, "run", spoiled)
-    assert layer(tensors).max() < 1e-4
-    assert "PyTorch chunked: returned NaN" in layer.run.report.summary()
 
 
 def test_the_node_protects_a_known_familys_text(comfy, offered):

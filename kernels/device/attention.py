@@ -148,7 +148,7 @@ def attend_tiles(
     order: tl.tensor, order_batch: tl.int64, order_head: tl.int64,
     counts: tl.tensor, indices: tl.tensor, list_batch: tl.int64, list_head: tl.int64,
     list_row: tl.int64, statistics: tl.tensor, steps: tl.tensor, offsets: tl.tensor,
-    heads: tl.int32, group: tl.int32, queries: tl.int32, keys: tl.int32,
+    wanted: tl.tensor, heads: tl.int32, group: tl.int32, queries: tl.int32, keys: tl.int32,
     block_q: tl.int32, causal: tl.int32, scale: tl.float32,
     DIM: tl.constexpr, WIDTH: tl.constexpr, TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
     PIECES: tl.constexpr,
@@ -156,12 +156,16 @@ def attend_tiles(
     """One program a tile of queries. With `statistics`, k and v are INT8 tiles and `mask` is None.
 
     With `order`, `bias` has a row for each block of queries and covers the first `biased` keys.
+    With `wanted`, the heads that it does not mark are left as they are in `out`.
     Strides of q, k, v and out count 8 elements, which tells the compiler that rows are aligned.
     `scale` is in log2 units, and not negative.
     """
     query_tiles, key_tiles = tl.cdiv(queries, TILE_Q), tl.cdiv(keys, TILE_K)
     pair, row_tile = tl.program_id(0) // query_tiles, tl.program_id(0) % query_tiles
     batch, head = pair // heads, pair % heads
+    if wanted is not None:  # noqa: SIM102 (this one is settled when compiling)
+        if tl.load(wanted + head) == 0:
+            return
     rows, channels = row_tile * TILE_Q + tl.arange(0, TILE_Q), tl.arange(0, WIDTH)
     q = load_rows(q, batch * q_batch + head * q_head + rows * q_row, rows < queries, DIM, WIDTH)
 

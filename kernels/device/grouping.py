@@ -56,10 +56,10 @@ def find_basis(
     q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64,
     k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
     means: tl.tensor, gains: tl.tensor, bases: tl.tensor,
-    lists: tl.int32, heads: tl.int32, queries: tl.int32, keys: tl.int32,
+    lists: tl.int32, heads: tl.int32, queries: tl.int32, keys: tl.int32, steps: tl.int32,
     DIM: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr, SAMPLES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each head of q, and then one for each head of k."""
+    """One program for each head of q, and then one for each head of k. `steps` is 3, or 0."""
     program = tl.program_id(0)
     batch, head = program % lists // heads, program % heads
     sides = (q + (batch * q_batch + head * q_head) * 8, q_row, queries,
@@ -69,7 +69,7 @@ def find_basis(
     basis = _sample(sides, for_queries, DIM, WIDTH, FEATURES) - mean[None, :]
     # Multiply by the other side's covariance, this side's, and the other's again. As a loop, only
     # one sample is in shared memory at a time.
-    for step in tl.range(3, num_stages=1):
+    for step in tl.range(steps, num_stages=1):
         sample = _sample(sides, for_queries == (step == 1), DIM, WIDTH, SAMPLES)
         narrow, _mean, _gain = _standardised(sample, DIM)
         scores = tl.dot(_normalised(basis), narrow.T)
