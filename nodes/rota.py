@@ -63,11 +63,11 @@ class Rota:
         set_aside, events = len(self._report.set_aside), self._report.events
         inputs_were_bad = BAD_INPUTS in events
         outs = self._once(compute, repeatable and not (self._check_next or self._check_always))
-        doubted = self._skipped and (
-            len(self._report.set_aside) > set_aside or not all(x.isfinite().all() for x in outs)
-        )
+        finite = [x.isfinite().all() for x in outs if self._skipped]
+        # The checks are read first, while the GPU is still at work on the last layers.
         readings = [(each.check, each.read(), record) for each, record in self._unread]
         failed = [(check, reading) for check, reading, _ in readings if not check.passes(reading)]
+        doubted = self._skipped and (len(self._report.set_aside) > set_aside or not all(finite))
         if not (doubted or failed):
             for _, reading, record in readings:
                 if record is not None:
