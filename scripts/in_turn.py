@@ -41,8 +41,16 @@ class Turns:
 
     def speed_up(self, name: str, over: str) -> float:
         """The median of the rounds that both took part in."""
-        pairs = zip(self.later[over], self.later[name], strict=False)
-        return statistics.median(a / b for a, b in pairs)
+        return statistics.median(self._ratios(name, over))
+
+    def with_its_error(self, name: str, over: str) -> str:
+        """The speed-up and its standard error, which the ratios' quartiles give."""
+        ratios = self._ratios(name, over)
+        low, middle, high = statistics.quantiles(ratios)
+        return f"{middle:.3f} ± {0.93 * (high - low) / len(ratios) ** 0.5:.3f}"
+
+    def _ratios(self, name: str, over: str) -> list[float]:
+        return [a / b for a, b in zip(self.later[over], self.later[name], strict=False)]
 
     def _is_in(self, name: str) -> bool:
         return len(self.later[name]) < _ENOUGH_TO_GIVE_UP or not self._is_hopeless(self, name)

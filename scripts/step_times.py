@@ -124,10 +124,10 @@ def print_table(title: str, render: Any, tables: list[str]) -> None:
     for name in models:
         times = (1000 * statistics.median(each[name]) for each in (turns.first, turns.later))
         cells = [name, str(len(turns.later[name])), *(f"{each:.4g}" for each in times)]
-        cells.append(f"{turns.speed_up(name, STOCK):.3f}")
+        cells.append(turns.with_its_error(name, STOCK))
         rival = name.replace("high", "unguarded") if "," in name else "Auto"
         has_one = rival in models and rival != name
-        cells.append(f"{rival}: {turns.speed_up(name, rival):.3f}" if has_one else "")
+        cells.append(f"{rival}: {turns.with_its_error(name, rival)}" if has_one else "")
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
