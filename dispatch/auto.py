@@ -64,7 +64,7 @@ def route(call: Call, request: Request) -> Route:
 
     floor = _DISPATCH_SECONDS if host and host.competes and is_auto else 0.0
     purpose = f"against {host.name}, {host.competes}" if host else "backends"
-    rates = timings.rates(purpose, call, request, runners, _RACE_LIMIT, floor)
+    rates = timings.rates(purpose, call, request, runners, _RACE_LIMIT, floor, is_auto)
     if not (is_auto and rates):
         return Route(every, usual, rates)
 

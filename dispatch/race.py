@@ -21,6 +21,12 @@ _ROUNDS = 3
 _SHORTEST_LAP = 0.003
 #: The share of a short call's launching that a model's other layers are taken to hide.
 _HIDDEN = 0.5
+#: A call of this many seconds sets a GPU's clocks by itself, so its fastest runners have finals.
+_LONG_CALL = 0.002
+#: The share of the time for the heats before them, and a final's seconds: untimed, then each lap.
+_HEATS, _FINAL = 0.4, (0.2, 0.04)
+#: How much longer a final may take than its heats foretell.
+_THROTTLED = 1.3
 #: The most work to try before the device's speed is known: some 30 ms on a slow one.
 _FIRST_WORK = {True: 200_000_000_000, False: 200_000_000}
 
@@ -33,65 +39,97 @@ class Results:
     ran_out_of_time: bool = False
 
 
-def race(call: Call, runners: Runners, limit: float, floor: float, progress: Progress) -> Results:
+def race(
+    call: Call, runners: Runners, limit: float, floor: float, finals: bool, progress: Progress
+) -> Results:
     """Take about `limit` seconds at most, compiling aside, on as much of the call as that allows.
 
     If the first runner needs less than `floor` seconds for the call, the others are left out.
-    With a floor the call is a model's, whose other layers hide part of each launch.
+    With a floor the call is a model's, whose other layers hide part of each launch. With `finals`
+    the fastest on a long call must also be so under a lasting load.
     """
-    results = Results(dict.fromkeys(runners, math.inf))
-    laps: dict[str, list[float]] = {name: [] for name in runners}
-    spent = 0.0
-
-    def lap(name: str, part: Call, repeats: int = 1, untimed: int = 0) -> float:
-        nonlocal spent
-        try:
-            lead = _HIDDEN * repeats * laps[name][0] if floor and repeats > 1 else 0.0
-            seconds = _seconds(runners[name], part, repeats, untimed, lead)
-        except Exception as error:
-            if guard.must_pass(error, name, call.q.device):
-                raise
-            results.failures[name] = one_line(error)
-            return math.inf
-        spent += seconds / repeats * (repeats + untimed)
-        return seconds / repeats
-
-    def first_lap(name: str, part: Call) -> float:
-        nonlocal spent
-        if (compiling := lap(name, part)) == math.inf:
-            return math.inf
-        seconds = lap(name, part)
-        spent -= max(0.0, compiling - seconds)
-        return seconds
-
-    first = next(iter(runners))
+    track, first = _Track(runners, limit), next(iter(runners))
+    results = track.results
     part = _cut(call, _FIRST_WORK[call.q.is_cuda])
-    if part.work < call.work and (seconds := first_lap(first, part)) < math.inf:
-        part = _cut(call, part.work * limit / (len(runners) * (2 * _ROUNDS + 2)) / seconds)
+    if part.work < call.work and (seconds := track.first_lap(first, part)) < math.inf:
+        a_lap = limit * (_HEATS if finals else 1) / (len(runners) * (2 * _ROUNDS + 2))
+        part = _cut(call, part.work * a_lap / seconds)
 
-    slowest = 0.0
+    firsts: dict[str, float] = {}
     for done, name in enumerate(runners):
         progress(done, len(runners))
-        if done and spent + 2 * slowest > limit:
+        if done and not track.has_time_for(2 * max(firsts.values(), default=0.0)):
             results.ran_out_of_time = True
             break
-        if name not in results.failures and (seconds := first_lap(name, part)) < math.inf:
-            laps[name].append(seconds)
-            slowest = max(slowest, seconds)
+        if name not in results.failures and (seconds := track.first_lap(name, part)) < math.inf:
+            firsts[name] = seconds
             if name == first and seconds * call.work / part.work < floor:
                 break
-    timed = [name for name in runners if laps[name]]
-    repeats = {name: math.ceil(_SHORTEST_LAP / laps[name][0]) for name in timed}
-    for _ in range(_ROUNDS):
-        if spent + sum(laps[name][-1] * (repeats[name] + 1) for name in timed) > limit:
-            break
-        timed.reverse()  # a GPU's clocks depend on what ran just before
-        for name in timed:
-            laps[name].append(lap(name, part, repeats[name], untimed=1))
-    for name in timed:
-        results.rates[name] = statistics.median(laps[name][1:] or laps[name]) / part.work
+    times = track.heats(part, firsts, _HIDDEN if floor else 0.0)
+    if finals and len(times) > 1 and min(times.values()) * call.work / part.work >= _LONG_CALL:
+        track.finals(part, times)
+    results.rates |= {name: seconds / part.work for name, seconds in times.items()}
     progress(len(runners), len(runners))
     return results
+
+
+class _Track:
+    """Times laps, and keeps count of the time. A lap that raises takes infinitely long."""
+
+    def __init__(self, runners: Runners, limit: float) -> None:
+        self.results = Results(dict.fromkeys(runners, math.inf))
+        self._runners, self._left = runners, limit
+
+    def has_time_for(self, seconds: float) -> bool:
+        return seconds <= self._left
+
+    def first_lap(self, name: str, part: Call) -> float:
+        if (compiling := self._lap(name, part)) == math.inf:
+            return math.inf
+        seconds = self._lap(name, part)
+        self._left += max(0.0, compiling - seconds)
+        return seconds
+
+    def heats(self, part: Call, firsts: dict[str, float], hidden: float) -> dict[str, float]:
+        """Each runner's median over some rounds of short laps, or else its first lap."""
+        laps = {name: [seconds] for name, seconds in firsts.items()}
+        repeats = {name: math.ceil(_SHORTEST_LAP / seconds) for name, seconds in firsts.items()}
+        names = list(firsts)
+        for _ in range(_ROUNDS):
+            if not self.has_time_for(sum(laps[name][-1] * (repeats[name] + 1) for name in names)):
+                break
+            names.reverse()  # a GPU's clocks depend on what ran just before
+            for name in names:
+                lead = hidden * repeats[name] * firsts[name] if repeats[name] > 1 else 0.0
+                laps[name].append(self._lap(name, part, repeats[name], 1, lead))
+        return {name: statistics.median(each[1:] or each) for name, each in laps.items()}
+
+    def finals(self, part: Call, times: dict[str, float]) -> None:
+        """Replace the leader's time with one under load, until a leader has stood that test.
+
+        A short lap ends before the power limit lowers the clocks, which flatters 16-bit kernels.
+        """
+        tested = set()
+        while (leader := min(times, key=times.__getitem__)) not in tested:
+            untimed, repeats = (math.ceil(each / times[leader]) for each in _FINAL)
+            if not self.has_time_for(_THROTTLED * times[leader] * (untimed + 2 * repeats + 1)):
+                return
+            # The better of two, since a stall of the CPU can spoil one.
+            times[leader] = min(self._lap(leader, part, repeats, each) for each in (untimed, 1))
+            tested.add(leader)
+
+    def _lap(
+        self, name: str, part: Call, repeats: int = 1, untimed: int = 0, lead: float = 0.0
+    ) -> float:
+        try:
+            seconds = _seconds(self._runners[name], part, repeats, untimed, lead) / repeats
+        except Exception as error:
+            if guard.must_pass(error, name, part.q.device):
+                raise
+            self.results.failures[name] = one_line(error)
+            return math.inf
+        self._left -= seconds * (repeats + untimed)
+        return seconds
 
 
 def _seconds(

@@ -18,7 +18,7 @@ from .race import Runners, race
 from .request import Request
 
 #: Raise this when stored timings no longer mean what they did.
-_FORMAT = 2
+_FORMAT = 3
 _known: dict[Hashable, dict[str, float]] = {}
 _lock = threading.Lock()
 _log = logging.getLogger("attention_pilot")
@@ -31,6 +31,7 @@ def rates(
     runners: Callable[[], Runners],
     limit: float,
     floor: float = 0.0,
+    finals: bool = False,
 ) -> dict[str, float]:
     """Seconds for each unit of work, by runner. It is empty if the call cannot be timed now."""
     device = describe(call.q.device)
@@ -41,7 +42,7 @@ def rates(
         return {}
     with _lock:
         if key not in _known:
-            _known[key] = _recall_or_time(repr(key), call, request, runners(), limit, floor)
+            _known[key] = _recall_or_time(repr(key), call, request, runners(), limit, floor, finals)
         return _known[key]
 
 
@@ -52,7 +53,13 @@ def forget() -> None:
 
 
 def _recall_or_time(
-    key: str, call: Call, request: Request, runners: Runners, limit: float, floor: float
+    key: str,
+    call: Call,
+    request: Request,
+    runners: Runners,
+    limit: float,
+    floor: float,
+    finals: bool,
 ) -> dict[str, float]:
     if not runners:
         return {}
@@ -67,7 +74,7 @@ def _recall_or_time(
     _log.info("Attention Pilot: timing %s on %s, once.", ", ".join(runners), shape)
     start = time.perf_counter()
     with request.measuring() as progress:
-        results = race(call, runners, limit, floor, progress)
+        results = race(call, runners, limit, floor, finals, progress)
     request.report.measuring_seconds += time.perf_counter() - start
     for name, failure in results.failures.items():
         request.report.note(f"{name} could not be timed: it raised {failure}.")

@@ -1,6 +1,7 @@
 """Auto's decisions, with stand-ins for the backends and a clock that only they advance."""
 
 import contextlib
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -70,6 +71,26 @@ def winner(quality="balanced", tensors=TENSORS, **options):
 def test_the_fastest_backend_runs(track, fastest):
     track.seconds[fastest] = 0.0039
     assert winner() == fastest
+
+
+@pytest.mark.parametrize(("scale", "fastest"), [(1, "Sage"), (0.1, "PyTorch")])
+def test_on_a_long_call_the_winner_is_the_fastest_under_a_lasting_load(track, scale, fastest):
+    def throttled(title, seconds):
+        def cost(call):
+            in_a_row = len(list(itertools.takewhile(title.__eq__, reversed(track.runs))))
+            return seconds * scale * (1.25 if in_a_row * seconds * scale > 0.1 else 1)
+
+        return cost
+
+    track.seconds = {name: seconds * scale for name, seconds in track.seconds.items()}
+    track.seconds |= {"PyTorch": throttled("PyTorch", 0.0035)}
+    track.seconds |= {"Kitchen": throttled("Kitchen", 0.0037)}
+    assert winner() == fastest and track.now <= auto._RACE_LIMIT
+
+
+def test_a_leader_that_raises_under_load_does_not_win(track):
+    track.seconds["Sage"] = lambda call: 0.004 / (track.runs.count("Sage") < 20)
+    assert winner() == "Kitchen"
 
 
 def test_only_what_the_quality_and_the_call_allow_is_timed(track):
