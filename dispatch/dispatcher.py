@@ -101,7 +101,7 @@ def _within_budget(call: Call, request: Request, memory: Memory) -> Served:
         return replace(part, pattern=thin)
 
     def at_one_go(densities: list[float]) -> Served | None:
-        if request.later is None:
+        if request.later is None or Triton not in sparse_kinds:
             return None
         unchecked = replace(request, watch=Watch.NONE)
         run = partial(offer, kinds=sparse_kinds, request=unchecked, memory=memory, budgeted=True)
