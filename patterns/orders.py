@@ -51,8 +51,10 @@ class Orders:
         if (kept := self._kept.get((first_head, call.q.shape, call.keys))) is None:
             return None
         both = upload(kept(), call.q.device).int()
-        return both[:, :, : call.queries], both[:, :, call.queries :]
+        return both[:, :, : call.queries], both[:, :, -call.keys :]
 
     def keep(self, call: Call, first_head: int, orders: Pair) -> None:
-        both = torch.cat(orders, 2).to(torch.uint16)
+        # Unless the keys' order starts at a multiple of 16 bytes, its reader is compiled again.
+        gap = orders[0].new_zeros((*call.q.shape[:2], -call.queries % 4))
+        both = torch.cat([orders[0], gap, orders[1]], 2).to(torch.uint16)
         self._kept[first_head, call.q.shape, call.keys] = download(both)

@@ -11,6 +11,7 @@ import attention_pilot as ap
 from attention_pilot.core.call import checked_call
 from attention_pilot.kernels import attention, grouping, grouping_reference
 from attention_pilot.patterns import Grouped, TopK
+from attention_pilot.patterns.orders import Orders
 
 SIZES = [(300, 700), (1, 1), (129, 31), (513, 128)]
 
@@ -163,3 +164,12 @@ def test_the_means_need_no_bases():
     q, k, _ = qkv(300, 200, 64, dtype=torch.float16, device=DEVICE)
     for alone, whole in zip(grouping.sides(q, k, True), grouping.sides(q, k), strict=True):
         assert torch.equal(alone.mean, whole.mean)
+
+
+@pytest.mark.parametrize("queries", [300, 301, 303])
+def test_carried_orders_come_back_whole_and_aligned(queries):
+    call, orders = checked_call(*qkv(queries, 200, 16, device=DEVICE)), Orders()
+    made = [torch.rand(x.shape[:3], device=DEVICE).argsort().int() for x in (call.q, call.k)]
+    orders.keep(call, 0, made)
+    for before, after in zip(made, orders.recall(call, 0), strict=True):
+        assert torch.equal(before, after) and after.data_ptr() % 16 == 0
