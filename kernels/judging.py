@@ -6,7 +6,7 @@ from torch import Tensor
 from .device.judging import mark_heads
 from .launcher import launch
 
-_NORMS_AT_ONCE = 2048
+_NORMS_AT_ONCE = 1024
 
 
 def heads_to_redo(
