@@ -100,22 +100,25 @@ def _within_budget(call: Call, request: Request, memory: Memory) -> Served:
             thin = thin.carrying(orders if orders.suit(call) else None)
         return replace(part, pattern=thin)
 
+    def serve_thinned(part: Call, asking: Request) -> Served:
+        served = offer(part, sparse_kinds, asking, memory, budgeted=True)
+        return replace(served, label=f"{served.label} sparse")
+
     def at_one_go(densities: list[float]) -> Served | None:
         if request.later is None or Triton not in sparse_kinds:
             return None
-        unchecked = replace(request, watch=Watch.NONE)
-        run = partial(offer, kinds=sparse_kinds, request=unchecked, memory=memory, budgeted=True)
+        run = partial(serve_thinned, asking=replace(request, watch=Watch.NONE))
         result = mend.mended(thinned(call, densities), densities, run, memory, request.report)
         if result is None:
             return None
-        request.later.append(result[1])
-        return replace(result[0], label=f"{result[0].label} sparse")
+        served, check = result
+        request.later.append(check)
+        return served
 
     def serve(heads: list[int], quality: Quality, densities: list[float] | None) -> Served:
         part = replace(call.picking(heads), quality=quality)
         if densities is not None:
-            served = offer(thinned(part, densities), sparse_kinds, request, memory, budgeted=True)
-            return replace(served, label=f"{served.label} sparse")
+            return serve_thinned(thinned(part, densities), request)
         kinds = route.before_host if len(heads) == call.heads else route.kinds
         if quality is Quality.EXACT:
             kinds = auto.fixed_order(part, request.choice, False)
