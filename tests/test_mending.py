@@ -86,9 +86,9 @@ def layer(wan, stock, mender, monkeypatch):
     monkeypatch.setattr(Sample, "read", lambda *a: layer.waits.append(None) or read(*a))
 
     @torch.inference_mode()
-    def layer(tensors):
+    def layer(tensors, dtype=torch.float16):
         layer.waits.clear()
-        tensors = [x.repeat(1, 1, 1, 4).to(DEVICE, torch.float16) for x in tensors]
+        tensors = [x.repeat(1, 1, 1, 4).to(DEVICE, dtype) for x in tensors]
         options = {"skip_reshape": True, "skip_output_reshape": True, "scale": 1 / 16}
         options["transformer_options"] = {"sigmas": torch.tensor([0.5])}
         args = (*tensors, tensors[0].shape[1])
@@ -115,11 +115,13 @@ def test_a_planned_call_that_returns_nan_is_redone(layer, monkeypatch):
             out[0, 0, 7] = torch.nan
         return out
 
-    layer(tensors := on_a_ring(0.3, 0.3))
+    # On a GPU the call is redone in 8 bits.
+    dtype, bound = (torch.float16, 0.02) if ON_GPU else (torch.float32, 1e-4)
+    layer(tensors := on_a_ring(0.3, 0.3), dtype)
     run = guard.run_unchecked
     monkeypatch.setattr(guard, "run_unchecked", spoiled)
-    assert layer(tensors).max() < 0.02
-    assert "returned NaN" in layer.report.summary()
+    assert layer(tensors, dtype).max() < bound
+    assert f"{'' if ON_GPU else 'PyTorch chunked'}: returned NaN" in layer.report.summary()
 
 
 def test_the_ceiling_holds_when_the_device_cannot_mend(layer, monkeypatch):
