@@ -53,10 +53,8 @@ def run(
     if not _is_watched(backend, call, request.watch):
         return run_unchecked(backend, call, report), None
     if not budgeted and request.later is not None:
-        check = _check(backend, call, report, memory)
-        if memory.was_at_ease(check.key):
-            sample, out = Sample(call, turn, Look.BRIEF), run_unchecked(backend, call, report)
-            request.later.append(Deferred(check, sample.compare(out)))
+        out = run_without_waiting(backend, call, report, memory, request.later)
+        if out is not None:
             return out, None
     sample = Sample(call, turn, Look.CLOSE if budgeted else Look.USUAL)
     out = run_unchecked(backend, call, report)
@@ -70,6 +68,18 @@ def run(
     if not budgeted:
         _check(backend, call, report, memory).passes(reading)
     return out, reading
+
+
+def run_without_waiting(
+    backend: Backend, call: Call, report: Report, memory: Memory, later: list[Deferred]
+) -> Tensor | None:
+    """The result, with its check left in `later`. None if this layer's check cannot be put off."""
+    check = _check(backend, call, report, memory)
+    if not memory.was_at_ease(check.key):
+        return None
+    sample, out = Sample(call, memory.calls, Look.BRIEF), run_unchecked(backend, call, report)
+    later.append(Deferred(check, sample.compare(out)))
+    return out
 
 
 def run_unchecked(backend: Backend, call: Call, report: Report) -> Tensor:

@@ -1,7 +1,6 @@
 """Follow the calls of each pass through the model, to know their step and layer."""
 
 import threading
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,19 +14,13 @@ class Pass:
     sigma: float | None
     step: int
     may_be_sparse: bool
-    _calls: Counter[Hashable] = field(default_factory=Counter)
+    #: How many calls of each kind there have been.
+    calls: dict[Hashable, int] = field(default_factory=dict)
     #: The number of blocks of each type, in the order in which the types were met.
     _blocks: dict[object, int] = field(default_factory=dict)
 
-    def number(self, kind: Hashable) -> int:
-        """Count a call, and return how many of its kind came before it."""
-        self._calls[kind] += 1
-        return self._calls[kind] - 1
-
-    def block(self, options: dict[str, Any]) -> int | None:
-        """The block's place in the whole model, if the model numbers its blocks."""
-        if "block_index" not in options or "total_blocks" not in options:
-            return None
+    def block(self, options: dict[str, Any]) -> int:
+        """The block's place in the whole model, for one that numbers its blocks."""
         self._blocks.setdefault(options.get("block_type"), options["total_blocks"])
         layer: int = options["block_index"]  # it restarts for each type of block
         for kind, count in self._blocks.items():
@@ -37,23 +30,40 @@ class Pass:
         return layer
 
 
+#: A call's pass through the model, its number among those of its sort, and its layer.
+Spot = tuple[Pass, int, int]
+
+
+class _Local(threading.local):
+    """Each GPU of a run has a thread."""
+
+    last: Pass | None = None
+
+
 class Passes:
     def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
-        self._local = threading.local()  # each GPU of a run has a thread
+        self._schedule, self._local = schedule, _Local()
 
-    def current(self, options: dict[str, Any]) -> Pass:
+    def count(self, sort: Hashable, is_long: bool, options: dict[str, Any]) -> Spot:
         """ComfyUI makes new `sigmas` for each evaluation, and new `uuids` for each of its passes.
 
-        Reading sigma waits for the GPU, so that is done once an evaluation.
+        This runs for every call, in a step that may be bound by the CPU.
         """
-        sigmas, uuids = marks = (options.get("sigmas"), options.get("uuids"))
-        last: Pass | None = getattr(self._local, "last", None)
-        if last is None or last.marks[0] is not sigmas:
-            sigma = None if sigmas is None else float(sigmas.max())
-            previous = None if last is None else last.sigma
-            last = Pass(marks, sigma, *self._schedule.locate(sigma, previous))
-        elif last.marks[1] is not uuids or uuids is sigmas is None:
-            last = Pass(marks, last.sigma, last.step, last.may_be_sparse)
-        self._local.last = last
-        return last
+        now, sigmas, uuids = self._local.last, options.get("sigmas"), options.get("uuids")
+        if now is None or now.marks[0] is not sigmas:
+            sigma = None if sigmas is None else float(sigmas.max())  # this waits for the GPU
+            previous = None if now is None else now.sigma
+            now = Pass((sigmas, uuids), sigma, *self._schedule.locate(sigma, previous))
+            self._local.last = now
+        elif now.marks[1] is not uuids or uuids is sigmas is None:
+            now = self._local.last = Pass((sigmas, uuids), now.sigma, now.step, now.may_be_sparse)
+
+        calls = now.calls
+        layer = number = calls.get(sort, 0)
+        calls[sort] = number + 1
+        if "total_blocks" in options and "block_index" in options:
+            layer = now.block(options)
+        elif is_long:
+            layer = calls.get("long", 0)
+            calls["long"] = layer + 1
+        return now, number, layer

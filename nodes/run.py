@@ -20,7 +20,7 @@ from .host import as_host, measuring
 from .layouts import Layouts
 from .ledger import Ledger
 from .method import Method, Place
-from .passes import Pass, Passes
+from .passes import Passes
 from .policy import OUTSIDE_THE_WINDOW, Policy
 from .rota import Rota
 from .schedule import Schedule
@@ -68,10 +68,18 @@ class Run:
             sort.repeats += 1
             return func(*args, **kwargs)
         due = sort is None or sort.is_timed or self._rota.is_due(sort.last.label)
-        if not due and sort and sort.shortcut:
-            out = sort.shortcut.serve(args, kwargs)
+        options, spot = kwargs.get("transformer_options") or {}, None
+        if sort and (shortcut := sort.shortcut):
+            this_pass, number, layer = spot = self._passes.count(sort, sort.is_long, options)
+            out = None
+            if not due:
+                out = shortcut.serve(args, kwargs)
+            elif (later := self._rota.room_for_later()) is not None:
+                out = shortcut.serve(args, kwargs, (self._memory(sort, number, options), later))
+                cell = (this_pass.step, layer)
+                record = functools.partial(self._ledger.add_reading, sort, cell, 1.0)
+                self._rota.expect(later, record)
             if out is not None:
-                self._count(sort, kwargs.get("transformer_options") or {})
                 sort.repeats += 1
                 return out
 
@@ -88,8 +96,9 @@ class Run:
         timed = (is_large or self._policy.may_ever_be_sparse(call)) and not call.is_captured
         measured = self.report.measuring_seconds
         clock = self._ledger.attention_clock
+        arrival = Arrival(func, args, kwargs, options, shape, hooked, timed, due or timed, spot)
         with clock.timing(call.q.device) if timed else contextlib.nullcontext():
-            out = self._guarded(Arrival(func, args, kwargs, shape, hooked, timed, due or timed))
+            out = self._guarded(arrival)
             out = host(*args, **kwargs) if out is None else hooked.result(out)
         if timed:
             self._ledger.measuring_while_timed += self.report.measuring_seconds - measured
@@ -142,7 +151,7 @@ class Run:
 
     def _serve(self, arrival: Arrival) -> Tensor | None:
         hooked, policy = arrival.hooked, self._policy
-        call, options = hooked.call, arrival.kwargs.get("transformer_options") or {}
+        call, options = hooked.call, arrival.options
         if policy.may_ever_be_sparse(call):
             call = replace(call, layout=self._layouts.find(call, options))
         host = as_host(arrival.func, arrival.kwargs, is_next=self._previous is None)
@@ -150,14 +159,14 @@ class Run:
         if (sort := self._ledger.sorts.get(arrival.shape)) is None:
             sort = Sort.of(call, request, policy.is_long(call), arrival.timed)
             self._ledger.sorts[arrival.shape] = sort
-        this_pass, number, layer = self._count(sort, options)
+        this_pass, number, layer = arrival.spot or self._passes.count(sort, sort.is_long, options)
         place = Place(this_pass.step, self._schedule.steps, layer, options)
         ruling = policy.rule(call, place, this_pass.may_be_sparse, hooked.may_approximate)
 
         watch = Watch.ALL if arrival.due else Watch.NONE
         later = self._rota.room_for_later()
         request = replace(request, watch=watch, may_thin=ruling.may_thin, later=later)
-        memory = self._memories[sort, number, str(options.get("cond_or_uncond"))]
+        memory = self._memory(sort, number, options)
         served = dispatcher.attend(ruling.call, request, memory)
         if served.refined:
             self._rota.check_all_next()
@@ -172,10 +181,5 @@ class Run:
         )
         return served.out
 
-    def _count(self, sort: Sort, options: dict[str, Any]) -> tuple[Pass, int, int]:
-        """A call's pass through the model, its number among those of its sort, and its layer."""
-        this_pass = self._passes.current(options)
-        number, layer = this_pass.number(sort), this_pass.block(options)
-        if layer is None:
-            layer = this_pass.number("long") if sort.is_long else number
-        return this_pass, number, layer
+    def _memory(self, sort: Sort, number: int, options: dict[str, Any]) -> Memory:
+        return self._memories[sort, number, str(options.get("cond_or_uncond"))]

@@ -12,6 +12,8 @@ from torch import Tensor
 from ..backend_loader.base import Backend
 from ..core.call import Call
 from ..dispatch import guard
+from ..dispatch.deferred import Deferred
+from ..dispatch.memory import Memory
 from ..dispatch.report import Report
 from .hook import HookCall, as_result
 
@@ -19,7 +21,7 @@ _IGNORED = {"transformer_options": None}
 
 
 class Shortcut:
-    """For dense calls of one shape, dtype and device. It checks no result, and keeps no tensor."""
+    """For dense calls of one shape, dtype and device. It waits for nothing, and keeps no tensor."""
 
     def __init__(
         self,
@@ -46,20 +48,34 @@ class Shortcut:
         views = zip(args, (call.q, call.k, call.v), strict=False)
         return all(x.data_ptr() == view.data_ptr() for x, view in views)
 
-    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        """None if the call has to be dispatched after all."""
+    def serve(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        checking: tuple[Memory, list[Deferred]] | None = None,
+    ) -> Tensor | None:
+        """None if the call has to be dispatched after all.
+
+        The result is checked only with `checking`: its layer's memory, and a list for the check.
+        """
         if not self._fits(args, kwargs):
             return None
         q, k, v = (x.as_strided(*view) for x, view in zip(args, self._views, strict=False))
         call = Call(q, k, v, *self._settings, tokens_first=self._tokens_first)
         try:
-            out = guard.run_unchecked(self._backend, call, self._report)
+            out: Tensor | None
+            if checking is None:
+                out = guard.run_unchecked(self._backend, call, self._report)
+            else:
+                memory, later = checking
+                memory.begin(call)
+                out = guard.run_without_waiting(self._backend, call, self._report, memory, later)
         except Exception as error:
             if guard.must_pass(error, self._backend.title, q.device):
                 raise
             guard.blame(type(self._backend), call, self._report, error)
             return None
-        return as_result(out, self._keeps_heads)
+        return None if out is None else as_result(out, self._keeps_heads)
 
     def _fits(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         try:

@@ -14,6 +14,7 @@ from ..dispatch.offer import Served
 from ..dispatch.report import Report
 from ..dispatch.request import HOST, Request
 from .hook import HookCall
+from .passes import Spot
 from .shortcut import Shortcut
 
 Attention = Callable[..., Tensor]
@@ -30,11 +31,14 @@ class Arrival:
     func: Attention
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    options: dict[str, Any]
     shape: Hashable
     hooked: HookCall
     timed: bool
     #: Whether its result is to be checked.
     due: bool
+    #: None until it has been counted.
+    spot: Spot | None
 
 
 @dataclass(eq=False)

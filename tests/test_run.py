@@ -268,8 +268,17 @@ def test_one_long_call_that_goes_wrong_is_redone_with_its_evaluation(
 def test_short_calls_skip_dispatch_and_are_counted_all_the_same(render, flaky, offered):
     flaky("False")
     _, report = render("Sage")
-    assert len(offered) == report["error"]["checked_calls"] < 20
+    assert len(offered) == 6 < report["error"]["checked_calls"] < 20
     assert counts(report) == {"Sage 2": 30}
+    assert {cell["step"] for cell in report["cells"]} == set(range(5))
+
+
+def test_a_short_call_near_the_ceiling_is_dispatched_for_its_check(render, flaky, offered):
+    flaky("True", "out *= 1.045")
+    _, report = render("Sage")
+    assert 6 + 4 <= len(offered) == report["error"]["checked_calls"] and not report["events"]
+    assert counts(report) == {"Sage 2": 30}
+    assert {cell["layer"] for cell in report["cells"]} == {0, 1, 2}
 
 
 def test_a_backend_that_raises_on_the_shortcut_is_set_aside(wan, render, sample, flaky):
