@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..backend_loader import loader
 from ..core.device import describe
+from ..core.stack import with_room
 from ..dispatch.dispatcher import prepare
 from .blocks import Blocks, is_causal_wan
 from .compiled import StaleGraphs
@@ -88,7 +89,7 @@ class Override:
         compute = functools.partial(executor, model, conds, x, sigma, options, *args, **kwargs)
         repeatable = _STATEFUL.isdisjoint(options.get("transformer_options", ()))
         compute = functools.partial(self._graphs.evaluate, compute, options, repeatable)
-        return self.run.evaluate(compute, x, repeatable)
+        return self.run.evaluate(functools.partial(with_room, compute), x, repeatable)
 
     def _new_run(self, model: Any, *sampling: Any) -> Run:
         percent_to_sigma = model.get_model_object("model_sampling").percent_to_sigma

@@ -2,7 +2,8 @@
 
 A shared CPU's speed drifts by more than the differences to be shown, and within seconds. So the
 sampling runs of all rows are open at once, one inside the sampler of another, and a row is
-compared with its neighbours in time.
+compared with its neighbours in time. Every row, the stock one too, is given room on Python's stack,
+or its depth there would count for more than its attention.
 """
 
 import random
@@ -71,13 +72,14 @@ class Turns:
             then(steps)
             return
         render, model, wait_for = self._render, models[name], ours("core.device").wait_for
+        with_room = ours("core.stack").with_room
 
         def sampler(denoise: Any, x: torch.Tensor, sigmas: Any, extra_args: Any, **_: Any) -> Any:
             def step() -> float:
                 sigma = sigmas[len(sigmas) // 2].repeat(len(x))
                 wait_for(x.device)
                 start = time.perf_counter()
-                out = denoise(x, sigma, **extra_args)
+                out = with_room(lambda: denoise(x, sigma, **extra_args))
                 wait_for(x.device)
                 seconds = time.perf_counter() - start
                 if not out.isfinite().all():

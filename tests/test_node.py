@@ -236,3 +236,30 @@ def test_layer_lists_as_people_type_them(text):
 def test_bad_settings_stop_at_the_node(node, settings, message):
     with pytest.raises(ValueError, match=message):
         node(**settings)
+
+
+def test_the_model_runs_clear_of_the_edges_of_pythons_stack(wan, node, sample):
+    resource = pytest.importorskip("resource")
+
+    def layer(parts):
+        return parts and layer(parts - 1)
+
+    def faults_at(depth):
+        if depth:
+            return faults_at(depth - 1)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(2000):
+            layer(3)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    def look(apply, given):
+        worst.append(max(map(faults_at, range(200))))
+        return apply(given["input"], given["timestep"], **given["c"])
+
+    worst, model = [], wan.clone()
+    model.set_model_unet_function_wrapper(look)
+    sample(model, steps=1)
+    if worst[0] < 2000:
+        pytest.skip("here a call at the edge causes no page fault")
+    sample(node(model), steps=1)
+    assert worst[1] < 1000
