@@ -34,3 +34,13 @@ class Deferred:
     check: Check
     #: This waits for the GPU.
     read: Callable[[], Reading]
+
+
+@dataclass(frozen=True)
+class Glance:
+    """Asks for the cheapest check of a short call, which is left unread in `later`."""
+
+    memory: Memory
+    later: list[Deferred]
+    #: Whether that will do for a layer that has never been checked.
+    trusts_a_new_layer: bool

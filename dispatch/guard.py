@@ -18,11 +18,11 @@ from ..core.problem import one_line
 from ..core.scratch import head_slices
 from ..kernels import reference
 from .allocation import HEAD_LIMIT
-from .deferred import Check, Deferred
+from .deferred import Check, Deferred, Glance
 from .memory import Memory
 from .report import Fallback, Report
 from .request import Request, Watch
-from .sample import Look, Reading, Sample
+from .sample import Look, Reading, Sample, checksum
 
 #: No head of an exact result is this far from PyTorch's: rounding to bfloat16 gives a fifth of it.
 _BEYOND_ROUNDING = 0.02
@@ -53,8 +53,10 @@ def run(
     if not _is_watched(backend, call, request.watch):
         return run_unchecked(backend, call, report), None
     if not budgeted and request.later is not None:
-        out = run_without_waiting(backend, call, report, memory, request.later)
-        if out is not None:
+        check = _check(backend, call, report, memory)
+        if memory.was_at_ease(check.key):
+            sample, out = Sample(call, turn, Look.BRIEF), run_unchecked(backend, call, report)
+            request.later.append(Deferred(check, sample.compare(out)))
             return out, None
     sample = Sample(call, turn, Look.CLOSE if budgeted else Look.USUAL)
     out = run_unchecked(backend, call, report)
@@ -70,15 +72,19 @@ def run(
     return out, reading
 
 
-def run_without_waiting(
-    backend: Backend, call: Call, report: Report, memory: Memory, later: list[Deferred]
+def run_with_a_glance(
+    backend: Backend, call: Call, report: Report, glance: Glance
 ) -> Tensor | None:
-    """The result, with its check left in `later`. None if this layer's check cannot be put off."""
+    """The result of a short dense call. None if its layer needs more than a glance."""
+    if not _is_watched(backend, call, Watch.ALL):
+        return run_unchecked(backend, call, report)
+    memory = glance.memory
+    memory.begin(call)
     check = _check(backend, call, report, memory)
-    if not memory.was_at_ease(check.key):
+    if not memory.was_at_ease(check.key, if_unknown=glance.trusts_a_new_layer):
         return None
     sample, out = Sample(call, memory.calls, Look.BRIEF), run_unchecked(backend, call, report)
-    later.append(Deferred(check, sample.compare(out)))
+    glance.later.append(Deferred(check, sample.glance(out)))
     return out
 
 
@@ -113,8 +119,13 @@ def fallback_for(title: str, error: Exception) -> Fallback:
 
 def demand_finite(call: Call, out: Tensor) -> None:
     """For a result that no sample can judge. This waits for the GPU."""
-    if not out.sum(dtype=torch.float32).isfinite() and not _has_bad_inputs(call):
+    if not is_finite(out) and not _has_bad_inputs(call):
         raise Fault(NOT_FINITE)
+
+
+def is_finite(x: Tensor) -> bool:
+    """By a sum, which takes one launch. This waits for the GPU."""
+    return math.isfinite(checksum(x).item())
 
 
 def is_out_of_memory(error: Exception) -> bool:

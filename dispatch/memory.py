@@ -43,8 +43,13 @@ class Memory:
         """Whether a check of this call, which may have several, was well within its limits."""
         self._is_at_ease[key] = at_ease and self._is_at_ease.get(key, True)
 
-    def was_at_ease(self, key: Hashable) -> bool:
-        return self._was_at_ease.get(key, False)
+    @property
+    def is_at_ease(self) -> bool:
+        """Whether every check of this call that has been read was."""
+        return all(self._is_at_ease.values())
+
+    def was_at_ease(self, key: Hashable, if_unknown: bool = False) -> bool:
+        return self._was_at_ease.get(key, if_unknown)
 
     def learn(self, head: int, density: float, reading: Reading) -> None:
         if density < 1:

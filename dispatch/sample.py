@@ -82,23 +82,46 @@ class Sample:
         """Queue the comparison. The function that is returned waits for it, and holds no GPU
         memory meanwhile."""
         norms = self.norms(out) if norms is None else norms
-        checksum = download(out.sum(dtype=torch.float32))
-        return functools.partial(_reading, download(norms), checksum, self.unseen)
+        return functools.partial(_reading, download(norms), download(checksum(out)), self.unseen)
+
+    @torch.no_grad()
+    def glance(self, out: Tensor) -> Callable[[], Reading]:
+        """As `compare`, for half the CPU time: the errors' doubts are assumed and not measured,
+        and the function that is returned waits for all the GPU's work."""
+        norms, spread = self._norms(out, (1, 3, 4)), (self.unseen / self._exact.shape[2]) ** 0.5
+        return functools.partial(_rough_reading, norms, checksum(out), spread)
 
     @torch.no_grad()
     def norms(self, out: Tensor) -> Tensor:
         """Those of the error and of the exact result, [2, heads, rows]."""
+        return self._norms(out, (1, 4))
+
+    def _norms(self, out: Tensor, over: tuple[int, ...]) -> Tensor:
         pair = torch.stack([_take(out, self._rows) - self._exact, self._exact])
         if self._moot is not None:
             pair.masked_fill_(self._moot, 0)
         # Squares of large bfloat16 values overflow float32, but not every device has float64.
         wide = torch.float64 if out.is_cuda or out.is_cpu else torch.float32
-        norms: Tensor = torch.linalg.vector_norm(pair, dim=(1, 4), dtype=wide)
+        norms: Tensor = torch.linalg.vector_norm(pair, dim=over, dtype=wide)
         return norms
 
 
+def checksum(x: Tensor) -> Tensor:
+    """It is finite only if every element is."""
+    return x.sum(dtype=torch.float32)
+
+
+def _rough_reading(norms: Tensor, summed: Tensor, spread: float) -> Reading:
+    """`spread` is a standard error over its error, if the rows' errors scatter by their size."""
+    wrong, right = norms.tolist()
+    errors = [missed / (whole + 1e-15) for missed, whole in zip(wrong, right, strict=True)]
+    doubts = [spread * error for error in errors]
+    finite = (math.isfinite(x) for x in (summed.item(), sum(right)))
+    return Reading(errors, doubts, fmean(doubts), *finite)
+
+
 @np.errstate(all="ignore")
-def _reading(norms: Callable[[], Tensor], checksum: Callable[[], Tensor], unseen: float) -> Reading:
+def _reading(norms: Callable[[], Tensor], summed: Callable[[], Tensor], unseen: float) -> Reading:
     """The GPU may be idle meanwhile, and NumPy's small operations are quicker than torch's."""
     array = norms().numpy()
     squares = array**2
@@ -107,7 +130,7 @@ def _reading(norms: Callable[[], Tensor], checksum: Callable[[], Tensor], unseen
     errors = total**0.5
     pulls = (wrong - total * right) / (errors + 1e-12) * (unseen**0.5 / 2)  # on the head's error
     doubts, doubt = (pulls**2).sum(1) ** 0.5, (pulls.mean(0) ** 2).sum() ** 0.5
-    finite = (math.isfinite(x) for x in (checksum(), array[1].sum()))
+    finite = (math.isfinite(x) for x in (summed(), array[1].sum()))
     return Reading(errors[:, 0].tolist(), doubts.tolist(), float(doubt), *finite)
 
 

@@ -52,7 +52,7 @@ class Ledger:
         with self._lock:
             self._count_repeats(sort)
             sort.last = replace(served, out=None)
-            sort.dispatched += 1
+            sort.calls += 1
             self._work[served.label] += sort.work
             self._on_host.append(sort.host_seconds)
             if not timed:
@@ -82,10 +82,14 @@ class Ledger:
         if (sort.work, error or 0.0) >= (held[0], held[2] or 0.0):
             self._cells[cell] = (sort.work, density, error)
 
-    def close(self, finished: bool, warnings: list[str]) -> dict[str, Any]:
-        """The report as JSON data. docs/report.md describes it."""
+    def count_repeats(self) -> None:
+        """Bring in the calls that were not dispatched."""
         for sort in self.sorts.values():
             self._count_repeats(sort)
+
+    def close(self, finished: bool, warnings: list[str]) -> dict[str, Any]:
+        """The report as JSON data. docs/report.md describes it."""
+        self.count_repeats()
         report = self.report
         calls = sorted(report.calls.items(), key=lambda item: -self._work[item[0]])
         fallbacks = report.fallbacks.most_common()
@@ -118,6 +122,7 @@ class Ledger:
         count, sort.repeats, last = sort.repeats, 0, sort.last
         if not count:
             return
+        sort.calls += count
         self.report.count(last.label, last.fallbacks, calls=count)
         self._work[last.label] += count * sort.work
         if sort.why_dense is not None:

@@ -4,14 +4,14 @@ Reading a check waits for the GPU, so most are read together when the evaluation
 one costs too much for each of the hundred short calls of an image model, so those take turns.
 """
 
-import threading
-from collections import Counter
-from collections.abc import Callable
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
 from ..dispatch.deferred import Check, Deferred
-from ..dispatch.guard import BAD_INPUTS, NOT_FINITE
+from ..dispatch.guard import BAD_INPUTS, NOT_FINITE, is_finite
 from ..dispatch.report import Fallback, Report
 from ..dispatch.sample import Reading
 
@@ -24,13 +24,15 @@ _GOLDEN = 0.6180339887
 class Rota:
     def __init__(self, report: Report) -> None:
         self._report = report
-        self._lock = threading.Lock()
-        #: Calls of each backend in the evaluation before, and in this one. None: check every call.
-        self._before: Counter[str] | None = None
-        self._seen: Counter[str] = Counter()
-        self._evaluations = 0
-        #: Calls to go until the one whose turn it is.
-        self._until_turn = 0
+        #: How often the model has been computed. A redo counts.
+        self.evaluations = 0
+        #: Whether this evaluation can be redone. If not, every call is checked at once.
+        self._may_skip = False
+        #: Calls of each backend in the evaluation before, and its calls in this one, numbered.
+        self._before: dict[str, int] = {}
+        self._seen: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+        #: This passes zero at the call whose turn it is. Threads may share a count without a lock.
+        self._since_turn = itertools.count()
         self._unread: list[tuple[Deferred, Record | None]] = []
         self._skipped = False
         self._check_next = False
@@ -38,18 +40,15 @@ class Rota:
 
     def is_due(self, backend: str) -> bool:
         """Due are a backend's last call (a lasting fault shows there), and one other in turn."""
-        with self._lock:
-            seen = self._seen[backend] = self._seen[backend] + 1
-            if self._before is None:
-                return True
-            self._until_turn -= 1
-            due = self._until_turn == -1 or seen >= self._before[backend]
-            self._skipped |= not due
-            return due
+        is_last = next(self._seen[backend]) + 1 >= self._before.get(backend, 0)
+        if next(self._since_turn) == 0 or is_last:
+            return True
+        self._skipped = True
+        return False
 
     def room_for_later(self) -> list[Deferred] | None:
         """A list for one call's unread checks, if this evaluation can be redone."""
-        return None if self._before is None else []
+        return [] if self._may_skip else None
 
     def expect(self, checks: list[Deferred], record: Record | None) -> None:
         """`record` gets the reading of the first, if the evaluation stands."""
@@ -62,12 +61,16 @@ class Rota:
         """`compute` evaluates the model. Unless that is repeatable, no check is put off."""
         set_aside, events = len(self._report.set_aside), self._report.events
         inputs_were_bad = BAD_INPUTS in events
-        outs = self._once(compute, repeatable and not (self._check_next or self._check_always))
-        finite = [x.isfinite().all() for x in outs if self._skipped]
+        try:
+            outs = self._once(compute, repeatable and not (self._check_next or self._check_always))
+        finally:
+            unread, self._unread = self._unread, []
         # The checks are read first, while the GPU is still at work on the last layers.
-        readings = [(each.check, each.read(), record) for each, record in self._unread]
+        readings = [(each.check, each.read(), record) for each, record in unread]
         failed = [(check, reading) for check, reading, _ in readings if not check.passes(reading)]
-        doubted = self._skipped and (len(self._report.set_aside) > set_aside or not all(finite))
+        doubted = self._skipped and (
+            len(self._report.set_aside) > set_aside or not all(map(is_finite, outs))
+        )
         if not (doubted or failed):
             for _, reading, record in readings:
                 if record is not None:
@@ -77,8 +80,13 @@ class Rota:
         if BAD_INPUTS in events and not inputs_were_bad:  # an unchecked call may have spoiled them
             events.remove(BAD_INPUTS)
         self._report.note("One evaluation of the model was redone with every call checked.")
+        is_first = self.evaluations == 1
         outs = self._once(compute, False)
-        self._check_always = len(self._report.set_aside) == set_aside  # no culprit was found
+        # New layers are taken on trust. One that is hard to quantise shows so again in the redo.
+        is_explained = is_first and all(
+            reading.usable and not check.memory.is_at_ease for check, reading in failed
+        )
+        self._check_always = len(self._report.set_aside) == set_aside and not is_explained
         if self._check_always and failed:
             self._blame(*failed[0])
         return outs
@@ -89,13 +97,13 @@ class Rota:
             self._report.put_aside(check.key, Fallback(check.title, NOT_FINITE))
 
     def _once(self, compute: Callable[[], list[Tensor]], may_skip: bool) -> list[Tensor]:
-        self._before, self._seen = self._seen if may_skip else None, Counter()
-        self._skipped = self._check_next = False
-        self._unread = []
-        self._evaluations += 1
-        calls = self._before.total() if self._before else 0
-        self._until_turn = int(self._evaluations * _GOLDEN % 1 * calls)
+        self._before = {name: next(calls) for name, calls in self._seen.items() if may_skip}
+        self._seen.clear()
+        self._may_skip, self._skipped, self._check_next = may_skip, False, False
+        self.evaluations += 1
+        turn = int(self.evaluations * _GOLDEN % 1 * sum(self._before.values()))
+        self._since_turn = itertools.count(-turn)
         try:
             return compute()
         finally:
-            self._before = None
+            self._may_skip, self._before = False, {}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core.choices import Choice
 from ..dispatch import dispatcher, guard
+from ..dispatch.deferred import Glance
 from ..dispatch.memory import Memory
 from ..dispatch.report import Fallback
 from ..dispatch.request import HOST, ORDER_LIFETIME, Request, Watch
@@ -75,7 +76,8 @@ class Run:
             if not due:
                 out = shortcut.serve(args, kwargs)
             elif (later := self._rota.room_for_later()) is not None:
-                out = shortcut.serve(args, kwargs, (self._memory(sort, number, options), later))
+                glance = Glance(self._memory(sort, number, options), later, sort.is_at_ease)
+                out = shortcut.serve(args, kwargs, glance)
                 cell = (this_pass.step, layer)
                 record = functools.partial(self._ledger.add_reading, sort, cell, 1.0)
                 self._rota.expect(later, record)
@@ -110,7 +112,8 @@ class Run:
             result = self._rota.evaluate(compute, repeatable)
         if not self._has_evaluated:
             self._has_evaluated = True
-            hand_on_if_little_is_gained(self._ledger.sorts.values())
+            self._ledger.count_repeats()
+            hand_on_if_little_is_gained(self._ledger.sorts.values(), self._rota.evaluations)
         if self._awaits_sparsity:
             self._warn_if_all_dense()
         return result
@@ -175,6 +178,7 @@ class Run:
         if later:
             record = functools.partial(self._ledger.add_reading, sort, cell, served.density)
             self._rota.expect(later, record if served.reading is None else None)
+        sort.is_at_ease &= memory.is_at_ease
         sort.needs_dispatch |= arrival.timed or bool(memory.finer)
         sort.clear_the_way(
             arrival, served, host.competes and policy.choice is Choice.AUTO, self.report

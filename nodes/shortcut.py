@@ -12,8 +12,7 @@ from torch import Tensor
 from ..backend_loader.base import Backend
 from ..core.call import Call
 from ..dispatch import guard
-from ..dispatch.deferred import Deferred
-from ..dispatch.memory import Memory
+from ..dispatch.deferred import Glance
 from ..dispatch.report import Report
 from .hook import HookCall, as_result
 
@@ -49,27 +48,19 @@ class Shortcut:
         return all(x.data_ptr() == view.data_ptr() for x, view in views)
 
     def serve(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        checking: tuple[Memory, list[Deferred]] | None = None,
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], glance: Glance | None = None
     ) -> Tensor | None:
-        """None if the call has to be dispatched after all.
-
-        The result is checked only with `checking`: its layer's memory, and a list for the check.
-        """
+        """None if the call has to be dispatched after all. Without a glance it is not checked."""
         if not self._fits(args, kwargs):
             return None
         q, k, v = (x.as_strided(*view) for x, view in zip(args, self._views, strict=False))
         call = Call(q, k, v, *self._settings, tokens_first=self._tokens_first)
         try:
             out: Tensor | None
-            if checking is None:
+            if glance is None:
                 out = guard.run_unchecked(self._backend, call, self._report)
             else:
-                memory, later = checking
-                memory.begin(call)
-                out = guard.run_without_waiting(self._backend, call, self._report, memory, later)
+                out = guard.run_with_a_glance(self._backend, call, self._report, glance)
         except Exception as error:
             if guard.must_pass(error, self._backend.title, q.device):
                 raise

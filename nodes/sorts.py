@@ -57,8 +57,10 @@ class Sort:
     #: The way to the backend that serves them, and whether a layer has ruled that out.
     shortcut: Shortcut | None = None
     needs_dispatch: bool = False
-    #: How many were dispatched, how the last was served, and how many have since gone that way.
-    dispatched: int = 0
+    #: Whether each that was dispatched has been well within its limits.
+    is_at_ease: bool = True
+    #: How many are in the ledger, how the last was served, and how many have since gone that way.
+    calls: int = 0
     last: Served = field(default=Served(None, HOST, []))
     repeats: int = 0
     why_dense: str | None = None
@@ -93,14 +95,14 @@ def shape_of(func: Attention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return func, q.shape, k.shape, q.dtype, q.device, mask is None
 
 
-def hand_on_if_little_is_gained(sorts: Collection[Sort]) -> None:
-    """For the end of the first evaluation, which shows how many calls each sort has."""
+def hand_on_if_little_is_gained(sorts: Collection[Sort], tries: int) -> None:
+    """For the end of the first evaluation, whose `tries` show how many calls each sort has."""
     served = [sort for sort in sorts if not sort.is_handed_on]
     gain = 0.0
     for sort in served:
         if not sort.suits_host or sort.host_seconds is None or sort.own_seconds is None:
             return
-        gain += sort.dispatched * (sort.host_seconds - sort.own_seconds)
+        gain += sort.calls / tries * (sort.host_seconds - sort.own_seconds)
     if gain < _WORTH_SERVING_SECONDS:
         for sort in served:
             sort.is_handed_on, sort.last = True, Served(None, HOST, [])

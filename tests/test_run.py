@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from oracle import error, exact
+from oracle import error, exact, qkv
 from stand_ins import sage
 from test_budget import on_a_ring
 from test_node import SLOT, offered, options_of, sample, stock, wan  # noqa: F401 (fixtures)
@@ -12,10 +12,11 @@ from test_node import SLOT, offered, options_of, sample, stock, wan  # noqa: F40
 import attention_pilot as ap
 from attention_pilot.backend_loader import refuse
 from attention_pilot.backend_loader.sage import Sage
+from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.dispatch import auto, dispatcher, timings
 from attention_pilot.dispatch.request import HOST
-from attention_pilot.dispatch.sample import Sample
+from attention_pilot.dispatch.sample import Look, Sample
 from attention_pilot.nodes import run as run_module
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.patch import patch
@@ -190,7 +191,9 @@ def flaky(pretend, site, monkeypatch):
 @pytest.mark.parametrize(
     ("when", "statement", "evaluation_redone"),
     [
-        ("n == 3", "out[0, 0, 3, 1] = torch.nan", False),  # the first evaluation is checked whole
+        ("n == 2", "out[0, 0, 3, 1] = torch.nan", False),  # a sort's first is checked at once
+        ("n == 3", "out[0, 0, 3, 1] = torch.nan", True),  # the first evaluation is checked whole
+        ("n >= 3", "out *= 1.3", True),
         ("n >= 13", "out[0, 0, 3, 1] = torch.nan", True),
         ("n >= 13", "out *= 1.3", True),
         ("n >= 26", "out = torch.randn_like(out)", True),  # in the last step
@@ -214,6 +217,30 @@ def test_a_passing_fault_costs_one_evaluation_and_then_every_call_is_checked(
     torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
     assert counts(report) == {"Sage 2": 36} and report["error"]["checked_calls"] >= 6 + 2 + 3 * 6
     assert report["events"] == ["One evaluation of the model was redone with every call checked."]
+
+
+@pytest.mark.parametrize(("when", "is_wary"), [("n == 3", True), ("n % 6 == 3", False)])
+def test_a_new_layer_that_misses_is_redone_and_only_a_stray_miss_makes_the_run_wary(
+    render, flaky, when, is_wary
+):
+    flaky(when, "out *= 1.048")
+    _, report = render("Sage")
+    assert counts(report) == {"Sage 2": 36}
+    assert report["events"] == ["One evaluation of the model was redone with every call checked."]
+    assert (report["error"]["checked_calls"] >= 30) == is_wary
+
+
+def test_a_glance_reads_the_same_errors_as_a_full_comparison():
+    q, k, v = qkv()
+    call = checked_call(q, k, v)
+    out = exact(q, k, v).to(q.dtype)
+    out = out + 0.01 * torch.randn_like(out)
+    sample = Sample(call, 0, Look.BRIEF)
+    rough, full = sample.glance(out)(), sample.read(out)
+    assert rough.errors == pytest.approx(full.errors) and full.doubt < rough.doubt < full.mean / 4
+    out[0, 0, 0, 0] = torch.nan  # in a row that is not sampled
+    spoiled = sample.glance(out)()
+    assert spoiled.errors == rough.errors and spoiled.exact_is_finite and not spoiled.usable
 
 
 def test_few_short_calls_are_checked(render, flaky):
@@ -268,7 +295,7 @@ def test_one_long_call_that_goes_wrong_is_redone_with_its_evaluation(
 def test_short_calls_skip_dispatch_and_are_counted_all_the_same(render, flaky, offered):
     flaky("False")
     _, report = render("Sage")
-    assert len(offered) == 6 < report["error"]["checked_calls"] < 20
+    assert len(offered) == 2 and 6 + 4 <= report["error"]["checked_calls"] < 20
     assert counts(report) == {"Sage 2": 30}
     assert {cell["step"] for cell in report["cells"]} == set(range(5))
 
