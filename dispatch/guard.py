@@ -119,13 +119,8 @@ def fallback_for(title: str, error: Exception) -> Fallback:
 
 def demand_finite(call: Call, out: Tensor) -> None:
     """For a result that no sample can judge. This waits for the GPU."""
-    if not is_finite(out) and not _has_bad_inputs(call):
+    if not checksum(out).isfinite() and not _has_bad_inputs(call):
         raise Fault(NOT_FINITE)
-
-
-def is_finite(x: Tensor) -> bool:
-    """By a sum, which takes one launch. This waits for the GPU."""
-    return math.isfinite(checksum(x).item())
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -88,7 +88,7 @@ class Sample:
     def glance(self, out: Tensor) -> Callable[[], Reading]:
         """As `compare`, for half the CPU time: the errors' doubts are assumed and not measured,
         and the function that is returned waits for all the GPU's work."""
-        norms, spread = self._norms(out, (1, 3, 4)), (self.unseen / self._exact.shape[2]) ** 0.5
+        norms, spread = self._norms(out, (1, 3, 4)), (self.unseen / self._exact.shape[2]) ** 0.5 / 2
         return functools.partial(_rough_reading, norms, checksum(out), spread)
 
     @torch.no_grad()
@@ -112,12 +112,12 @@ def checksum(x: Tensor) -> Tensor:
 
 
 def _rough_reading(norms: Tensor, summed: Tensor, spread: float) -> Reading:
-    """`spread` is a standard error over its error, if the rows' errors scatter by their size."""
+    """`spread` is a head's doubt over its error, if squared errors scatter by their own size."""
     wrong, right = norms.tolist()
     errors = [missed / (whole + 1e-15) for missed, whole in zip(wrong, right, strict=True)]
     doubts = [spread * error for error in errors]
     finite = (math.isfinite(x) for x in (summed.item(), sum(right)))
-    return Reading(errors, doubts, fmean(doubts), *finite)
+    return Reading(errors, doubts, math.hypot(*doubts) / len(doubts), *finite)
 
 
 @np.errstate(all="ignore")

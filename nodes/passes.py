@@ -5,6 +5,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from .schedule import Schedule
 
 
@@ -43,6 +45,14 @@ class _Local(threading.local):
 class Passes:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, self._local = schedule, _Local()
+        self._read: tuple[Tensor | None, float | None] = (None, None)
+
+    def read_sigma(self, sigmas: Tensor | None) -> float | None:
+        """This waits for the GPU, which costs least before the model starts. The value is kept."""
+        read = self._read
+        if read[0] is not sigmas:
+            read = self._read = (sigmas, None if sigmas is None else float(sigmas.max()))
+        return read[1]
 
     def count(self, sort: Hashable, is_long: bool, options: dict[str, Any]) -> Spot:
         """ComfyUI makes new `sigmas` for each evaluation, and new `uuids` for each of its passes.
@@ -51,7 +61,7 @@ class Passes:
         """
         now, sigmas, uuids = self._local.last, options.get("sigmas"), options.get("uuids")
         if now is None or now.marks[0] is not sigmas:
-            sigma = None if sigmas is None else float(sigmas.max())  # this waits for the GPU
+            sigma = self.read_sigma(sigmas)
             previous = None if now is None else now.sigma
             now = Pass((sigmas, uuids), sigma, *self._schedule.locate(sigma, previous))
             self._local.last = now

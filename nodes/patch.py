@@ -89,7 +89,7 @@ class Override:
         compute = functools.partial(executor, model, conds, x, sigma, options, *args, **kwargs)
         repeatable = _STATEFUL.isdisjoint(options.get("transformer_options", ()))
         compute = functools.partial(self._graphs.evaluate, compute, options, repeatable)
-        return self.run.evaluate(functools.partial(with_room, compute), x, repeatable)
+        return self.run.evaluate(functools.partial(with_room, compute), x, repeatable, sigma)
 
     def _new_run(self, model: Any, *sampling: Any) -> Run:
         percent_to_sigma = model.get_model_object("model_sampling").percent_to_sigma

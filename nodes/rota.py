@@ -5,15 +5,16 @@ one costs too much for each of the hundred short calls of an image model, so tho
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
 from ..dispatch.deferred import Check, Deferred
-from ..dispatch.guard import BAD_INPUTS, NOT_FINITE, is_finite
+from ..dispatch.guard import BAD_INPUTS, NOT_FINITE
 from ..dispatch.report import Fallback, Report
-from ..dispatch.sample import Reading
+from ..dispatch.sample import Reading, checksum
 
 Record = Callable[[Reading], None]
 
@@ -65,11 +66,12 @@ class Rota:
             outs = self._once(compute, repeatable and not (self._check_next or self._check_always))
         finally:
             unread, self._unread = self._unread, []
+        sums = [checksum(x) for x in outs if self._skipped]
         # The checks are read first, while the GPU is still at work on the last layers.
         readings = [(each.check, each.read(), record) for each, record in unread]
         failed = [(check, reading) for check, reading, _ in readings if not check.passes(reading)]
         doubted = self._skipped and (
-            len(self._report.set_aside) > set_aside or not all(map(is_finite, outs))
+            len(self._report.set_aside) > set_aside or not all(map(math.isfinite, sums))
         )
         if not (doubted or failed):
             for _, reading, record in readings:

@@ -106,8 +106,16 @@ class Run:
             self._ledger.measuring_while_timed += self.report.measuring_seconds - measured
         return out
 
-    def evaluate(self, compute: Callable[[], list[Tensor]], x: Tensor, repeatable: bool) -> Any:
+    def evaluate(
+        self,
+        compute: Callable[[], list[Tensor]],
+        x: Tensor,
+        repeatable: bool,
+        sigmas: Tensor | None = None,
+    ) -> Any:
         """Evaluate the model on `x`, for all its conditionings."""
+        if not all(sort.is_handed_on for sort in self._ledger.sorts.values()):
+            self._passes.read_sigma(sigmas)
         with self._ledger.model_clock.timing(x.device):
             result = self._rota.evaluate(compute, repeatable)
         if not self._has_evaluated:
