@@ -55,10 +55,7 @@ class Passes:
         return read[1]
 
     def count(self, sort: Hashable, is_long: bool, options: dict[str, Any]) -> Spot:
-        """ComfyUI makes new `sigmas` for each evaluation, and new `uuids` for each of its passes.
-
-        This runs for every call, in a step that may be bound by the CPU.
-        """
+        """ComfyUI makes new `sigmas` for each evaluation, and new `uuids` for each pass of it."""
         now, sigmas, uuids = self._local.last, options.get("sigmas"), options.get("uuids")
         if now is None or now.marks[0] is not sigmas:
             sigma = self.read_sigma(sigmas)

@@ -1,13 +1,11 @@
 """Check an evaluation of the model at little cost, and redo it if any of it may be wrong.
 
 Reading a check waits for the GPU, so most are read together when the evaluation ends. Even making
-one costs too much for each of the hundred short calls of an image model, so those take turns.
+one costs too much for each of the hundred short calls of an image model, so the script picks few.
 """
 
-import itertools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -15,37 +13,21 @@ from ..dispatch.deferred import Check, Deferred
 from ..dispatch.guard import BAD_INPUTS, NOT_FINITE
 from ..dispatch.report import Fallback, Report
 from ..dispatch.sample import Reading, checksum
+from .script import Script
 
 Record = Callable[[Reading], None]
 
-#: Steps of this size spread the turns evenly, however few the evaluations.
-_GOLDEN = 0.6180339887
-
 
 class Rota:
-    def __init__(self, report: Report) -> None:
-        self._report = report
+    def __init__(self, report: Report, script: Script) -> None:
+        self._report, self._script = report, script
         #: How often the model has been computed. A redo counts.
         self.evaluations = 0
         #: Whether this evaluation can be redone. If not, every call is checked at once.
         self._may_skip = False
-        #: Calls of each backend in the evaluation before, and its calls in this one, numbered.
-        self._before: dict[str, int] = {}
-        self._seen: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
-        #: This passes zero at the call whose turn it is. Threads may share a count without a lock.
-        self._since_turn = itertools.count()
         self._unread: list[tuple[Deferred, Record | None]] = []
-        self._skipped = False
         self._check_next = False
         self._check_always = False
-
-    def is_due(self, backend: str) -> bool:
-        """Due are a backend's last call (a lasting fault shows there), and one other in turn."""
-        is_last = next(self._seen[backend]) + 1 >= self._before.get(backend, 0)
-        if next(self._since_turn) == 0 or is_last:
-            return True
-        self._skipped = True
-        return False
 
     def room_for_later(self) -> list[Deferred] | None:
         """A list for one call's unread checks, if this evaluation can be redone."""
@@ -66,11 +48,12 @@ class Rota:
             outs = self._once(compute, repeatable and not (self._check_next or self._check_always))
         finally:
             unread, self._unread = self._unread, []
-        sums = [checksum(x) for x in outs if self._skipped]
+        has_skipped = self._script.has_skipped
+        sums = [checksum(x) for x in outs if has_skipped]
         # The checks are read first, while the GPU is still at work on the last layers.
         readings = [(each.check, each.read(), record) for each, record in unread]
         failed = [(check, reading) for check, reading, _ in readings if not check.passes(reading)]
-        doubted = self._skipped and (
+        doubted = has_skipped and (
             len(self._report.set_aside) > set_aside or not all(map(math.isfinite, sums))
         )
         if not (doubted or failed):
@@ -99,13 +82,10 @@ class Rota:
             self._report.put_aside(check.key, Fallback(check.title, NOT_FINITE))
 
     def _once(self, compute: Callable[[], list[Tensor]], may_skip: bool) -> list[Tensor]:
-        self._before = {name: next(calls) for name, calls in self._seen.items() if may_skip}
-        self._seen.clear()
-        self._may_skip, self._skipped, self._check_next = may_skip, False, False
+        self._may_skip, self._check_next = may_skip, False
         self.evaluations += 1
-        turn = int(self.evaluations * _GOLDEN % 1 * sum(self._before.values()))
-        self._since_turn = itertools.count(-turn)
         try:
-            return compute()
+            with self._script.following(self.evaluations, may_skip):
+                return compute()
         finally:
-            self._may_skip, self._before = False, {}
+            self._may_skip = False

@@ -25,6 +25,7 @@ from .passes import Passes
 from .policy import OUTSIDE_THE_WINDOW, Policy
 from .rota import Rota
 from .schedule import Schedule
+from .script import Script
 from .settings import Settings
 from .sorts import Arrival, Attention, Sort, hand_on_if_little_is_gained, shape_of
 from .summary import summary
@@ -55,7 +56,9 @@ class Run:
         self._request = Request(
             policy.choice, self.report, measuring=measuring, order_lifetime=lifetime
         )
-        self._passes, self._rota = Passes(schedule), Rota(self.report)
+        self._passes = Passes(schedule)
+        self._script = Script(self._passes)
+        self._rota = Rota(self.report, self._script)
         self._memories: defaultdict[Hashable, Memory] = defaultdict(Memory)
         self._awaits_sparsity, self._has_evaluated = policy.sets_sparsity, False
         #: Shapes on which the pack itself raised.
@@ -63,15 +66,20 @@ class Run:
 
     def attend(self, func: Attention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """Serve a call of ComfyUI's hook."""
+        script = self._script
+        if (way := script.ways.get(script.at)) and (out := way.serve(args, kwargs)) is not None:
+            script.at += 1
+            return out
+
         shape = shape_of(func, args, kwargs)
         sort = self._ledger.sorts.get(shape)
         if sort is not None and sort.is_handed_on:
             sort.repeats += 1
             return func(*args, **kwargs)
-        due = sort is None or sort.is_timed or self._rota.is_due(sort.last.label)
+        due = sort is None or sort.is_timed or script.is_due()
         options, spot = kwargs.get("transformer_options") or {}, None
         if sort and (shortcut := sort.shortcut):
-            this_pass, number, layer = spot = self._passes.count(sort, sort.is_long, options)
+            this_pass, number, layer = spot = script.count(sort, options)
             out = None
             if not due:
                 out = shortcut.serve(args, kwargs)
@@ -170,7 +178,7 @@ class Run:
         if (sort := self._ledger.sorts.get(arrival.shape)) is None:
             sort = Sort.of(call, request, policy.is_long(call), arrival.timed)
             self._ledger.sorts[arrival.shape] = sort
-        this_pass, number, layer = arrival.spot or self._passes.count(sort, sort.is_long, options)
+        this_pass, number, layer = arrival.spot or self._script.count(sort, options)
         place = Place(this_pass.step, self._schedule.steps, layer, options)
         ruling = policy.rule(call, place, this_pass.may_be_sparse, hooked.may_approximate)
 

@@ -81,7 +81,9 @@ class Shortcut:
 
 
 def _traits(args: tuple[Any, ...], kwargs: dict[str, Any], report: Report) -> tuple[object, ...]:
-    """All else that the reading of a call, and the choice of its backend, depend on."""
+    """All that the reading of a call, and the choice of its backend, depend on."""
     q, k, v = args[0], args[1], args[2]
-    tensors = (q.stride(), k.stride(), v.stride(), v.shape, k.dtype, v.dtype)
-    return tensors, args[3:], kwargs | _IGNORED, torch.is_grad_enabled(), len(report.set_aside)
+    return (
+        q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
+        q.device, args[3:], kwargs | _IGNORED, torch.is_grad_enabled(), len(report.set_aside),
+    )  # fmt: skip

@@ -45,10 +45,10 @@ class Turns:
         return statistics.median(self._ratios(name, over))
 
     def with_its_error(self, name: str, over: str) -> str:
-        """The speed-up and its standard error, which the ratios' quartiles give."""
+        """The speed-up of all those rounds together, since not every step has the same checks."""
         ratios = self._ratios(name, over)
-        low, middle, high = statistics.quantiles(ratios)
-        return f"{middle:.3f} ± {0.93 * (high - low) / len(ratios) ** 0.5:.3f}"
+        theirs, own = (sum(self.later[each][: len(ratios)]) for each in (over, name))
+        return f"{theirs / own:.3f} ± {statistics.stdev(ratios) / len(ratios) ** 0.5:.3f}"
 
     def _ratios(self, name: str, over: str) -> list[float]:
         return [a / b for a, b in zip(self.later[over], self.later[name], strict=False)]

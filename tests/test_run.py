@@ -215,7 +215,7 @@ def test_a_passing_fault_costs_one_evaluation_and_then_every_call_is_checked(
     flaky("n == 13")
     out, report = render("Sage")
     torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
-    assert counts(report) == {"Sage 2": 36} and report["error"]["checked_calls"] >= 6 + 2 + 3 * 6
+    assert counts(report) == {"Sage 2": 36} and report["error"]["checked_calls"] == 6 + 1 + 3 * 6
     assert report["events"] == ["One evaluation of the model was redone with every call checked."]
 
 
