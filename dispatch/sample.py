@@ -15,7 +15,7 @@ from torch import Tensor
 from ..backend_loader.pytorch import Fused
 from ..core.blocks import cdiv
 from ..core.call import Call
-from ..core.device import describe, download, upload
+from ..core.device import describe, download, download_together, upload
 from ..core.scratch import head_slices
 from ..kernels import reference
 
@@ -86,10 +86,10 @@ class Sample:
 
     @torch.no_grad()
     def glance(self, out: Tensor) -> Callable[[], Reading]:
-        """As `compare`, for half the CPU time: the errors' doubts are assumed and not measured,
+        """As `compare`, for less CPU time: the errors' doubts are assumed and not measured,
         and the function that is returned waits for all the GPU's work."""
         norms, spread = self._norms(out, (1, 3, 4)), (self.unseen / self._exact.shape[2]) ** 0.5 / 2
-        return functools.partial(_rough_reading, norms, checksum(out), spread)
+        return functools.partial(_rough_reading, download_together(norms, checksum(out)), spread)
 
     @torch.no_grad()
     def norms(self, out: Tensor) -> Tensor:
@@ -111,12 +111,12 @@ def checksum(x: Tensor) -> Tensor:
     return x.sum(dtype=torch.float32)
 
 
-def _rough_reading(norms: Tensor, summed: Tensor, spread: float) -> Reading:
+def _rough_reading(figures: Callable[[], list[Tensor]], spread: float) -> Reading:
     """`spread` is a head's doubt over its error, if squared errors scatter by their own size."""
-    wrong, right = norms.tolist()
+    (wrong, right), summed = (x.tolist() for x in figures())
     errors = [missed / (whole + 1e-15) for missed, whole in zip(wrong, right, strict=True)]
     doubts = [spread * error for error in errors]
-    finite = (math.isfinite(x) for x in (summed.item(), sum(right)))
+    finite = (math.isfinite(x) for x in (summed, sum(right)))
     return Reading(errors, doubts, math.hypot(*doubts) / len(doubts), *finite)
 
 

@@ -34,8 +34,8 @@ class Turns:
         self.later: defaultdict[str, list[float]] = defaultdict(list)
 
     def time(self, models: dict[str, Any]) -> None:
-        """One untimed run loads, compiles and measures."""
-        self._open(models, lambda steps: [step() for step in steps.values()], {})
+        """One untimed run loads, compiles and measures. A second step has kernels of its own."""
+        self._open(models, lambda steps: [step() for step in [*steps.values()] * 2], {})
         for _ in range(self._render.runs):
             self._open(models, self._take_turns, {})
             models = {name: model for name, model in models.items() if self._is_in(name)}

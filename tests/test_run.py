@@ -1,6 +1,7 @@
 """Whole sampling runs through ComfyUI: the budget, the guard's redoing, Auto and the report."""
 
 import json
+import weakref
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from attention_pilot.backend_loader.sage import Sage
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.dispatch import auto, dispatcher, timings
+from attention_pilot.dispatch import sample as checks
 from attention_pilot.dispatch.request import HOST
 from attention_pilot.dispatch.sample import Look, Sample
 from attention_pilot.nodes import run as run_module
@@ -241,6 +243,18 @@ def test_a_glance_reads_the_same_errors_as_a_full_comparison():
     out[0, 0, 0, 0] = torch.nan  # in a row that is not sampled
     spoiled = sample.glance(out)()
     assert spoiled.errors == rough.errors and spoiled.exact_is_finite and not spoiled.usable
+
+
+def test_an_unread_glance_holds_nothing_that_was_computed_on_the_device(monkeypatch):
+    def download(*tensors):
+        on_device.extend(map(weakref.ref, tensors))
+        copies = [x.clone() for x in tensors]
+        return lambda: copies
+
+    on_device, (q, k, v) = [], qkv()
+    monkeypatch.setattr(checks, "download_together", download)
+    read = Sample(checked_call(q, k, v), 0, Look.BRIEF).glance(q)
+    assert [ref() for ref in on_device] == [None, None] and read().usable
 
 
 def test_few_short_calls_are_checked(render, flaky):
