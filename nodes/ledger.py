@@ -12,7 +12,7 @@ from ..dispatch.offer import Served
 from ..dispatch.report import Report
 from ..dispatch.request import HOST
 from ..dispatch.sample import Reading
-from .sorts import Sort
+from .sorts import Shape, Sort
 
 _NEVER_CALLED = (
     "The patch was never called: this model bypasses ComfyUI's attention hook, "
@@ -23,7 +23,7 @@ _NEVER_CALLED = (
 class Ledger:
     def __init__(self, choice: Choice, quality: str, ceiling: float | None, steps: int) -> None:
         self.report = Report()
-        self.sorts: dict[object, Sort] = {}
+        self.sorts: dict[Shape, Sort] = {}
         self.model_clock, self.attention_clock = Clock(), Clock()
         self._choice = choice
         self._heading = {"backend": choice.value, "quality": quality, "ceiling": ceiling}

@@ -61,12 +61,17 @@ class Run:
         self._rota = Rota(self.report, self._script)
         self._memories: defaultdict[Hashable, Memory] = defaultdict(Memory)
         self._awaits_sparsity, self._has_evaluated = policy.sets_sparsity, False
+        #: If Auto serves nothing, the sorts by the shapes of q and k, which are quicker to tell.
+        self._aside: dict[Hashable, Sort] = {}
         #: Shapes on which the pack itself raised.
         self._given_up: dict[Hashable, Fallback] = {}
 
     def attend(self, func: Attention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """Serve a call of ComfyUI's hook."""
-        script = self._script
+        aside, script = self._aside, self._script
+        if aside and len(args) > 1 and (sort := aside.get((args[0].shape, args[1].shape))):
+            sort.repeats += 1
+            return func(*args, **kwargs)
         if (way := script.ways.get(script.at)) and (out := way.serve(args, kwargs)) is not None:
             script.at += 1
             return out
@@ -122,14 +127,17 @@ class Run:
         sigmas: Tensor | None = None,
     ) -> Any:
         """Evaluate the model on `x`, for all its conditionings."""
-        if not all(sort.is_handed_on for sort in self._ledger.sorts.values()):
+        sorts = self._ledger.sorts
+        if not all(sort.is_handed_on for sort in sorts.values()):
             self._passes.read_sigma(sigmas)
         with self._ledger.model_clock.timing(x.device):
             result = self._rota.evaluate(compute, repeatable)
         if not self._has_evaluated:
             self._has_evaluated = True
             self._ledger.count_repeats()
-            hand_on_if_little_is_gained(self._ledger.sorts.values(), self._rota.evaluations)
+            hand_on_if_little_is_gained(sorts.values(), self._rota.evaluations)
+            if all(sort.is_handed_on for sort in sorts.values()):
+                self._aside = {(shape[1], shape[2]): sort for shape, sort in sorts.items()}
         if self._awaits_sparsity:
             self._warn_if_all_dense()
         return result

@@ -18,6 +18,8 @@ from .passes import Spot
 from .shortcut import Shortcut
 
 Attention = Callable[..., Tensor]
+#: ComfyUI's function, the shapes of q and of k, and what else sets calls apart.
+Shape = tuple[Hashable, ...]
 
 #: Serving any call costs an evaluation its checks and a wait: some milliseconds on a slow CPU.
 #: A model that gains less than this is also bound by the CPU, where faster kernels gain nothing.
@@ -32,7 +34,7 @@ class Arrival:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     options: dict[str, Any]
-    shape: Hashable
+    shape: Shape
     hooked: HookCall
     timed: bool
     #: Whether its result is to be checked.
@@ -88,7 +90,7 @@ class Sort:
             self.shortcut = Shortcut(served.backend, hooked, args, kwargs, report)
 
 
-def shape_of(func: Attention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+def shape_of(func: Attention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shape:
     """Tells sorts of calls apart in a microsecond, before they are read."""
     q, k = args[:2] if len(args) > 1 else (args[0] if args else kwargs["q"], kwargs["k"])
     mask = args[4] if len(args) > 4 else kwargs.get("mask")

@@ -131,6 +131,22 @@ def test_auto_steps_aside_where_an_evaluation_would_gain_too_little(
     assert counts(render("PyTorch")[1]) == {"PyTorch": 30}
 
 
+@torch.inference_mode()
+def test_auto_that_has_stepped_aside_still_serves_a_new_shape(wan, stock, fresh, monkeypatch):
+    run = options_of(patch(wan, Settings("Auto")))[SLOT].run
+
+    def evaluation(tokens):
+        q, k, v = qkv(tokens, tokens)
+        run.evaluate(lambda: [run.attend(stock, (q, k, v, 2), {"skip_reshape": True})], q, True)
+
+    timed_as(monkeypatch, {HOST: 1e-3, "PyTorch": 2e-3})
+    evaluation(64)
+    timed_as(monkeypatch, {HOST: 2e-2, "PyTorch": 1e-2})
+    for tokens in (64, 256, 64, 256):
+        evaluation(tokens)
+    assert counts(run.close()) == {HOST: 3, "PyTorch": 2}
+
+
 def test_timing_shows_progress_and_can_be_cancelled(comfy, render, monkeypatch):
     def cancel(done, total, *_, **__):
         seen.append((done, total))
