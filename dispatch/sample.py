@@ -113,10 +113,11 @@ def checksum(x: Tensor) -> Tensor:
 
 def _rough_reading(figures: Callable[[], list[Tensor]], spread: float) -> Reading:
     """`spread` is a head's doubt over its error, if squared errors scatter by their own size."""
-    (wrong, right), summed = (x.tolist() for x in figures())
+    norms, summed = figures()
+    wrong, right = norms.tolist()
     errors = [missed / (whole + 1e-15) for missed, whole in zip(wrong, right, strict=True)]
     doubts = [spread * error for error in errors]
-    finite = (math.isfinite(x) for x in (summed, sum(right)))
+    finite = (math.isfinite(x) for x in (summed.item(), sum(right)))
     return Reading(errors, doubts, math.hypot(*doubts) / len(doubts), *finite)
 
 
