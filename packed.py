@@ -10,8 +10,8 @@ from torch import Tensor
 
 from . import api
 from .backend_loader import loader
-from .backend_loader.catalogue import backends_for
-from .backend_loader.flash import FlashBackend
+from .backend_loader.backends.flash import FlashBackend
+from .backend_loader.registry import backends_for
 from .core.call import Call, checked_call
 from .core.choices import Choice, Quality, parse
 from .core.device import describe, on_device
@@ -148,7 +148,7 @@ class _Samples:
         device = describe(call.q.device)
         for kind in (kind for kind in backends_for(device) if kind.choice is Choice.FLASH):
             flash = loader.load(kind, device)
-            if not isinstance(flash, FlashBackend) or any(flash.objections(call)):
+            if not isinstance(flash, FlashBackend) or any(flash.not_supported_reasons(call)):
                 continue
             report = self.report or Report()
             try:

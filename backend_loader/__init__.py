@@ -1,1 +1,1 @@
-"""Find, load and probe the backends. Each has a file here; `catalogue` lists them."""
+"""Find, load and probe the backends."""

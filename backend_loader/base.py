@@ -68,12 +68,12 @@ class Backend(ABC):
         return Unusable(Kind.NO_KERNEL, str(device), remedy)
 
     @abstractmethod
-    def objections(self, call: Call) -> Iterator[str]:
-        """Why this backend cannot serve the call as it stands, as phrases: "ignores masks"."""
+    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+        """Why this backend cannot run the call as it stands, as phrases: "ignores masks"."""
 
     @abstractmethod
     def run(self, call: Call) -> Tensor:
-        """Serve a call that raised no objection, leaving its tensors as they are."""
+        """Compute a supported call, leaving its tensors as they are."""
 
     def label(self, call: Call) -> str:
         """How reports name what ran."""

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from ..core.device import Device
 from ..core.problem import Kind, Problem, Unusable, one_line
-from . import remedies
+from . import install_hints
 from .base import Backend
-from .verdicts import is_stored, verdict
+from .probe_cache import cached_probe, is_stored
 
 _lock = threading.Lock()
 _loaded: dict[tuple[type[Backend], Device], Backend | Problem] = {}
@@ -21,13 +21,13 @@ _log = logging.getLogger("attention_pilot")
 def diagnose(backend: type[Backend], device: Device, afresh: bool = False) -> Problem | None:
     """Why the backend cannot be used, if it cannot. Its package is not imported here."""
     if not backend.installed():
-        return Problem(Kind.MISSING, remedy=remedies.for_missing(backend, device))
+        return Problem(Kind.MISSING, remedy=install_hints.for_missing(backend, device))
     if device.is_gpu and not backend.supports(device):
         return backend.unsupported(device).problem
     if backend.probe_tolerance is None:
         return None
-    problem = verdict(backend, device, afresh)
-    return problem and _with_remedy(problem, backend, device)
+    problem = cached_probe(backend, device, afresh)
+    return problem and _with_hint(problem, backend, device)
 
 
 def load(backend: type[Backend], device: Device) -> Backend | Problem:
@@ -59,11 +59,11 @@ def recheck(backend: type[Backend], device: Device) -> Problem | None:
     """Probe afresh, and let the next `load` go by the result."""
     importlib.invalidate_caches()
     key, problem = (backend, device), diagnose(backend, device, afresh=True)
-    if problem and remedies.out_of_memory(problem):
+    if problem and install_hints.out_of_memory(problem):
         return problem  # this says nothing about the backend
     with _lock:
         before = _loaded.get(key)
-        failed = isinstance(before, Problem) and not remedies.out_of_memory(before)
+        failed = isinstance(before, Problem) and not install_hints.out_of_memory(before)
         if problem is None and failed and _is_imported(backend):
             # The probe saw the files on disk. This process would go on using the faulty ones.
             detail = "it passes its test now, but ComfyUI imported it before the fix"
@@ -79,7 +79,7 @@ def retry_after_out_of_memory() -> None:
     """Forget the probes that failed only because the GPU was full."""
     with _lock:
         for key, known in list(_loaded.items()):
-            if isinstance(known, Problem) and remedies.out_of_memory(known):
+            if isinstance(known, Problem) and install_hints.out_of_memory(known):
                 del _loaded[key]
 
 
@@ -91,7 +91,7 @@ def _import(backend: type[Backend], device: Device) -> Backend | Problem:
         problem = unusable.problem
     except Exception as error:
         problem = Problem(Kind.BROKEN, one_line(error), traceback=traceback.format_exc())
-    return _with_remedy(problem, backend, device)
+    return _with_hint(problem, backend, device)
 
 
 def _is_imported(backend: type[Backend]) -> bool:
@@ -101,5 +101,7 @@ def _is_imported(backend: type[Backend]) -> bool:
     return any(name.partition(".")[0] == package and modules[name] for name in modules)
 
 
-def _with_remedy(problem: Problem, backend: type[Backend], device: Device) -> Problem:
-    return replace(problem, remedy=problem.remedy or remedies.for_failure(backend, device, problem))
+def _with_hint(problem: Problem, backend: type[Backend], device: Device) -> Problem:
+    return replace(
+        problem, remedy=problem.remedy or install_hints.for_failure(backend, device, problem)
+    )

@@ -14,7 +14,7 @@ from ..core.device import Device, on_device
 from ..core.problem import Kind, Problem, Unusable, one_line
 from ..kernels import reference
 from .base import Backend
-from .catalogue import BY_TITLE
+from .registry import BY_TITLE
 
 
 class _Stripes(Pattern):
@@ -55,17 +55,17 @@ def probe(title: str, device: dict[str, str]) -> dict[str, Any] | None:
 
 def _check(backend: Backend) -> None:
     assert backend.probe_tolerance is not None
-    served = 0
+    tested = 0
     for name, exact_call in _cases(backend.device):
         labels = set()
         for quality in (Quality.EXACT, Quality.FAST):
             call = replace(exact_call, quality=quality)
-            if any(backend.objections(call)) or backend.label(call) in labels:
+            if any(backend.not_supported_reasons(call)) or backend.label(call) in labels:
                 continue
             labels.add(backend.label(call))
             _compare(backend, call, name, backend.probe_tolerance)
-            served += 1
-    if not served:
+            tested += 1
+    if not tested:
         raise Unusable(Kind.NO_KERNEL, "it declines every test call", "Choose another backend.")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ..backend_loader.bundled import Triton
+from ..backend_loader.backends.bundled import Triton
 from ..backend_loader.versions import version_of
 from ..core.device import local_devices
 from . import methods, suites

@@ -18,12 +18,12 @@ from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 from .. import api
 from ..backend_loader import loader
+from ..backend_loader.backends.bundled import Hopper, Triton
+from ..backend_loader.backends.flash import Flash2, Flash4
+from ..backend_loader.backends.kitchen import Kitchen
+from ..backend_loader.backends.sage import Sage
+from ..backend_loader.backends.sparge import Sparge
 from ..backend_loader.base import Backend
-from ..backend_loader.bundled import Hopper, Triton
-from ..backend_loader.flash import Flash2, Flash4
-from ..backend_loader.kitchen import Kitchen
-from ..backend_loader.sage import Sage
-from ..backend_loader.sparge import Sparge
 from ..backend_loader.versions import version_of
 from ..core.call import checked_call
 from ..core.choices import Quality

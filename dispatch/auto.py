@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from ..backend_loader.backends.pytorch import Chunked
 from ..backend_loader.base import Backend
-from ..backend_loader.pytorch import Chunked
 from ..core.call import Call
 from ..core.choices import Choice, Quality
 from ..core.device import describe

@@ -6,10 +6,10 @@ from functools import partial
 from torch import Tensor
 
 from ..backend_loader import loader
+from ..backend_loader.backends.bundled import Triton
+from ..backend_loader.backends.pytorch import Chunked
+from ..backend_loader.backends.sparge import Sparge
 from ..backend_loader.base import Backend
-from ..backend_loader.bundled import Triton
-from ..backend_loader.pytorch import Chunked
-from ..backend_loader.sparge import Sparge
 from ..core.call import Call
 from ..core.choices import Choice, Quality
 from ..core.device import Device, describe, on_device

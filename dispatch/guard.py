@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..backend_loader.backends.pytorch import Chunked, Fused
 from ..backend_loader.base import Backend
-from ..backend_loader.pytorch import Chunked, Fused
 from ..core.blocks import cdiv
 from ..core.call import Call
 from ..core.choices import Choice, Quality

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..backend_loader.bundled import Triton
+from ..backend_loader.backends.bundled import Triton
 from ..core.call import Call
 from ..core.choices import Quality
 from ..core.device import download

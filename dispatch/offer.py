@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from ..backend_loader import loader
+from ..backend_loader.backends.pytorch import Chunked
 from ..backend_loader.base import Backend
-from ..backend_loader.pytorch import Chunked
 from ..core.call import Call
 from ..core.choices import Choice
 from ..core.device import Device, describe
@@ -52,7 +52,7 @@ class _Passed:
 def offer(
     call: Call, kinds: Order, request: Request, memory: Memory, budgeted: bool = False
 ) -> Served:
-    """The result of the first backend that is usable, has no objection and passes the guard."""
+    """The result of the first backend that is usable, supports the call and passes the guard."""
     device, report = describe(call.q.device), request.report
     passed: list[_Passed] = []
     for kind in kinds:
@@ -65,8 +65,8 @@ def offer(
             passed.append(_Passed(kind, fault, Kind.BROKEN))
             continue
         try:
-            if (objection := next(backend.objections(call), None)) is not None:
-                passed.append(_Passed(kind, Fallback(kind.title, objection), None))
+            if (reason := next(backend.not_supported_reasons(call), None)) is not None:
+                passed.append(_Passed(kind, Fallback(kind.title, reason), None))
                 continue
             out, reading = guard.run(backend, call, request, memory, budgeted)
         except Exception as error:
@@ -82,12 +82,15 @@ def offer(
 
 
 def willing(call: Call, kinds: Order) -> list[Backend]:
-    """Those of the backends that are usable and have no objection."""
+    """Those of the backends that are usable and support the call."""
     device, found = describe(call.q.device), []
     for kind in kinds:
         backend = loader.load(kind, device)
         try:
-            if isinstance(backend, Backend) and next(backend.objections(call), None) is None:
+            if (
+                isinstance(backend, Backend)
+                and next(backend.not_supported_reasons(call), None) is None
+            ):
                 found.append(backend)
         except Exception:  # `offer` meets it again, and reports it
             _log.debug("%s failed", kind.title, exc_info=True)

@@ -2,14 +2,14 @@
 
 import functools
 
+from ..backend_loader.backends.bundled import Hopper, Triton
+from ..backend_loader.backends.flash import Flash2, Flash3, Flash4
+from ..backend_loader.backends.kitchen import Kitchen
+from ..backend_loader.backends.pytorch import Chunked, Cudnn, Fused
+from ..backend_loader.backends.sage import Sage
+from ..backend_loader.backends.sparge import Sparge
 from ..backend_loader.base import Backend
-from ..backend_loader.bundled import Hopper, Triton
-from ..backend_loader.catalogue import backends_for
-from ..backend_loader.flash import Flash2, Flash3, Flash4
-from ..backend_loader.kitchen import Kitchen
-from ..backend_loader.pytorch import Chunked, Cudnn, Fused
-from ..backend_loader.sage import Sage
-from ..backend_loader.sparge import Sparge
+from ..backend_loader.registry import backends_for
 from ..core.call import Call
 from ..core.choices import Choice, Quality
 from ..core.device import Device

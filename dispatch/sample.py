@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backend_loader.pytorch import Fused
+from ..backend_loader.backends.pytorch import Fused
 from ..core.blocks import cdiv
 from ..core.call import Call
 from ..core.device import describe, download, download_together, upload
@@ -185,7 +185,7 @@ def _exact(call: Call) -> Tensor:
     if device.sm:  # elsewhere PyTorch's fused kernels may be the ones in doubt
         fused = Fused(device, torch)
         with contextlib.suppress(RuntimeError):  # its failure must not count against a backend
-            if next(fused.objections(call), None) is None:
+            if next(fused.not_supported_reasons(call), None) is None:
                 return fused.run(call)
     step = call.group * max(1, _WIDENED_AT_ONCE // (call.k[:, 0].numel() * call.group))
     return torch.cat([reference.attend(call.for_heads(h)) for h in head_slices(call, step)], 1)

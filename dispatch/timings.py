@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from ..backend_loader.catalogue import BACKENDS
-from ..backend_loader.verdicts import fingerprint
+from ..backend_loader.probe_cache import fingerprint
+from ..backend_loader.registry import BACKENDS
 from ..core import cache
 from ..core.call import Call
 from ..core.device import describe

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 
 import torch
 
-from ..backend_loader.bundled import Hopper, Triton
+from ..backend_loader.backends.bundled import Hopper, Triton
 from ..backend_loader.child import run_in_child
 from ..core.call import checked_call
 from ..core.choices import Quality

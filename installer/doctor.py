@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from ..backend_loader.backends.bundled import Triton
+from ..backend_loader.backends.pytorch import Chunked
 from ..backend_loader.base import Backend
-from ..backend_loader.bundled import Triton
-from ..backend_loader.catalogue import backends_for
 from ..backend_loader.loader import diagnose
-from ..backend_loader.pytorch import Chunked
+from ..backend_loader.registry import backends_for
 from ..backend_loader.versions import version_of
 from ..core.choices import Choice, Quality
 from ..core.device import Device, local_devices
@@ -27,7 +27,7 @@ Findings = dict[type[Backend], Problem | None]
 
 
 def examine() -> dict[str, Any]:
-    """Probe everything afresh, and store the verdicts that ComfyUI will use."""
+    """Probe everything afresh, and cache the results that ComfyUI will use."""
     return {**software(), "devices": [tabulate(each, _probe_all(each)) for each in local_devices()]}
 
 

@@ -7,10 +7,10 @@ from urllib.parse import unquote
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from ..backend_loader.bundled import Triton
-from ..backend_loader.flash import Flash4
-from ..backend_loader.sage import Sage
-from ..backend_loader.sparge import Sparge
+from ..backend_loader.backends.bundled import Triton
+from ..backend_loader.backends.flash import Flash4
+from ..backend_loader.backends.sage import Sage
+from ..backend_loader.backends.sparge import Sparge
 from ..core.device import Device
 from . import compiler
 from .pip import Installation, Refused

@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from ..backend_loader.child import python
-from ..backend_loader.remedies import quoted
+from ..backend_loader.install_hints import quoted
 
 
 class Refused(Exception):

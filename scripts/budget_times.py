@@ -60,7 +60,7 @@ def rows(model: Any) -> dict[str, Any]:
             model, lambda _, q, k, v, *a, **kw: as_result(attend(q, k, v), False)
         )
 
-    sage = ours("backend_loader.sage").Sage
+    sage = ours("backend_loader.backends.sage").Sage
     if sage.installed():
         version = ours("backend_loader.versions").version_of(sage.distributions)
         plain(f"Sage {version}", __import__(sage.module).sageattn)

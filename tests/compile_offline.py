@@ -117,7 +117,7 @@ def lengths(arch):
 
 def cramped(arch):
     """One call through the backend, which must find settings that fit."""
-    from attention_pilot.backend_loader.bundled import Triton
+    from attention_pilot.backend_loader.backends.bundled import Triton
     from attention_pilot.core.call import checked_call
     from attention_pilot.core.device import Device
 

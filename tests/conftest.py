@@ -10,7 +10,7 @@ from pack_plugin import ROOT
 from stand_ins import StandIns, gpu
 
 from attention_pilot.backend_loader import loader
-from attention_pilot.backend_loader.bundled import Triton
+from attention_pilot.backend_loader.backends.bundled import Triton
 from attention_pilot.dispatch import auto, dispatcher, offer, report, timings
 
 
@@ -21,7 +21,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    """Keep the tests' verdicts out of the user's cache."""
+    """Keep the tests' probe results out of the user's cache."""
     os.environ.setdefault("ATTENTION_PILOT_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
@@ -115,7 +115,9 @@ def pretend(site, monkeypatch):
     def pretend(arch, triton=True):
         for module in (auto, dispatcher, offer, timings):
             monkeypatch.setattr(module, "describe", lambda device: gpu(arch))
-        monkeypatch.setattr(loader, "verdict", lambda *_: None)  # test_loader.py covers the probe
+        monkeypatch.setattr(
+            loader, "cached_probe", lambda *_: None
+        )  # test_loader.py covers the probe
         monkeypatch.setattr(Triton, "installed", classmethod(lambda cls: triton))
 
     return pretend

@@ -8,8 +8,8 @@ import torch
 from oracle import error, exact, qkv, random_blocks
 from stand_ins import flash, gpu, sage, sparge
 
-from attention_pilot.backend_loader import reach
-from attention_pilot.backend_loader.catalogue import BY_TITLE
+from attention_pilot.backend_loader import int32_limits
+from attention_pilot.backend_loader.registry import BY_TITLE
 from attention_pilot.core.call import Call, checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.patterns import TopK
@@ -52,7 +52,7 @@ def call(queries=320, keys=320, dtype=torch.bfloat16, **options):
 
 def serves(backend, call, blocks=None):
     """False if it objects. Otherwise the result must be right, and the inputs untouched."""
-    if any(backend.objections(call)):
+    if any(backend.not_supported_reasons(call)):
         return False
     before = [x.clone() for x in (call.q, call.k, call.v)]
     out = backend.run(call)
@@ -104,7 +104,7 @@ def test_quality_limits_the_arithmetic(load, name, strictest):
 @pytest.mark.parametrize("name", ["Sage 1", "Sage 2", "Sage 3", "Sparge"])
 def test_kernels_that_launch_on_the_default_stream_stay_out_of_cuda_graphs(load, name, monkeypatch):
     monkeypatch.setattr(Call, "is_captured", True)
-    assert list(load(name).objections(call())) == ["cannot be captured in a CUDA graph"]
+    assert list(load(name).not_supported_reasons(call())) == ["cannot be captured in a CUDA graph"]
 
 
 NARROW = ["Sage 1", "Sage 2", "Sage 3", "Sparge", "Kitchen"]  # these have 32-bit offsets
@@ -146,15 +146,15 @@ def test_32_bit_kernels_get_a_large_call_in_parts_that_they_can_address(load, na
 
     backend._attend = backend.package.int8_attention = kernel
     large = checked_call(*tensors, quality=Quality.FAST)
-    assert not any(backend.objections(large))
+    assert not any(backend.not_supported_reasons(large))
     assert backend.run(large).shape == large.q.shape and sum(heads) == large.heads
 
 
 @pytest.mark.parametrize("name", NARROW)
 def test_the_parts_of_a_large_call_keep_their_own_keys_masks_and_blocks(load, name, monkeypatch):
     backend, dense = load(name), call()
-    monkeypatch.setattr(reach, "_REACH", 200_000)  # half of these heads
-    monkeypatch.setattr(reach, "_COPIED_AT_ONCE", 1)
+    monkeypatch.setattr(int32_limits, "_INT32_LIMIT", 200_000)  # half of these heads
+    monkeypatch.setattr(int32_limits, "_COPIED_AT_ONCE", 1)
     blocks = random_blocks(dense.q, dense.k)
     sparse = replace(dense, pattern=Fixed(dense, blocks, (128, 128)))
     assert serves(backend, dense)
@@ -166,6 +166,6 @@ def test_the_parts_of_a_large_call_keep_their_own_keys_masks_and_blocks(load, na
 def test_32_bit_kernels_decline_what_no_split_brings_within_reach(load, name):
     backend, reason = load(name), "cannot address tensors this large"
     one_head = checked_call(*[weightless(64, 1, 2**18, 128)] * 3, quality=Quality.FAST)
-    assert list(backend.objections(one_head)) == [reason]
+    assert list(backend.not_supported_reasons(one_head)) == [reason]
     masked = checked_call(*[weightless(1, 1, 2**16, 128)] * 3, mask=weightless(2**16, 2**16))
-    assert reason in backend.objections(masked)
+    assert reason in backend.not_supported_reasons(masked)

@@ -10,10 +10,10 @@ from oracle import error, exact, qkv
 from stand_ins import KITCHEN, sage
 
 import attention_pilot as ap
-from attention_pilot.backend_loader.bundled import Triton
-from attention_pilot.backend_loader.kitchen import Kitchen
-from attention_pilot.backend_loader.pytorch import Fused
-from attention_pilot.backend_loader.sage import Sage
+from attention_pilot.backend_loader.backends.bundled import Triton
+from attention_pilot.backend_loader.backends.kitchen import Kitchen
+from attention_pilot.backend_loader.backends.pytorch import Fused
+from attention_pilot.backend_loader.backends.sage import Sage
 from attention_pilot.core import clock
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Choice, Quality

@@ -8,7 +8,7 @@ from stand_ins import gpu, sage, sparge
 
 import attention_pilot as ap
 from attention_pilot import api
-from attention_pilot.backend_loader.pytorch import Chunked
+from attention_pilot.backend_loader.backends.pytorch import Chunked
 from attention_pilot.core.call import checked_call
 from attention_pilot.dispatch import allocation, auto, sample
 from attention_pilot.dispatch.sample import Sample

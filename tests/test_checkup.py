@@ -8,12 +8,12 @@ import psutil
 import pytest
 from stand_ins import gpu, sage
 
-from attention_pilot.backend_loader import loader, remedies, verdicts
-from attention_pilot.backend_loader.bundled import Triton
-from attention_pilot.backend_loader.flash import Flash2, Flash4
-from attention_pilot.backend_loader.pytorch import Fused
-from attention_pilot.backend_loader.sage import Sage
-from attention_pilot.backend_loader.sparge import Sparge
+from attention_pilot.backend_loader import install_hints, loader, probe_cache
+from attention_pilot.backend_loader.backends.bundled import Triton
+from attention_pilot.backend_loader.backends.flash import Flash2, Flash4
+from attention_pilot.backend_loader.backends.pytorch import Fused
+from attention_pilot.backend_loader.backends.sage import Sage
+from attention_pilot.backend_loader.backends.sparge import Sparge
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.installer import doctor
@@ -35,7 +35,7 @@ def until(condition):
 
 def test_reading_the_status_starts_no_probe(site, monkeypatch):
     site.add("sageattention", sage())
-    monkeypatch.setattr(verdicts, "run_in_child", lambda *a, **k: pytest.fail("it probed"))
+    monkeypatch.setattr(probe_cache, "run_in_child", lambda *a, **k: pytest.fail("it probed"))
     told = status(Checkup(lambda: False, lambda: None), [RTX_4090])
     states = {row["name"]: row["state"] for row in told["devices"][0]["backends"]}
     assert states["Sage"] == "not tested yet"
@@ -120,10 +120,10 @@ def test_what_a_choice_can_expect(choice, quality, found, expected):
 
 
 def test_the_command_is_cut_out_of_a_remedy(monkeypatch):
-    monkeypatch.setattr(remedies.sys, "executable", "/My Python/python")
-    add = remedies.installer_command("--add", "WHEEL_OR_FOLDER")
-    assert command_in(remedies.for_missing(Sage, RTX_4090)) == add
-    pinned = remedies.installer_command("--add", "triton>=3.6, <3.7")
+    monkeypatch.setattr(install_hints.sys, "executable", "/My Python/python")
+    add = install_hints.installer_command("--add", "WHEEL_OR_FOLDER")
+    assert command_in(install_hints.for_missing(Sage, RTX_4090)) == add
+    pinned = install_hints.installer_command("--add", "triton>=3.6, <3.7")
     assert command_in(f"Reinstall it: {pinned} and restart") == pinned
     assert command_in("Restart ComfyUI.") is None
 

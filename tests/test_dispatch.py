@@ -10,8 +10,8 @@ from stand_ins import KITCHEN, gpu, sage, sparge
 
 import attention_pilot as ap
 from attention_pilot.backend_loader import loader
-from attention_pilot.backend_loader.bundled import Hopper, Triton
-from attention_pilot.backend_loader.pytorch import Fused
+from attention_pilot.backend_loader.backends.bundled import Hopper, Triton
+from attention_pilot.backend_loader.backends.pytorch import Fused
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.core.problem import Kind, Problem

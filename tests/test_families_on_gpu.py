@@ -13,7 +13,7 @@ from test_layouts import SLOT, TRANSFORMERS, UNETS
 from test_node import offered  # noqa: F401 (fixture)
 
 from attention_pilot.backend_loader import loader
-from attention_pilot.backend_loader.catalogue import BACKENDS
+from attention_pilot.backend_loader.registry import BACKENDS
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.core.device import describe
 from attention_pilot.core.problem import Kind, Problem

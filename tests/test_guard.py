@@ -6,7 +6,7 @@ from oracle import error, exact, qkv, random_blocks
 from stand_ins import sage, sparge
 
 import attention_pilot as ap
-from attention_pilot.backend_loader.sparge import Sparge
+from attention_pilot.backend_loader.backends.sparge import Sparge
 
 Q, K, V = qkv(1200, 256, heads=6, dtype=torch.float16)
 EXPECTED = exact(Q, K, V)

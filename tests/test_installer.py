@@ -16,7 +16,7 @@ import torch
 from pack_plugin import ROOT
 from stand_ins import gpu
 
-from attention_pilot.backend_loader import bundled, flash
+from attention_pilot.backend_loader.backends import bundled, flash
 from attention_pilot.backend_loader.child import Outcome
 from attention_pilot.installer import build, command, compiler, packages, pip
 

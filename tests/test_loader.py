@@ -9,11 +9,11 @@ import stand_ins
 import torch
 from stand_ins import gpu, sage
 
-from attention_pilot.backend_loader import loader, remedies, verdicts
-from attention_pilot.backend_loader.bundled import Triton
-from attention_pilot.backend_loader.flash import Flash2, Flash4
-from attention_pilot.backend_loader.sage import Sage
-from attention_pilot.backend_loader.sparge import Sparge
+from attention_pilot.backend_loader import install_hints, loader, probe_cache
+from attention_pilot.backend_loader.backends.bundled import Triton
+from attention_pilot.backend_loader.backends.flash import Flash2, Flash4
+from attention_pilot.backend_loader.backends.sage import Sage
+from attention_pilot.backend_loader.backends.sparge import Sparge
 from attention_pilot.core import cache, device
 from attention_pilot.core.problem import Kind, Problem, Unusable
 
@@ -23,8 +23,10 @@ RTX_4090 = gpu("sm89")
 @pytest.fixture
 def children(monkeypatch):
     """The child processes started so far."""
-    started, run = [], verdicts.run_in_child
-    monkeypatch.setattr(verdicts, "run_in_child", lambda *a, **k: started.append(k) or run(*a, **k))
+    started, run = [], probe_cache.run_in_child
+    monkeypatch.setattr(
+        probe_cache, "run_in_child", lambda *a, **k: started.append(k) or run(*a, **k)
+    )
     return started
 
 
@@ -86,7 +88,7 @@ def test_a_build_that_ends_the_process_is_probed_once(site, children):
 
 
 def test_a_build_that_hangs(site, monkeypatch):
-    monkeypatch.setattr(verdicts, "TIME_LIMIT", 4)
+    monkeypatch.setattr(probe_cache, "TIME_LIMIT", 4)
     site.add("sageattention", "import time; time.sleep(600)")
     assert loader.load(Sage, RTX_4090).detail == "its test did not finish in 4 s"
 
@@ -147,7 +149,7 @@ def test_an_old_triton_is_declined(monkeypatch, torch_version, advice):
     with pytest.raises(Unusable, match=r"Triton 3\.2\.0 is older than 3\.3") as raised:
         Triton(gpu("sm120"), SimpleNamespace(__version__="3.2.0"))
     monkeypatch.setattr(torch, "__version__", torch_version)
-    assert advice in remedies.for_failure(Triton, gpu("sm120"), raised.value.problem)
+    assert advice in install_hints.for_failure(Triton, gpu("sm120"), raised.value.problem)
 
 
 @pytest.mark.parametrize(
@@ -155,9 +157,11 @@ def test_an_old_triton_is_declined(monkeypatch, torch_version, advice):
     [("sm120", "3.2.0", True), ("sm120", "3.3.0a0", False), ("sm89", "3.2.0", False)],
 )
 def test_sage_is_not_blamed_for_a_triton_that_lacks_the_gpu(monkeypatch, arch, triton, blamed):
-    monkeypatch.setattr(remedies, "version_of", lambda names: triton if "triton" in names else None)
+    monkeypatch.setattr(
+        install_hints, "version_of", lambda names: triton if "triton" in names else None
+    )
     abort = Problem(Kind.BROKEN, "its test ended the process with code -6", traceback="LLVM ERROR")
-    remedy = remedies.for_failure(Sage, gpu(arch), abort)
+    remedy = install_hints.for_failure(Sage, gpu(arch), abort)
     assert remedy.startswith(f"Triton {triton} cannot compile for this GPU") == blamed
 
 
@@ -250,8 +254,10 @@ def not_found(length):
     ],
 )
 def test_remedies_name_the_real_obstacle(monkeypatch, platform, failure, advice):
-    monkeypatch.setattr(remedies, "sys", SimpleNamespace(**{**vars(sys), "platform": platform}))
-    assert advice in remedies.for_failure(Sage, RTX_4090, Problem(Kind.BROKEN, failure))
+    monkeypatch.setattr(
+        install_hints, "sys", SimpleNamespace(**{**vars(sys), "platform": platform})
+    )
+    assert advice in install_hints.for_failure(Sage, RTX_4090, Problem(Kind.BROKEN, failure))
 
 
 @pytest.mark.parametrize(
@@ -259,5 +265,5 @@ def test_remedies_name_the_real_obstacle(monkeypatch, platform, failure, advice)
     [("linux", "'/a b/python' --add 'x>=1'"), ("win32", '"/a b/python" --add "x>=1"')],
 )
 def test_commands_are_quoted_for_the_shell(monkeypatch, platform, typed):
-    monkeypatch.setattr(remedies, "sys", SimpleNamespace(platform=platform))
-    assert remedies.quoted(["/a b/python", "--add", "x>=1"]) == typed
+    monkeypatch.setattr(install_hints, "sys", SimpleNamespace(platform=platform))
+    assert install_hints.quoted(["/a b/python", "--add", "x>=1"]) == typed

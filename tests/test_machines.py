@@ -17,13 +17,13 @@ from pack_plugin import ROOT
 from stand_ins import KITCHEN, gpu, sage
 
 import attention_pilot as ap
-from attention_pilot.backend_loader import loader, remedies
-from attention_pilot.backend_loader.bundled import Triton
-from attention_pilot.backend_loader.flash import Flash2, Flash4
-from attention_pilot.backend_loader.kitchen import Kitchen
-from attention_pilot.backend_loader.pytorch import Fused
-from attention_pilot.backend_loader.sage import Sage
-from attention_pilot.backend_loader.sparge import Sparge
+from attention_pilot.backend_loader import install_hints, loader
+from attention_pilot.backend_loader.backends.bundled import Triton
+from attention_pilot.backend_loader.backends.flash import Flash2, Flash4
+from attention_pilot.backend_loader.backends.kitchen import Kitchen
+from attention_pilot.backend_loader.backends.pytorch import Fused
+from attention_pilot.backend_loader.backends.sage import Sage
+from attention_pilot.backend_loader.backends.sparge import Sparge
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.core.problem import Kind, Problem
@@ -35,7 +35,9 @@ TENSORS = qkv(130, 260, dtype=torch.bfloat16)
 
 
 def on(monkeypatch, platform):
-    monkeypatch.setattr(remedies, "sys", SimpleNamespace(**{**vars(sys), "platform": platform}))
+    monkeypatch.setattr(
+        install_hints, "sys", SimpleNamespace(**{**vars(sys), "platform": platform})
+    )
 
 
 def in_comfyui(choice):
@@ -77,7 +79,9 @@ def test_bfloat16_on_turing_goes_to_kitchen_or_to_comfyui(pretend, site, monkeyp
     pretend("sm75")
     site.add("comfy_kitchen", KITCHEN)
     site.add("flash_attn", "raise RuntimeError('never imported')")
-    monkeypatch.setattr(Fused, "objections", lambda self, call: iter(["has no fused kernel"]))
+    monkeypatch.setattr(
+        Fused, "not_supported_reasons", lambda self, call: iter(["has no fused kernel"])
+    )
     assert in_comfyui(Choice.AUTO)[0] == "Kitchen INT8"
     ran, report = in_comfyui(Choice.FLASH)
     assert ran == HOST and "Flash 2: no kernel for this device" in report.summary()
@@ -99,7 +103,7 @@ def test_bfloat16_on_turing_goes_to_kitchen_or_to_comfyui(pretend, site, monkeyp
 )
 def test_nobody_is_told_to_install_what_cannot_run(monkeypatch, platform, arch, usable):
     on(monkeypatch, platform)
-    advice = {backend: remedies.for_missing(backend, gpu(arch)) for backend in OPTIONAL}
+    advice = {backend: install_hints.for_missing(backend, gpu(arch)) for backend in OPTIONAL}
     assert [each for each in OPTIONAL if not advice[each].startswith("There is none")] == usable
     assert ("ROCm build" in advice[Triton]) == (arch == "zluda")
 
@@ -107,11 +111,11 @@ def test_nobody_is_told_to_install_what_cannot_run(monkeypatch, platform, arch, 
 def test_a_torch_without_gpu_support_is_named_as_the_obstacle(monkeypatch):
     on(monkeypatch, "win32")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert "torch sees none. With one: Run: " in remedies.for_missing(Triton, gpu("cpu"))
+    assert "torch sees none. With one: Run: " in install_hints.for_missing(Triton, gpu("cpu"))
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(torch.version, "hip", None)
     for backend in OPTIONAL:
-        assert "this torch is built for none" in remedies.for_missing(backend, gpu("cpu"))
+        assert "this torch is built for none" in install_hints.for_missing(backend, gpu("cpu"))
 
 
 def test_amd_gets_no_advice_meant_for_nvidia(pretend, site, monkeypatch):
@@ -124,8 +128,12 @@ def test_amd_gets_no_advice_meant_for_nvidia(pretend, site, monkeypatch):
     assert "Reinstall torch for ROCm" in loader.load(Triton, radeon).remedy
     assert "ROCm 7.0" in loader.load(Flash2, radeon).remedy
     assert loader.load(Kitchen, radeon).remedy.startswith("On AMD")
-    assert loader.load(Sage, radeon).remedy == f"Run: {remedies.installer_command('--install')}"
-    assert "Choose another" in remedies.for_failure(Sage, radeon, Problem(Kind.WRONG, "error 0.9"))
+    assert (
+        loader.load(Sage, radeon).remedy == f"Run: {install_hints.installer_command('--install')}"
+    )
+    assert "Choose another" in install_hints.for_failure(
+        Sage, radeon, Problem(Kind.WRONG, "error 0.9")
+    )
 
 
 def test_a_portable_build_in_a_folder_of_any_name_with_a_legacy_code_page(site, tmp_path):
@@ -140,7 +148,8 @@ def test_a_portable_build_in_a_folder_of_any_name_with_a_legacy_code_page(site, 
     script = """
 import json, runpy, sys
 runpy.run_path(sys.argv[1])["load_package"]()
-from attention_pilot.backend_loader import loader, sage, sparge
+from attention_pilot.backend_loader import loader
+from attention_pilot.backend_loader.backends import sage, sparge
 from attention_pilot.core.device import Device
 sys.modules["spas_sage_attn"] = None
 found = (loader.diagnose(x, Device("cpu", "GPU", "sm89")) for x in (sage.Sage, sparge.Sparge))
@@ -153,4 +162,6 @@ print(json.dumps([problem and f"{problem} {problem.remedy}" for problem in found
     )
     of_sage, of_sparge = json.loads(printed)
     assert of_sage is None
-    assert remedies.quoted([sys.executable, "-s", str(pack / "install.py"), "--add"]) in of_sparge
+    assert (
+        install_hints.quoted([sys.executable, "-s", str(pack / "install.py"), "--add"]) in of_sparge
+    )

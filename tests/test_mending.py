@@ -7,7 +7,7 @@ from stand_ins import gpu
 from test_budget import head_errors, on_a_ring
 from test_node import SLOT, options_of, stock, wan  # noqa: F401 (fixtures)
 
-from attention_pilot.backend_loader.bundled import Triton
+from attention_pilot.backend_loader.backends.bundled import Triton
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.device import local_devices
 from attention_pilot.dispatch import auto, guard, mend

@@ -13,8 +13,9 @@ import torch
 from oracle import DEVICE, error, exact, qkv
 
 import attention_pilot as ap
-from attention_pilot.backend_loader import flash, loader, sparge
-from attention_pilot.backend_loader.pytorch import Chunked
+from attention_pilot.backend_loader import loader
+from attention_pilot.backend_loader.backends import flash, sparge
+from attention_pilot.backend_loader.backends.pytorch import Chunked
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.core.device import describe

@@ -9,7 +9,7 @@ import torch
 from oracle import error, exact, qkv
 from test_node import SLOT, node, options_of, sample, stock, wan  # noqa: F401 (fixtures)
 
-from attention_pilot.backend_loader.pytorch import Fused
+from attention_pilot.backend_loader.backends.pytorch import Fused
 from attention_pilot.dispatch import timings
 from attention_pilot.dispatch.request import HOST
 from attention_pilot.nodes.blocks import Blocks

@@ -7,7 +7,7 @@ import pytest
 import torch
 from oracle import error, exact, qkv
 
-from attention_pilot.backend_loader.pytorch import Fused
+from attention_pilot.backend_loader.backends.pytorch import Fused
 from attention_pilot.core.choices import Quality
 from attention_pilot.dispatch import dispatcher
 from attention_pilot.nodes.settings import parse_layers

@@ -12,7 +12,7 @@ from stand_ins import ATTEND, gpu
 
 import attention_pilot as ap
 from attention_pilot import packed
-from attention_pilot.backend_loader.flash import Flash2
+from attention_pilot.backend_loader.backends.flash import Flash2
 from attention_pilot.patterns import SlidingTile
 
 QUERIES, KEYS = [70, 70, 0, 131, 5, 90, 64], [70, 70, 9, 40, 0, 200, 64]

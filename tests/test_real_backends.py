@@ -9,7 +9,7 @@ from oracle import error, exact, qkv, random_blocks
 
 import attention_pilot as ap
 from attention_pilot.backend_loader import loader
-from attention_pilot.backend_loader.catalogue import BACKENDS, BY_TITLE
+from attention_pilot.backend_loader.registry import BACKENDS, BY_TITLE
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.core.device import local_devices
@@ -50,13 +50,15 @@ def call(queries=2100, keys=2111, dim=128, **options):
 
 
 def check(backend, call, blocks=None):
-    if objection := next(backend.objections(call), None):
-        pytest.skip(f"{backend.title} {objection}")
+    if reason := next(backend.not_supported_reasons(call), None):
+        pytest.skip(f"{backend.title} {reason}")
     before = [x.clone() for x in (call.q, call.k, call.v)]
     out = backend.run(call)
     assert all(map(torch.equal, before, (call.q, call.k, call.v)))
     assert out.dtype == call.q.dtype
-    strictest = next(q for q in Quality if not any(backend.objections(replace(call, quality=q))))
+    strictest = next(
+        q for q in Quality if not any(backend.not_supported_reasons(replace(call, quality=q)))
+    )
     bound = 0.02 if "8-bit" in backend.label(call) else max(strictest.ceiling, 0.005)
     if call.pattern and backend.always_quantises:
         bound = Quality.BALANCED.ceiling
@@ -64,7 +66,7 @@ def check(backend, call, blocks=None):
 
 
 def test_dense(backend):
-    assert not any(backend.objections(call()))
+    assert not any(backend.not_supported_reasons(call()))
     check(backend, call())
 
 
@@ -195,7 +197,7 @@ def test_keys_that_outgrow_32_bits_once_padded(backend):
     k = torch.randn(1, 56, 299_521, 128, dtype=torch.bfloat16, device="cuda")
     q = k[:, :, -256:] * 3
     large = checked_call(q, k, k, quality=Quality.FAST)
-    assert not any(backend.objections(large))
+    assert not any(backend.not_supported_reasons(large))
     assert error(backend.run(large), k[:, :, -256:]) < 0.05
 
 

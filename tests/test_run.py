@@ -11,8 +11,8 @@ from test_budget import on_a_ring
 from test_node import SLOT, offered, options_of, sample, stock, wan  # noqa: F401 (fixtures)
 
 import attention_pilot as ap
-from attention_pilot.backend_loader import refuse
-from attention_pilot.backend_loader.sage import Sage
+from attention_pilot.backend_loader import constraints
+from attention_pilot.backend_loader.backends.sage import Sage
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.dispatch import auto, dispatcher, timings
@@ -193,7 +193,7 @@ def flaky(pretend, site, monkeypatch):
     """A Sage, taking float32, that spoils its results on the calls that `when` picks by number."""
     pretend("sm89", triton=False)
     timed_as(monkeypatch, {})
-    monkeypatch.setattr(Sage, "objections", lambda self, call: iter(()))
+    monkeypatch.setattr(Sage, "not_supported_reasons", lambda self, call: iter(()))
 
     def flaky(when, statement="out[0, 0, 3, 1] = torch.nan"):
         body = f"""n = core.calls = getattr(core, "calls", 0) + 1
@@ -349,7 +349,7 @@ def test_a_backend_that_raises_on_the_shortcut_is_set_aside(wan, render, sample,
 def test_a_call_that_must_be_exact_takes_no_8_bit_shortcut(wan, stock, flaky, monkeypatch):
     flaky("True", "out *= 1.01")
     monkeypatch.setattr(
-        Sage, "objections", lambda _, call: refuse.stricter_than(call, Quality.HIGH)
+        Sage, "not_supported_reasons", lambda _, call: constraints.accuracy(call, Quality.HIGH)
     )
     run = options_of(patch(wan, Settings("Sage")))[SLOT].run
     tensors = torch.randn(3, 1, 1, 64, 64).unbind()

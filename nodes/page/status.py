@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from ...backend_loader.catalogue import BY_TITLE
-from ...backend_loader.remedies import installer_command
+from ...backend_loader.install_hints import installer_command
+from ...backend_loader.registry import BY_TITLE
 from ...core.choices import Choice, Quality
 from ...core.device import Device
 from ...core.problem import Kind

@@ -12,13 +12,13 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 from torch import Tensor
 
-from ..core.call import Call
-from ..core.choices import Choice, Quality
-from ..core.device import Device
-from ..core.problem import Kind, Unusable
-from ..kernels import tables
-from . import refuse
-from .base import Backend
+from ...core.call import Call
+from ...core.choices import Choice, Quality
+from ...core.device import Device
+from ...core.problem import Kind, Unusable
+from ...kernels import tables
+from .. import constraints
+from ..base import Backend
 
 #: The first Triton with tuples, and with RTX 50 cards; and the torch that it came with.
 OLDEST_TRITON, OLDEST_TORCH = Version("3.3"), Version("2.7")
@@ -45,7 +45,7 @@ class Triton(Backend):
         if Version(package.__version__) < OLDEST_TRITON:
             detail = f"Triton {package.__version__} is older than {OLDEST_TRITON}"
             raise Unusable(Kind.NO_KERNEL, detail)
-        from ..kernels import attention, portable
+        from ...kernels import attention, portable
 
         table = tables.architecture(device.arch)
         assert table is not None
@@ -72,9 +72,11 @@ class Triton(Backend):
         minor = _TRITON_FOR_TORCH_2.get(release.minor) if release.major == 2 else None
         return None if minor is None else f"{name}==3.{minor}.*"
 
-    def objections(self, call: Call) -> Iterator[str]:
-        yield from refuse.beyond(call, range(tables.MAX_DIM + 1), (*refuse.HALF, torch.float32))
-        yield from refuse.blocks_not_of(call, (tables.BLOCK_STEP, tables.BLOCK_STEP))
+    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+        yield from constraints.dims_and_dtypes(
+            call, range(tables.MAX_DIM + 1), (*constraints.HALF, torch.float32)
+        )
+        yield from constraints.block_multiples(call, (tables.BLOCK_STEP, tables.BLOCK_STEP))
         if call.q.dtype == torch.float32 and call.quality is Quality.EXACT and not call.pattern:
             yield "would round float32 to 16 bits, and the call must be exact"
 
@@ -112,7 +114,7 @@ class Hopper(Triton):
 
     def __init__(self, device: Device, package: ModuleType) -> None:
         super().__init__(device, package)
-        from ..kernels import hopper
+        from ...kernels import hopper
 
         self.engine = hopper.Hopper()
 
@@ -120,10 +122,10 @@ class Hopper(Triton):
     def supports(cls, device: Device) -> bool:
         return device.sm == 90
 
-    def objections(self, call: Call) -> Iterator[str]:
-        yield from super().objections(call)
-        yield from refuse.beyond(call, range(tables.HOPPER_TILE + 1), [call.q.dtype])
-        yield from refuse.blocks_not_of(call, (tables.HOPPER_TILE, tables.HOPPER_TILE))
-        yield from refuse.causal(call)
+    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+        yield from super().not_supported_reasons(call)
+        yield from constraints.dims_and_dtypes(call, range(tables.HOPPER_TILE + 1), [call.q.dtype])
+        yield from constraints.block_multiples(call, (tables.HOPPER_TILE, tables.HOPPER_TILE))
+        yield from constraints.no_causal(call)
         if not call.masks_keys_only:
-            yield from refuse.masks(call)
+            yield from constraints.no_masks(call)

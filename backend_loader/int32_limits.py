@@ -10,24 +10,24 @@ from ..core.call import Call
 from ..core.scratch import head_slices
 from ..kernels.tables import padded_dim
 
-_REACH = 1 << 31
-#: A call beyond reach is copied about this many elements of a tensor at a time.
+_INT32_LIMIT = 1 << 31
+#: A call over the limit is copied about this many elements of a tensor at a time.
 _COPIED_AT_ONCE = 1 << 28
 #: No kernel pads a sequence by more.
 _PADDING = 256
 
 
-def objections(call: Call, columns: int = 0) -> Iterator[str]:
+def not_supported_reasons(call: Call, columns: int = 0) -> Iterator[str]:
     """`columns` is the width of a buffer of the kernel's own that is wider than a head."""
-    mask_is_too_large = call.mask is not None and _span(call.mask) >= _REACH
-    if mask_is_too_large or call.group * _head_size(call, columns) >= _REACH:
+    mask_is_too_large = call.mask is not None and _span(call.mask) >= _INT32_LIMIT
+    if mask_is_too_large or call.group * _head_size(call, columns) >= _INT32_LIMIT:
         yield "cannot address tensors this large"
 
 
 def run(call: Call, attend: Callable[[Call], Tensor], columns: int = 0) -> Tensor:
-    """`attend(call)`, on compact copies of a few heads at a time if the whole is beyond reach."""
+    """`attend(call)`, on compact copies of a few heads at a time if the whole is too large."""
     head_size = _head_size(call, columns)
-    if max(call.heads * head_size, *map(_span, (call.q, call.k, call.v))) < _REACH:
+    if max(call.heads * head_size, *map(_span, (call.q, call.k, call.v))) < _INT32_LIMIT:
         return attend(call)
     out = call.empty_output()
     step = max(1, _COPIED_AT_ONCE // (call.group * head_size)) * call.group

@@ -7,14 +7,14 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ..core.blocks import cdiv
-from ..core.call import Call
-from ..core.choices import Choice, Quality
-from ..core.device import Device
-from ..core.problem import Kind, Unusable
-from . import reach, refuse
-from .adapt import with_small_values
-from .base import Backend
+from ...core.blocks import cdiv
+from ...core.call import Call
+from ...core.choices import Choice, Quality
+from ...core.device import Device
+from ...core.problem import Kind, Unusable
+from .. import constraints, int32_limits
+from ..base import Backend
+from ..fp16_rescaling import with_rescaled_v
 
 #: The kernel module that serves each architecture.
 _KERNEL = {80: 80, 86: 80, 87: 80, 89: 89, 90: 90, 100: 89, 120: 89, 121: 89}
@@ -55,22 +55,22 @@ class Sparge(Backend):
     def supports(cls, device: Device) -> bool:
         return device.sm in _KERNEL
 
-    def objections(self, call: Call) -> Iterator[str]:
+    def not_supported_reasons(self, call: Call) -> Iterator[str]:
         # A pattern's own error dwarfs that of FP8, so there quality only has to allow 8 bits.
-        yield from refuse.stricter_than(call, Quality.HIGH if call.pattern else self._quality)
-        yield from refuse.beyond(call, (64, 128))
-        yield from refuse.masks(call)
-        yield from refuse.causal(call)
-        yield from refuse.odd_scale(call)
-        yield from refuse.blocks_not_of(call, self._block_size)
-        yield from refuse.reordering(call)
-        yield from reach.objections(call)
-        yield from refuse.graph_capture(call)
+        yield from constraints.accuracy(call, Quality.HIGH if call.pattern else self._quality)
+        yield from constraints.dims_and_dtypes(call, (64, 128))
+        yield from constraints.no_masks(call)
+        yield from constraints.no_causal(call)
+        yield from constraints.positive_scale(call)
+        yield from constraints.block_multiples(call, self._block_size)
+        yield from constraints.no_reordering(call)
+        yield from int32_limits.not_supported_reasons(call)
+        yield from constraints.no_graph_capture(call)
         if call.queries < 128:
             yield "needs at least 128 queries"
 
     def run(self, call: Call) -> Tensor:
-        return reach.run(call, self._run)
+        return int32_limits.run(call, self._run)
 
     def _run(self, call: Call) -> Tensor:
         block_q, block_k = self._block_size
@@ -83,7 +83,7 @@ class Sparge(Backend):
         kept[..., 0] |= empty  # the kernel would leave such a row uninitialised
         k, v = call.ungrouped()
         options = {"mask_id": kept, "scale": call.scale, "pvthreshd": _NEVER}
-        out = with_small_values(v, lambda v: self._attend(call.q, k, v, **options))
+        out = with_rescaled_v(v, lambda v: self._attend(call.q, k, v, **options))
         if blocks is not None:
             out.masked_fill_(empty.repeat_interleave(block_q, 2)[:, :, : call.queries, None], 0)
         return out

@@ -12,13 +12,13 @@ from packaging.version import Version
 
 from ..core.device import Device
 from ..core.problem import Kind, Problem
+from .backends.bundled import OLDEST_TORCH, OLDEST_TRITON, Triton
+from .backends.kitchen import Kitchen
+from .backends.pytorch import Cudnn
+from .backends.sage import Sage
+from .backends.sparge import Sparge
 from .base import Backend
-from .bundled import OLDEST_TORCH, OLDEST_TRITON, Triton
 from .child import python
-from .kitchen import Kitchen
-from .pytorch import Cudnn
-from .sage import Sage
-from .sparge import Sparge
 from .versions import version_of
 
 _INSTALLER = Path(__file__).resolve().parents[1] / "install.py"

@@ -6,13 +6,13 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ..core.call import Call
-from ..core.choices import Choice, Quality
-from ..core.device import Device
-from ..core.problem import Kind, Unusable
-from ..kernels.operands import aligned
-from . import reach, refuse
-from .base import Backend
+from ...core.call import Call
+from ...core.choices import Choice, Quality
+from ...core.device import Device
+from ...core.problem import Kind, Unusable
+from ...kernels.operands import aligned
+from .. import constraints, int32_limits
+from ..base import Backend
 
 
 class Kitchen(Backend):
@@ -46,13 +46,15 @@ class Kitchen(Backend):
     def supports(cls, device: Device) -> bool:
         return device.sm >= 75 or (device.is_amd and not device.arch.startswith("gfx10"))
 
-    def objections(self, call: Call) -> Iterator[str]:
-        yield from refuse.stricter_than(call, Quality.HIGH)
-        yield from refuse.causal(call)
-        yield from refuse.odd_scale(call)
-        yield from reach.objections(call)
+    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+        yield from constraints.accuracy(call, Quality.HIGH)
+        yield from constraints.no_causal(call)
+        yield from constraints.positive_scale(call)
+        yield from int32_limits.not_supported_reasons(call)
         if call.pattern is None:
-            yield from refuse.beyond(call, range(8, 257, 8), (*refuse.HALF, torch.float32))
+            yield from constraints.dims_and_dtypes(
+                call, range(8, 257, 8), (*constraints.HALF, torch.float32)
+            )
             return
         if call.binding:
             yield "picks its own blocks, and takes no pattern"
@@ -62,13 +64,13 @@ class Kitchen(Backend):
         available = getattr(self.package, "sol_attn_is_available", None)
         if available is None or not available(call.q.device, call.dim):
             yield f"has no sparse kernel switched on for head dim {call.dim}"
-        yield from refuse.beyond(call, [call.dim])
-        yield from refuse.masks(call)
+        yield from constraints.dims_and_dtypes(call, [call.dim])
+        yield from constraints.no_masks(call)
         if call.queries != call.keys:
             yield "skips blocks only with as many keys as queries"
 
     def run(self, call: Call) -> Tensor:
-        return reach.run(call, self._run)
+        return int32_limits.run(call, self._run)
 
     def _run(self, call: Call) -> Tensor:
         out: Tensor

@@ -1,4 +1,4 @@
-"""Bring tensors into the form that other projects' kernels assume."""
+"""Keep large values from overflowing in other projects' fp16 kernels."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def with_small_values(v: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+def with_rescaled_v(v: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
     """`attend(v)` for a kernel that holds v, or sums a tile of it, in fp16.
 
     v is divided by a power of two until no sum of 128 values can overflow, and the output is

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.call import Call
-from ..core.choices import Choice
-from ..core.device import Device
-from ..kernels.operands import aligned
-from . import refuse
-from .base import Backend, package_paths
-from .versions import version_of
+from ...core.call import Call
+from ...core.choices import Choice
+from ...core.device import Device
+from ...kernels.operands import aligned
+from .. import constraints
+from ..base import Backend, package_paths
+from ..versions import version_of
 
 
 class FlashBackend(Backend):
@@ -28,13 +28,13 @@ class FlashBackend(Backend):
         super().__init__(device, package)
         self._attend = package.flash_attn_func
 
-    def objections(self, call: Call) -> Iterator[str]:
-        yield from refuse.beyond(call, self.dims)
-        yield from refuse.masks(call)
-        yield from refuse.uneven_causal(call)
-        yield from refuse.odd_scale(call)
+    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+        yield from constraints.dims_and_dtypes(call, self.dims)
+        yield from constraints.no_masks(call)
+        yield from constraints.square_causal(call)
+        yield from constraints.positive_scale(call)
         if not self.skips_blocks:
-            yield from refuse.patterns(call)
+            yield from constraints.no_patterns(call)
 
     def run(self, call: Call, **options: Any) -> Tensor:
         q, k, v = (aligned(x).transpose(1, 2) for x in (call.q, call.k, call.v))
@@ -111,10 +111,10 @@ class Flash4(FlashBackend):
         extra = "[cu13]" if str(torch.version.cuda).startswith("13") else ""
         return f"flash-attn-4{extra}>=4.0.0b1"
 
-    def objections(self, call: Call) -> Iterator[str]:
-        yield from super().objections(call)
-        yield from refuse.reordering(call)
-        yield from refuse.blocks_not_of(call, self._block_size)
+    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+        yield from super().not_supported_reasons(call)
+        yield from constraints.no_reordering(call)
+        yield from constraints.block_multiples(call, self._block_size)
         if call.pattern is not None and (call.causal or call.dim > 128):
             yield "skips blocks only without causality, at head dims to 128"
 

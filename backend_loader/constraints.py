@@ -1,4 +1,4 @@
-"""Objections that several backends share. Each yields a phrase, or nothing if the call is fine."""
+"""Constraints that several backends share. Each yields a reason if the call breaks it."""
 
 from collections.abc import Container, Iterator
 
@@ -10,7 +10,7 @@ from ..core.choices import Quality
 HALF = (torch.float16, torch.bfloat16)
 
 
-def beyond(
+def dims_and_dtypes(
     call: Call, dims: Container[int], dtypes: Container[torch.dtype] = HALF
 ) -> Iterator[str]:
     """The limits of every inference kernel."""
@@ -22,7 +22,7 @@ def beyond(
         yield "computes no gradients"
 
 
-def stricter_than(call: Call, quality: Quality) -> Iterator[str]:
+def accuracy(call: Call, quality: Quality) -> Iterator[str]:
     """For a backend whose arithmetic is just accurate enough for `quality`."""
     if call.quality is Quality.EXACT:
         yield "quantises, and the call must be exact"
@@ -30,46 +30,46 @@ def stricter_than(call: Call, quality: Quality) -> Iterator[str]:
         yield f"is not accurate enough for quality '{call.quality.value}'"
 
 
-def masks(call: Call) -> Iterator[str]:
+def no_masks(call: Call) -> Iterator[str]:
     if call.mask is not None:
         yield "cannot apply a mask"
 
 
-def patterns(call: Call) -> Iterator[str]:
+def no_patterns(call: Call) -> Iterator[str]:
     if call.pattern is not None:
         yield "cannot skip blocks"
 
 
-def reordering(call: Call) -> Iterator[str]:
+def no_reordering(call: Call) -> Iterator[str]:
     if call.pattern is not None and call.pattern.reorders:
         yield "cannot add summaries of skipped blocks"
 
 
-def causal(call: Call) -> Iterator[str]:
+def no_causal(call: Call) -> Iterator[str]:
     if call.causal:
         yield "has no causal mode"
 
 
-def uneven_causal(call: Call) -> Iterator[str]:
+def square_causal(call: Call) -> Iterator[str]:
     """Kernels disagree on where the diagonal starts when the matrix is not square."""
     if call.causal and call.queries != call.keys:
         yield "is causal only with as many keys as queries"
 
 
-def odd_scale(call: Call) -> Iterator[str]:
+def positive_scale(call: Call) -> Iterator[str]:
     """Most kernels find the highest score before they scale it."""
     if call.scale <= 0:
         yield "needs a positive scale"
 
 
-def blocks_not_of(call: Call, size: tuple[int, int]) -> Iterator[str]:
+def block_multiples(call: Call, size: tuple[int, int]) -> Iterator[str]:
     if call.pattern and (
         call.pattern.block_size[0] % size[0] or call.pattern.block_size[1] % size[1]
     ):
         yield f"needs block sides that are multiples of {size[0]} and {size[1]}"
 
 
-def graph_capture(call: Call) -> Iterator[str]:
+def no_graph_capture(call: Call) -> Iterator[str]:
     """For kernels that launch on the default stream, whichever one is current."""
     if call.is_captured:
         yield "cannot be captured in a CUDA graph"

@@ -1,4 +1,4 @@
-"""Probe a backend in a child process, and remember the verdict on disk."""
+"""Probe a backend in a child process, and cache the result on disk."""
 
 import json
 import logging
@@ -11,11 +11,11 @@ import torch
 from ..core import cache
 from ..core.device import Device
 from ..core.problem import Kind, Problem
+from .backends.bundled import Triton
 from .base import Backend, package_paths
-from .bundled import Triton
 from .child import run_in_child
+from .install_hints import out_of_memory
 from .probe import probe
-from .remedies import out_of_memory
 from .versions import version_of
 
 #: Generous, since the first probe of a backend compiles its kernels.
@@ -23,10 +23,10 @@ TIME_LIMIT = 180.0
 _ROOT = Path(__file__).resolve().parents[1]
 
 
-def verdict(backend: type[Backend], device: Device, afresh: bool = False) -> Problem | None:
+def cached_probe(backend: type[Backend], device: Device, afresh: bool = False) -> Problem | None:
     """What is wrong with an installed backend, if anything."""
     key = fingerprint(backend, device)
-    if not afresh and (stored := cache.read("verdict", key)) is not None:
+    if not afresh and (stored := cache.read("probe", key)) is not None:
         return Problem.from_json(json.loads(stored))
     logging.getLogger("attention_pilot").info("Attention Pilot: testing %s...", backend.title)
     outcome = run_in_child(probe, TIME_LIMIT, title=backend.title, device=asdict(device))
@@ -42,30 +42,31 @@ def verdict(backend: type[Backend], device: Device, afresh: bool = False) -> Pro
     # costs little to meet again. A crash or a hang is remembered.
     raised = problem is not None and problem.kind is Kind.BROKEN and not outcome.failure
     if raised or (problem and out_of_memory(problem)):
-        cache.forget("verdict", key)
+        cache.forget("probe", key)
     else:
-        cache.write("verdict", key, json.dumps(problem and problem.as_json()).encode())
+        cache.write("probe", key, json.dumps(problem and problem.as_json()).encode())
     return problem
 
 
 def is_stored(backend: type[Backend], device: Device) -> bool:
-    """Whether `verdict` can answer without a probe."""
-    return cache.read("verdict", fingerprint(backend, device)) is not None
+    """Whether `cached_probe` can answer without a child process."""
+    return cache.read("probe", fingerprint(backend, device)) is not None
 
 
 def fingerprint(backend: type[Backend], device: Device) -> str:
     """Changes whenever the backend might behave differently."""
     # Builds of one version differ, so the package's own files count as well as its number.
-    folders = [*package_paths(backend.module), _ROOT / "backend_loader"]
-    folders += [_ROOT / "kernels", _ROOT / "kernels" / "device"]
+    theirs = [_stamps(path, "*") for path in package_paths(backend.module)]
+    ours = [_stamps(_ROOT / name, "**/*") for name in ("backend_loader", "kernels")]
     versions = [version_of(backend.distributions), version_of(Triton.distributions)]
     environment = [sys.version, torch.__version__, device.name, device.arch]
-    return repr([backend.title, environment, versions, [_stamps(folder) for folder in folders]])
+    return repr([backend.title, environment, versions, theirs, ours])
 
 
-def _stamps(path: Path) -> list[tuple[str, int, int]]:
+def _stamps(path: Path, pattern: str) -> list[tuple[str, int, int]]:
     try:
-        files = [file for file in path.iterdir() if file.is_file()] if path.is_dir() else [path]
+        found = path.glob(pattern) if path.is_dir() else [path]
+        files = [file for file in found if file.is_file() and file.parent.name != "__pycache__"]
         return sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
     except OSError:
         return []

@@ -7,15 +7,15 @@ from types import ModuleType
 
 from torch import Tensor
 
-from ..core.blocks import cdiv
-from ..core.call import Call
-from ..core.choices import Choice, Quality
-from ..core.device import Device
-from ..core.problem import Kind, Unusable
-from ..kernels.operands import aligned
-from . import reach, refuse
-from .adapt import with_small_values
-from .base import Backend
+from ...core.blocks import cdiv
+from ...core.call import Call
+from ...core.choices import Choice, Quality
+from ...core.device import Device
+from ...core.problem import Kind, Unusable
+from ...kernels.operands import aligned
+from .. import constraints, int32_limits
+from ..base import Backend
+from ..fp16_rescaling import with_rescaled_v
 
 #: The extension that Sage 2 uses on each architecture. sm86 runs its Triton kernel instead.
 _EXTENSION = {80: 80, 86: None, 89: 89, 90: 90, 120: 89, 121: 89}
@@ -61,22 +61,24 @@ class Sage(Backend):
     def requirement(cls, device: Device) -> str | None:
         return "sageattention==1.0.6"  # the newest that PyPI has
 
-    def objections(self, call: Call) -> Iterator[str]:
-        yield from refuse.stricter_than(call, Quality.BALANCED if self._fp8 else Quality.HIGH)
-        yield from refuse.beyond(call, (64, 96, 128) if self._version == 1 else range(129))
-        yield from refuse.masks(call)
-        yield from refuse.patterns(call)
-        yield from refuse.uneven_causal(call)
-        yield from refuse.odd_scale(call)
-        yield from reach.objections(call)
-        yield from refuse.graph_capture(call)
+    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+        yield from constraints.accuracy(call, Quality.BALANCED if self._fp8 else Quality.HIGH)
+        yield from constraints.dims_and_dtypes(
+            call, (64, 96, 128) if self._version == 1 else range(129)
+        )
+        yield from constraints.no_masks(call)
+        yield from constraints.no_patterns(call)
+        yield from constraints.square_causal(call)
+        yield from constraints.positive_scale(call)
+        yield from int32_limits.not_supported_reasons(call)
+        yield from constraints.no_graph_capture(call)
         # Version 1 counts the padding of its last 64 keys as keys, which shrinks the output by
         # at most padding / keys.
         if self._version == 1 and not call.causal and -call.keys % 64 > 0.005 * call.keys:
             yield "miscounts short key sequences that are no multiple of 64"
 
     def run(self, call: Call) -> Tensor:
-        return reach.run(call, self._run)
+        return int32_limits.run(call, self._run)
 
     def _run(self, call: Call) -> Tensor:
         q, k, v = (x if x.shape[3] % 8 else aligned(x) for x in (call.q, call.k, call.v))
@@ -86,7 +88,7 @@ class Sage(Backend):
         if self._fp8:  # these kernels scale v themselves
             out: Tensor = self._attend(q, k, v, **options)
             return out
-        return with_small_values(v, lambda v: self._attend(q, k, v, **options))
+        return with_rescaled_v(v, lambda v: self._attend(q, k, v, **options))
 
     def label(self, call: Call) -> str:
         return f"Sage {self._version}"
@@ -110,14 +112,14 @@ class Sage3(Backend):
     def supports(cls, device: Device) -> bool:
         return device.sm in (120, 121)
 
-    def objections(self, call: Call) -> Iterator[str]:
-        yield from refuse.stricter_than(call, Quality.FAST)
-        yield from refuse.beyond(call, (64, 128))
-        yield from refuse.masks(call)
-        yield from refuse.patterns(call)
-        yield from refuse.uneven_causal(call)
-        yield from refuse.graph_capture(call)
-        yield from reach.objections(call, self._corrections(call))
+    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+        yield from constraints.accuracy(call, Quality.FAST)
+        yield from constraints.dims_and_dtypes(call, (64, 128))
+        yield from constraints.no_masks(call)
+        yield from constraints.no_patterns(call)
+        yield from constraints.square_causal(call)
+        yield from constraints.no_graph_capture(call)
+        yield from int32_limits.not_supported_reasons(call, self._corrections(call))
 
     @staticmethod
     def _corrections(call: Call) -> int:
@@ -125,7 +127,7 @@ class Sage3(Backend):
         return cdiv(call.queries, 128)
 
     def run(self, call: Call) -> Tensor:
-        return reach.run(call, self._run, self._corrections(call))
+        return int32_limits.run(call, self._run, self._corrections(call))
 
     def _run(self, call: Call) -> Tensor:
         # It takes no scale, and centres the keys in place.

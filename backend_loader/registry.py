@@ -1,13 +1,13 @@
 """Every backend, in the order in which those of one dropdown value are tried."""
 
 from ..core.device import Device
+from .backends.bundled import Hopper, Triton
+from .backends.flash import Flash2, Flash3, Flash4
+from .backends.kitchen import Kitchen
+from .backends.pytorch import Chunked, Cudnn, Fused
+from .backends.sage import Sage, Sage3
+from .backends.sparge import Sparge
 from .base import Backend
-from .bundled import Hopper, Triton
-from .flash import Flash2, Flash3, Flash4
-from .kitchen import Kitchen
-from .pytorch import Chunked, Cudnn, Fused
-from .sage import Sage, Sage3
-from .sparge import Sparge
 
 BACKENDS: tuple[type[Backend], ...] = (
     Hopper, Triton, Sparge, Sage3, Sage, Flash4, Flash3, Flash2, Kitchen, Cudnn, Fused, Chunked,

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..core.call import Call
-from ..core.choices import Choice
-from ..core.device import Device, without_autocast
-from ..kernels import reference
-from . import refuse
-from .base import Backend
+from ...core.call import Call
+from ...core.choices import Choice
+from ...core.device import Device, without_autocast
+from ...kernels import reference
+from .. import constraints
+from ..base import Backend
 
 _CAN_USE = {
     SDPBackend.CUDNN_ATTENTION: cuda.can_use_cudnn_attention,
@@ -52,9 +52,9 @@ class Fused(_Torch):
     title = "PyTorch"
     kernels: tuple[SDPBackend, ...] = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 
-    def objections(self, call: Call) -> Iterator[str]:
-        yield from refuse.patterns(call)
-        yield from refuse.odd_scale(call)
+    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+        yield from constraints.no_patterns(call)
+        yield from constraints.positive_scale(call)
         if call.mask is not None and call.causal:
             yield "cannot combine a mask with causality"
         if call.mask is not None and call.mask.dtype not in (torch.bool, call.q.dtype):
@@ -123,7 +123,7 @@ class Chunked(_Torch):
     title = "PyTorch chunked"
     skips_blocks = True
 
-    def objections(self, call: Call) -> Iterator[str]:
+    def not_supported_reasons(self, call: Call) -> Iterator[str]:
         # A GPU spends longer gathering the kept blocks than it saves on the others.
         if call.pattern is not None and not call.binding and self.device.arch != "cpu":
             yield "cannot skip blocks any faster than it computes them"
