@@ -32,6 +32,10 @@ class Backend(ABC):
     hardware: ClassVar[str] = "an NVIDIA GPU from the RTX 30 series or the A100 on"
     always_quantises: ClassVar[bool] = False
     skips_blocks: ClassVar[bool] = False
+    #: Where nothing has been timed, backends of higher priority are tried first.
+    priority: ClassVar[int] = 0
+    #: False for a variant that goes unmentioned on hardware that it does not support.
+    listed_everywhere: ClassVar[bool] = True
     #: The relative error that a sound build stays under on the probe's input. None: not probed.
     probe_tolerance: ClassVar[float | None] = 0.08
 
@@ -47,6 +51,11 @@ class Backend(ABC):
     def supports(cls, device: Device) -> bool:
         """Whether any build of the package could run on this device."""
         return device.sm >= 80
+
+    @classmethod
+    def beats_pytorch(cls, device: Device, exact: bool) -> bool:
+        """Whether long dense calls should try it before PyTorch. Only sm90's order is measured."""
+        return False
 
     @classmethod
     def requirement(cls, device: Device) -> str | None:

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from ..core.device import Device
 from ..core.problem import Kind, Problem
-from .backends.bundled import OLDEST_TORCH, OLDEST_TRITON, Triton
+from .backends.bundled import OLDEST_TORCH, OLDEST_TRITON, Bundled, Triton
 from .backends.kitchen import Kitchen
 from .backends.pytorch import Cudnn
 from .backends.sage import Sage
@@ -50,7 +50,7 @@ def for_missing(backend: type[Backend], device: Device) -> str:
         return f"It needs a GPU, and this torch is built for none. With one: see {_GET_TORCH}"
     if backend is Kitchen:
         steps = "It comes with ComfyUI: update ComfyUI and install its requirements."
-    elif issubclass(backend, Triton) and (other_way := _triton_through_torch(device)):
+    elif issubclass(backend, Bundled) and (other_way := _triton_through_torch(device)):
         steps = other_way
     elif not backend.requirement(device):
         steps = _get_a_build(backend)
@@ -83,7 +83,7 @@ def for_failure(backend: type[Backend], device: Device, problem: Problem) -> str
         return f"Update torch and the GPU driver: see {backend.instructions}"
     if backend is Kitchen:
         return "Reinstall ComfyUI's requirements."
-    if issubclass(backend, Triton):
+    if issubclass(backend, Bundled):
         return _reinstall_triton(device)
     if backend in (Sage, Sparge) and problem.kind is Kind.BROKEN and device.sm >= 100:
         triton = version_of(Triton.distributions)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.call import Call
 from ..core.scratch import head_slices
-from ..kernels.tables import padded_dim
+from ..kernels.operands import padded_dim
 
 _INT32_LIMIT = 1 << 31
 #: A call over the limit is copied about this many elements of a tensor at a time.

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 from .. import api
 from ..backend_loader import loader
-from ..backend_loader.backends.bundled import Hopper, Triton
+from ..backend_loader.backends.bundled import BUNDLED, Triton
 from ..backend_loader.backends.flash import Flash2, Flash4
 from ..backend_loader.backends.kitchen import Kitchen
 from ..backend_loader.backends.sage import Sage
@@ -58,14 +58,15 @@ def bundled(q: Tensor, k: Tensor, v: Tensor, quality: Quality, **options: Any) -
 
 
 def ours(q: Tensor, k: Tensor, v: Tensor, kept: Tensor | None = None) -> dict[str, Contender]:
-    """Both precisions; and where the Hopper kernel serves those, the portable one as well."""
+    """Both precisions; and where a CUDA engine serves those, the Triton one as well."""
     options = {} if kept is None else {"block_mask": kept}
     found: dict[str, Contender] = {
         f"Triton-sparse {name}": partial(bundled, q, k, v, quality, **options)
         for name, quality in PRECISIONS.items()
     }
     device = describe(q.device)
-    if Hopper.supports(device) and isinstance(portable := loader.load(Triton, device), Backend):
+    has_rival = any(kind.supports(device) for kind in BUNDLED.values() if kind is not Triton)
+    if has_rival and isinstance(portable := loader.load(Triton, device), Backend):
         for name, quality in PRECISIONS.items():
             call = checked_call(q, k, v, quality=quality)
             if kept is not None:

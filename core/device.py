@@ -22,6 +22,11 @@ class Device:
         return int(self.arch[2:]) if self.arch.startswith("sm") else 0
 
     @property
+    def prefers_cudnn(self) -> bool:
+        """Data-centre cards from Hopper on, whose instructions PyTorch's flash kernel lacks."""
+        return 90 <= self.sm < 120
+
+    @property
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
 

@@ -41,7 +41,8 @@ def prepare(choice: Choice, quality: Quality, device: Device, sparse: bool) -> N
     exact = quality is Quality.EXACT
     for skips, long in {(False, False), (False, True), (sparse or thins(choice, quality), True)}:
         for kind in order(choice, device, skips, long, exact, True):
-            if isinstance(loader.load(kind, device), Backend):
+            usable = isinstance(loader.load(kind, device), Backend)
+            if usable and not (exact and kind.always_quantises):
                 break
         for kind in rivals(device, skips and sparse, quality) if choice is Choice.AUTO else ():
             loader.load(kind, device)

@@ -8,10 +8,11 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..backend_loader.backends.bundled import Triton
+from ..backend_loader.backends.bundled import Bundled, Triton
 from ..core.call import Call
 from ..core.choices import Quality
 from ..core.device import download
+from ..kernels.engines import TritonEngine
 from . import guard
 from .allocation import HEAD_LIMIT
 from .budget import FAR_OFF, MARGIN, MARGIN_AS_PLANNED
@@ -32,9 +33,10 @@ def mended(
     """`call` has its pattern, and `serve` checks nothing. None if the call must wait after all."""
     exact, ceiling = replace(call, pattern=None, quality=Quality.EXACT), call.quality.ceiling
     mender = next(iter(willing(call, (Triton,))), None)
-    if not isinstance(mender, Triton) or guard.key_of(Triton, exact) in report.set_aside:
+    engine = mender.engine if isinstance(mender, Bundled) else None
+    if not isinstance(engine, TritonEngine) or guard.key_of(Triton, exact) in report.set_aside:
         return None
-    from ..kernels.judging import heads_to_redo
+    from ..kernels.ops.judging import heads_to_redo
 
     sample, served = Sample(call, memory.calls, Look.CLOSE), serve(call)
     if served.out is None or served.backend is None:
@@ -42,7 +44,7 @@ def mended(
     norms, margins = sample.norms(served.out), (MARGIN_AS_PLANNED, MARGIN)
     try:
         marks = heads_to_redo(norms, sample.unseen, ceiling, HEAD_LIMIT * ceiling, margins)
-        out = mender.redo(exact, marks, served.out)
+        out = engine.recompute(exact, marks, served.out)
     except Exception as error:
         if guard.must_pass(error, Triton.title, call.q.device):
             raise

@@ -2,25 +2,20 @@
 
 import functools
 
-from ..backend_loader.backends.bundled import Hopper, Triton
-from ..backend_loader.backends.flash import Flash2, Flash3, Flash4
-from ..backend_loader.backends.kitchen import Kitchen
+from ..backend_loader.backends.bundled import BUNDLED, Triton
 from ..backend_loader.backends.pytorch import Chunked, Cudnn, Fused
-from ..backend_loader.backends.sage import Sage
-from ..backend_loader.backends.sparge import Sparge
 from ..backend_loader.base import Backend
 from ..backend_loader.registry import backends_for
 from ..core.call import Call
 from ..core.choices import Choice, Quality
 from ..core.device import Device
-from ..kernels import tables
 
 Order = tuple[type[Backend], ...]
 
 
 def is_long(call: Call, device: Device) -> bool:
     """Quantising, and launching several kernels, pays only above a few thousand tokens."""
-    return min(call.queries, call.keys) >= (8192 if _prefers_cudnn(device) else 4096)
+    return min(call.queries, call.keys) >= (8192 if device.prefers_cudnn else 4096)
 
 
 @functools.cache
@@ -28,18 +23,19 @@ def order(
     choice: Choice, device: Device, sparse: bool, long: bool, exact: bool, host_can_serve: bool
 ) -> Order:
     """The chosen backends, then their fallbacks. The host is ComfyUI's own function."""
-    torch_kernels: Order = (Cudnn, Fused) if _prefers_cudnn(device) else (Fused,)
+    torch_kernels: Order = (Cudnn, Fused) if device.prefers_cudnn else (Fused,)
     chosen = tuple(backend for backend in backends_for(device) if backend.choice is choice)
     if choice is Choice.PYTORCH:
         chosen = torch_kernels
     elif choice is Choice.SPARGE:
-        chosen += (Hopper, Triton)
+        chosen += tuple(BUNDLED.values())
 
     rest: Order
+    ranked = sorted(backends_for(device), key=lambda backend: -backend.priority)
     if sparse:
-        rest = (Hopper, Triton, Flash4, Sparge, Kitchen, Chunked)
+        rest = tuple(backend for backend in ranked if backend.skips_blocks)
     else:
-        rest = _long_dense(device, exact) if long else ()
+        rest = tuple(backend for backend in ranked if long and backend.beats_pytorch(device, exact))
         # On other devices ComfyUI knows better whether PyTorch's kernels are safe and fast.
         if not host_can_serve or device.sm or device.arch == "cpu":
             rest += (*torch_kernels, Triton)
@@ -78,19 +74,3 @@ def thins(choice: Choice, quality: Quality) -> bool:
     """Whether the error budget may make calls sparse. A chosen dense backend is what runs."""
     sparse_choices = (Choice.AUTO, Choice.TRITON, Choice.SPARGE)
     return choice in sparse_choices and quality in (Quality.BALANCED, Quality.FAST)
-
-
-def _long_dense(device: Device, exact: bool) -> Order:
-    """What should beat PyTorch's kernels on a long call. Only sm90's order is measured."""
-    if device.sm == 90:
-        return (Hopper, Flash4, Flash3) if exact else (Hopper, Sage, Flash4, Flash3)
-    if _prefers_cudnn(device):
-        return (Flash4,)
-    table = tables.architecture(device.arch)
-    ours: Order = (Triton,) if table and table.eight_bit and not exact else ()
-    return (*ours, Sage, Kitchen, Flash2)
-
-
-def _prefers_cudnn(device: Device) -> bool:
-    """Data-centre cards from Hopper on, whose newest instructions PyTorch's flash kernel lacks."""
-    return 90 <= device.sm < 120

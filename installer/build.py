@@ -7,11 +7,12 @@ from dataclasses import asdict, replace
 
 import torch
 
-from ..backend_loader.backends.bundled import Hopper, Triton
+from ..backend_loader.backends.bundled import Triton
 from ..backend_loader.child import run_in_child
 from ..core.call import checked_call
 from ..core.choices import Quality
 from ..core.device import Device, on_device
+from ..kernels.engines import ENGINES, TritonEngine
 from ..patterns import Grouped, TopK
 from .doctor import WORKERS
 
@@ -52,21 +53,20 @@ def build(devices: list[Device]) -> None:
 def _compile(device: dict[str, str], dim: int, dtype: str, grouped: bool) -> None:
     target = Device(**device)
     with on_device(torch.device(target.where)):
-        backend = (Hopper if Hopper.supports(target) else Triton).load(target)
+        engines = [engine(target) for engine in ENGINES if engine.supports(target)]
         tokens = 16_384 if grouped else 300  # long parts are halved by kernels of their own
         x = torch.zeros(1, 2, tokens, dim, dtype=getattr(torch, dtype), device=target.where)
         plain = itertools.product((Quality.HIGH, Quality.EXACT), (None, TopK(0.5)))
         budgeted = [(Quality.HIGH, Grouped().by_head([0.1, 0.2]))]
         for quality, pattern in budgeted if grouped else plain:
-            backend.run(replace(checked_call(x, x, x, quality=quality), pattern=pattern))
+            engine = next(e for e in engines if quality is Quality.HIGH or not e.always_quantises)
+            engine.attend(replace(checked_call(x, x, x, quality=quality), pattern=pattern))
         if grouped:
             _compile_mending(target, x)
 
 
 def _compile_mending(target: Device, x: torch.Tensor) -> None:
-    from ..kernels.judging import heads_to_redo
+    from ..kernels.ops.judging import heads_to_redo
 
     marks = heads_to_redo(x.new_ones((2, x.shape[1], 1), dtype=torch.float64), 0, 1, 1, (0, 0))
-    mender = Triton.load(target)
-    assert isinstance(mender, Triton)
-    mender.redo(checked_call(x, x, x), marks, x.clone())
+    TritonEngine(target).recompute(checked_call(x, x, x), marks, x.clone())

@@ -1,5 +1,1 @@
-"""The bundled kernels.
-
-`device/` holds the code that runs on the GPU, and the files here launch it. Only `reference`,
-`operands` and `tables` can be imported without Triton.
-"""
+"""The bundled kernels. `engines` computes attention; only `ops` needs Triton to be imported."""

@@ -7,6 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def padded_dim(dim: int) -> int:
+    """The head dim that a kernel is compiled for."""
+    return max(64, 1 << (dim - 1).bit_length())
+
+
 def aligned(x: Tensor) -> Tensor:
     """`x` with rows that can be read 16 bytes at a time. Usual layouts are not copied."""
     if x.shape[3] % 8:
@@ -21,14 +26,14 @@ def strides(x: Tensor) -> list[int]:
     return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
 
 
-def rows(x: Tensor) -> tuple[Tensor, int, int, int]:
+def row_arguments(x: Tensor) -> tuple[Tensor, int, int, int]:
     """An aligned tensor and its batch, head and row strides, in units of 8 elements."""
     batch, head, row = strides(x)[:3]
     return x, batch // 8, head // 8, row // 8
 
 
 def bias_arguments(bias: Tensor | None) -> tuple[Any, ...]:
-    """A `plan.key_bias`, its strides, and the number of keys that it covers."""
+    """A `tile_lists.key_bias`, its strides, and the number of keys that it covers."""
     return (*optional(bias, 3), 0 if bias is None else bias.shape[3])
 
 

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from ..core.blocks import BlockMask, cdiv
 from ..core.call import Arranged, Call
 from ..core.device import without_autocast
-from ..kernels import grouping_reference, reference
-from ..kernels.grouping_reference import BLOCK, RUN
+from ..kernels import reference
+from ..kernels.reference import grouping as grouping_reference
+from ..kernels.reference.grouping import BLOCK, RUN
 from .orders import Orders
 from .protect import masks_picture, picture_of, with_protected
 from .ranked import Ranked
@@ -47,7 +48,7 @@ class Grouped(Ranked):
         grouping: ModuleType = grouping_reference
         selection: ModuleType = reference
         if fused:
-            from ..kernels import grouping, selection
+            from ..kernels.ops import grouping, selection
         whole = call.for_heads(heads)
         part = picture_of(whole)
         k, v = part.ungrouped()  # each query head groups the keys its own way

@@ -13,7 +13,7 @@ def helpers_for(fused: bool) -> ModuleType:
     """The module whose `block_means` and `keep_highest` may be used."""
     if not fused:
         return reference
-    from ..kernels import selection
+    from ..kernels.ops import selection
 
     return selection
 

@@ -67,46 +67,53 @@ def resources(kernel):
     return found
 
 
-def attend(arch, name, dim, eight_bit, queries=300, keys=300, density=0.5, mask=None, kind="TopK"):
+def gpu(arch):
+    from attention_pilot.core.device import Device
+
+    return Device("cpu", "Stand-in GPU", arch)
+
+
+def attend(arch, name, dim, int8, queries=300, keys=300, density=0.5, mask=None, kind="TopK"):
     from attention_pilot import patterns
     from attention_pilot.core.call import checked_call
     from attention_pilot.core.choices import Quality
-    from attention_pilot.kernels import attention, portable, tables
+    from attention_pilot.kernels.engines import TritonEngine
 
     global variant
-    variant = f"{name}, {'8' if eight_bit else '16'}-bit"
+    variant = f"{name}, {'8' if int8 else '16'}-bit"
     q, k = (torch.zeros(1, 2, length, dim, dtype=torch.bfloat16) for length in (queries, keys))
-    call = checked_call(q, k, k, quality=Quality.HIGH if eight_bit else Quality.EXACT, mask=mask)
+    call = checked_call(q, k, k, quality=Quality.HIGH if int8 else Quality.EXACT, mask=mask)
     pattern = getattr(patterns, kind)(density) if density else None
     if kind == "Grouped":  # as the error budget uses it
         pattern = pattern.by_head([density, 1.0])
-    attention.attend(portable.Portable(tables.ARCHITECTURES[arch]), replace(call, pattern=pattern))
+    TritonEngine(gpu(arch)).attend(replace(call, pattern=pattern))
 
 
 def table(arch):
     """Every entry of the table, and the masked variants at the usual head dim."""
-    from attention_pilot.kernels.tables import ARCHITECTURES
+    from attention_pilot.kernels.tile_configs import CONFIGS
 
-    for eight_bit in (False, True):
-        entries = getattr(ARCHITECTURES[arch], "eight_bit" if eight_bit else "sixteen_bit")
+    for int8 in (False, True):
+        entries = getattr(CONFIGS[arch], "int8" if int8 else "half")
         for dim in entries:
-            attend(arch, "plain", dim, eight_bit)
+            attend(arch, "plain", dim, int8)
         if entries:
-            attend(arch, "padded", 128, eight_bit, mask=torch.ones(300, dtype=torch.bool))
-            attend(arch, "grouped", 128, eight_bit, 5000, 5000, kind="Grouped")
+            attend(arch, "padded", 128, int8, mask=torch.ones(300, dtype=torch.bool))
+            attend(arch, "grouped", 128, int8, 5000, 5000, kind="Grouped")
     attend(arch, "masked", 128, False, mask=torch.zeros(300, 300))
     mend(arch)
 
 
 def mend(arch):
     from attention_pilot.core.call import checked_call
-    from attention_pilot.kernels import attention, judging, portable, tables
+    from attention_pilot.kernels.engines import TritonEngine
+    from attention_pilot.kernels.ops import judging
 
     global variant
     variant = "mending"
     x = torch.zeros(1, 2, 300, 128, dtype=torch.bfloat16)
     marks = judging.heads_to_redo(torch.ones(2, 2, 9).double(), 0.5, 0.1, 0.2, (0.5, 1.5))
-    attention.redo(portable.Portable(tables.ARCHITECTURES[arch]), checked_call(x, x, x), marks, x)
+    TritonEngine(gpu(arch)).recompute(checked_call(x, x, x), marks, x)
 
 
 def lengths(arch):
@@ -119,12 +126,11 @@ def cramped(arch):
     """One call through the backend, which must find settings that fit."""
     from attention_pilot.backend_loader.backends.bundled import Triton
     from attention_pilot.core.call import checked_call
-    from attention_pilot.core.device import Device
 
     global variant
     variant = "cramped"
     x = torch.zeros(1, 2, 300, 128, dtype=torch.bfloat16)
-    Triton.load(Device("cpu", "Stand-in GPU", arch)).run(checked_call(x, x, x))
+    Triton.load(gpu(arch)).run(checked_call(x, x, x))
 
 
 if __name__ == "__main__":

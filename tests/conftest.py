@@ -10,7 +10,7 @@ from pack_plugin import ROOT
 from stand_ins import StandIns, gpu
 
 from attention_pilot.backend_loader import loader
-from attention_pilot.backend_loader.backends.bundled import Triton
+from attention_pilot.backend_loader.backends.bundled import Bundled
 from attention_pilot.dispatch import auto, dispatcher, offer, report, timings
 
 
@@ -118,6 +118,6 @@ def pretend(site, monkeypatch):
         monkeypatch.setattr(
             loader, "cached_probe", lambda *_: None
         )  # test_loader.py covers the probe
-        monkeypatch.setattr(Triton, "installed", classmethod(lambda cls: triton))
+        monkeypatch.setattr(Bundled, "installed", classmethod(lambda cls: triton))
 
     return pretend

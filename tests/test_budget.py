@@ -12,7 +12,7 @@ from attention_pilot.backend_loader.backends.pytorch import Chunked
 from attention_pilot.core.call import checked_call
 from attention_pilot.dispatch import allocation, auto, sample
 from attention_pilot.dispatch.sample import Sample
-from attention_pilot.kernels import grouping_reference
+from attention_pilot.kernels.reference import grouping as grouping_reference
 
 CEILINGS = {"high": 0.02, "balanced": 0.05, "fast": 0.10}
 TOKENS = 2048

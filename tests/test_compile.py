@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from attention_pilot.kernels.tables import ARCHITECTURES
+from attention_pilot.kernels.engines import sm90
+from attention_pilot.kernels.jit import nvrtc
+from attention_pilot.kernels.tile_configs import CONFIGS
 
 pytest.importorskip("triton")
 
@@ -30,10 +32,10 @@ def compiled(arch, what):
     "arch", ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120", "gfx1100", "gfx942"]
 )
 def test_the_table_fits(arch):
-    table, kernels = ARCHITECTURES[arch], compiled(arch, "table")
+    table, kernels = CONFIGS[arch], compiled(arch, "table")
     attention = [kernel for kernel in kernels if kernel["name"] == "attend_tiles"]
     plain = [kernel for kernel in attention if kernel["variant"].startswith("plain")]
-    assert len(plain) == len(table.sixteen_bit) + len(table.eight_bit)
+    assert len(plain) == len(table.half) + len(table.int8)
     assert [kernel for kernel in kernels if kernel["shared"] > table.shared_memory] == []
     if arch.startswith("sm"):
         assert all(kernel["tensor_cores"] for kernel in attention)
@@ -61,9 +63,8 @@ def test_nothing_recompiles_for_a_length_or_a_density():
     "variant", list(itertools.product((torch.float16, torch.bfloat16), (64, 128), (False, True)))
 )
 def test_the_hopper_kernel_compiles_without_a_toolkit(variant):
-    from attention_pilot.kernels import hopper, nvrtc
-
-    image, log = nvrtc.build("hopper.cu", "sm_90a", hopper.defines(*variant))
+    kernel = sm90.variant(*variant)
+    image, log = nvrtc.build(kernel.folder, kernel.arch, kernel.options())
     assert image.startswith(b"\x7fELF")
     # ptxas says this when it has to serialise the products or ignore the register split.
     assert "Performance Loss" not in log

@@ -10,7 +10,7 @@ from stand_ins import KITCHEN, gpu, sage, sparge
 
 import attention_pilot as ap
 from attention_pilot.backend_loader import loader
-from attention_pilot.backend_loader.backends.bundled import Hopper, Triton
+from attention_pilot.backend_loader.backends.bundled import BUNDLED, Bundled, Triton
 from attention_pilot.backend_loader.backends.pytorch import Fused
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Choice, Quality
@@ -18,6 +18,7 @@ from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.dispatch import dispatcher
 from attention_pilot.dispatch.order import order
 from attention_pilot.dispatch.request import Host, Request
+from attention_pilot.kernels.engines.sm90 import Sm90Engine
 
 Q, K, V = qkv(128, 256, heads=1, dtype=torch.float16)
 
@@ -29,7 +30,7 @@ def report(pretend):
 
 
 def without_triton(monkeypatch):
-    monkeypatch.setattr(Triton, "installed", classmethod(lambda cls: False))
+    monkeypatch.setattr(Bundled, "installed", classmethod(lambda cls: False))
 
 
 def run(report, backend, quality="balanced", **options):
@@ -130,20 +131,20 @@ def test_a_kitchen_whose_kernels_are_off_gives_way_to_triton(report, site, switc
 def test_a_kernel_that_fits_in_no_setting_gives_way(report, monkeypatch):
     import triton
 
-    from attention_pilot.kernels.portable import Portable
+    from attention_pilot.kernels.ops import attention
 
     stages = []
 
-    def too_large(self, *_):
-        stages.append(self.table.eight_bit[64].stages)
+    def too_large(work, configs, *_):
+        stages.append(configs.int8[64].stages)
         raise triton.OutOfResources(67_584, 65_536, "shared memory")
 
-    monkeypatch.setattr(Portable, "run", too_large)
+    monkeypatch.setattr(attention, "attend", too_large)
     for _ in range(2):
         run(report, "triton-sparse")
     assert stages == [3, 2, 1] and report.calls == {"PyTorch": 2}
     assert "Triton-sparse: raised OutOfResources" in report.summary()
-    assert loader.load(Triton, gpu("sm89")).engine.table.eight_bit[64].stages == 3
+    assert loader.load(Triton, gpu("sm89")).engine.configs.int8[64].stages == 3
 
 
 @pytest.mark.parametrize(
@@ -179,11 +180,11 @@ def test_a_mere_density_gives_way_to_dense(report, monkeypatch):
     assert "density: no backend here can skip blocks in such a call" in reasons(report)
 
 
-def test_the_portable_kernel_stands_in_for_the_hopper_one(report, pretend):
+def test_the_triton_kernel_stands_in_for_the_hopper_one(report, pretend):
     pretend("sm90")
     run(report, "triton-sparse", causal=True)
     assert report.summary().startswith("Triton-sparse 8-bit x1. No fallbacks.")
-    loader._loaded[Hopper, gpu("sm90")] = Problem(Kind.BROKEN, "no NVRTC")
+    loader._loaded[BUNDLED[Sm90Engine], gpu("sm90")] = Problem(Kind.BROKEN, "no NVRTC")
     run(report, "triton-sparse")
     assert reasons(report) == {"Triton-sparse (Hopper): installed but broken (no NVRTC)": 1}
 

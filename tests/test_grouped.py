@@ -9,7 +9,8 @@ from test_kernels import engine_name, kernel  # noqa: F401 (fixtures)
 
 import attention_pilot as ap
 from attention_pilot.core.call import checked_call
-from attention_pilot.kernels import attention, grouping, grouping_reference
+from attention_pilot.kernels.ops import grouping
+from attention_pilot.kernels.reference import grouping as grouping_reference
 from attention_pilot.patterns import Grouped, TopK
 from attention_pilot.patterns.orders import Orders
 
@@ -70,7 +71,7 @@ def test_the_kernels_equal_the_definition(kernel, queries, keys):  # noqa: F811
     q, k, v = clustered(queries, keys, 40, kv_heads=1, batch=2 if DEVICE == "cuda" else 1)
     q = q.transpose(1, 2).contiguous().transpose(1, 2)
     call = replace(checked_call(q, k, v, quality=kernel.quality), pattern=Grouped(0.5))
-    out = attention.attend(kernel.engine, call)
+    out = kernel.engine.attend(call)
     # Summaries are rounded to the dtype of k, whose offset makes that the largest error in 16 bits.
     bound = 0.005 if kernel.quality.value == "exact" else 0.02
     assert error(out, expected_for(call, fused=True)) < bound

@@ -139,7 +139,7 @@ def test_a_pip_that_fails_in_a_legacy_code_page_is_followed_by_nothing(
 
 
 def test_install_adds_what_pypi_has(machine, monkeypatch, capsys):
-    monkeypatch.setattr(bundled.Triton, "installed", classmethod(lambda cls: False))
+    monkeypatch.setattr(bundled.Bundled, "installed", classmethod(lambda cls: False))
     assert machine("--install") == 0
     specs = [line.split()[-1].strip("'") for line in capsys.readouterr().out.splitlines()]
     assert specs == ["triton==3.6.0", "sageattention==1.0.6", "flash-attn-4[cu13]>=4.0.0b1"]

@@ -8,19 +8,21 @@ from dataclasses import replace
 import pytest
 import torch
 from oracle import DEVICE, error, exact, qkv, random_blocks
+from stand_ins import gpu
 
-from attention_pilot.core.call import checked_call
+from attention_pilot.core.call import Call, checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.core.device import local_devices
 from attention_pilot.patterns import TopK
 from attention_pilot.patterns.fixed import Fixed
 
 pytest.importorskip("triton")
-from attention_pilot.kernels import attention, reference, selection
-from attention_pilot.kernels.hopper import Hopper
-from attention_pilot.kernels.plan import key_bias, plan
-from attention_pilot.kernels.portable import Portable
-from attention_pilot.kernels.tables import ARCHITECTURES, architecture
+from attention_pilot.kernels import reference
+from attention_pilot.kernels.engines import TritonEngine, base
+from attention_pilot.kernels.engines.sm90 import Sm90Engine
+from attention_pilot.kernels.ops import selection
+from attention_pilot.kernels.ops.tile_lists import key_bias, tile_list
+from attention_pilot.kernels.tile_configs import CONFIGS
 
 ARCH = local_devices()[0].arch
 BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)  # the interpreter gets bf16 wrong
@@ -38,9 +40,9 @@ class Kernel:
     def __init__(self, name, quality):
         self.name, self.quality = name, quality
         if name == "hopper":
-            self.engine = Hopper()
+            self.engine = Sm90Engine(gpu(ARCH))
         else:
-            self.engine = Portable(architecture(ARCH if name == "native" else name))
+            self.engine = TritonEngine(gpu(ARCH if name == "native" else name))
 
     def portable_only(self):
         if self.name == "hopper":
@@ -50,7 +52,7 @@ class Kernel:
         call = checked_call(q, k, v, quality=self.quality, **options)
         if blocks is not None:
             call = replace(call, pattern=Fixed(call, blocks, block_size))
-        return attention.attend(self.engine, call)
+        return self.engine.attend(call)
 
     def check(self, q, k, v, eight_bit_bound=0.02, **options):
         before = [x.clone() for x in (q, k, v)]
@@ -72,8 +74,8 @@ def engine_name(request):
 
 @pytest.fixture(params=[Quality.EXACT, Quality.HIGH], ids=["16-bit", "8-bit"])
 def kernel(request, engine_name, monkeypatch):
-    empty = attention.Call.empty_output  # poisoned, so that an unwritten element shows
-    monkeypatch.setattr(attention.Call, "empty_output", lambda c: empty(c).fill_(torch.nan))
+    empty = Call.empty_output  # poisoned, so that an unwritten element shows
+    monkeypatch.setattr(Call, "empty_output", lambda c: empty(c).fill_(torch.nan))
     return Kernel(engine_name, request.param)
 
 
@@ -117,13 +119,13 @@ def test_keys_shared_by_the_batch(kernel):
 
 def test_views_of_a_fused_projection_are_not_copied(kernel, monkeypatch):
     q, k, v = torch.randn(2, 140, 3, 2, 64, device=DEVICE).half().permute(2, 0, 3, 1, 4)
-    run, seen = type(kernel.engine).run, []
+    run, seen = type(kernel.engine).launch, []
 
     def spy(self, work, *rest):
         seen.extend(x.data_ptr() for x in (work.call.q, work.call.k, work.call.v))
         run(self, work, *rest)
 
-    monkeypatch.setattr(type(kernel.engine), "run", spy)
+    monkeypatch.setattr(type(kernel.engine), "launch", spy)
     assert kernel.check(q, k, v).transpose(1, 2).is_contiguous()
     assert seen == [x.data_ptr() for x in (q, k, v)]
 
@@ -166,7 +168,7 @@ def test_finite_padding_is_skipped_only_beside_a_real_key(kernel, hidden):
     mask = torch.full((2, 1, 1, 256), hidden, device=DEVICE)
     mask[0, :, :, :128] = 0
     call = checked_call(q, k, v, mask=mask)
-    assert plan(call, None, key_bias(call, None, 128), 128, 128).counts.tolist() == [
+    assert tile_list(call, None, key_bias(call, None, 128), 128, 128).counts.tolist() == [
         [[[1, 0]]],
         [[[0, 2]]],
     ]
@@ -189,7 +191,7 @@ def test_bias_for_each_head_and_key_with_blocks(kernel):
 @pytest.mark.parametrize("causal", [False, True])
 def test_blocks_that_are_partly_padding(kernel, block, causal):
     if DEVICE == "cpu" and kernel.quality is Quality.EXACT:
-        kernel.engine = Portable(architecture("sm90"))  # which skips their empty pieces
+        kernel.engine = TritonEngine(gpu("sm90"))  # which skips their empty pieces
     if block == 64 or causal:
         kernel.portable_only()
     sizes = torch.tensor([64, 16, 4, 0, 33, 64, 48, 16, 17, 63]) * block // 64
@@ -233,7 +235,7 @@ def test_hidden_tiles_are_not_visited():
     q, k, v = inputs(384, 384)
     mask = torch.ones(384, 384, dtype=torch.bool, device=DEVICE)
     mask[256:, :128] = False
-    tiles = plan(checked_call(q, k, v, mask=mask, causal=True), None, None, 128, 128)
+    tiles = tile_list(checked_call(q, k, v, mask=mask, causal=True), None, None, 128, 128)
     assert tiles.counts.tolist() == [[[[0, 1], [1, 1], [1, 1]]]]
     assert tiles.indices[0, 0, 2, [0, -1]].tolist() == [1, 2]
 
@@ -242,8 +244,8 @@ def test_heads_in_groups(kernel, monkeypatch):
     q, k, v = inputs(130, 260, heads=6, kv_heads=3)
     options = {"blocks": random_blocks(q, k), "mask": torch.randn(1, 6, 1, 260, device=DEVICE)}
     together = kernel.check(q, k, v, **options)
-    monkeypatch.setattr(attention, "_SCRATCH_FLOOR", 0)
-    monkeypatch.setattr(attention, "_SCRATCH_SHARE", 0)
+    monkeypatch.setattr(base, "_SCRATCH_FLOOR", 0)
+    monkeypatch.setattr(base, "_SCRATCH_SHARE", 0)
     assert torch.equal(kernel(q, k, v, **options), together)
 
 
@@ -315,12 +317,12 @@ def test_top_k_is_the_same_fused(kernel):
     q, k, v = inputs(260, 500, heads=4, kv_heads=2)
     call = replace(checked_call(q, k, v, quality=kernel.quality), pattern=TopK(0.5))
     expected = exact(q, k, v, blocks=call.arranged().blocks.kept)
-    assert error(attention.attend(kernel.engine, call), expected) < 0.02
+    assert error(kernel.engine.attend(call), expected) < 0.02
 
 
 def test_every_table_entry_divides_the_default_block():
-    for table in ARCHITECTURES.values():
-        for tile in (*table.sixteen_bit.values(), *table.eight_bit.values()):
+    for table in CONFIGS.values():
+        for tile in (*table.half.values(), *table.int8.values()):
             assert tile.within((128, 128)) == tile
 
 
@@ -348,11 +350,11 @@ def test_a_call_can_be_captured_in_a_cuda_graph(kernel):
     q, k, v = inputs(300, 700)
     mask = torch.arange(700, device=DEVICE) < 650
     call = replace(checked_call(q, k, v, quality=kernel.quality, mask=mask), pattern=TopK(0.5))
-    attention.attend(kernel.engine, call)
+    kernel.engine.attend(call)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = attention.attend(kernel.engine, call)
+        out = kernel.engine.attend(call)
     for x in (q, k, v):
         x.normal_()
     graph.replay()
-    assert torch.equal(out, attention.attend(kernel.engine, call))
+    assert torch.equal(out, kernel.engine.attend(call))

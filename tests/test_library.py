@@ -64,7 +64,7 @@ def test_top_k_spends_nothing_on_hidden_blocks():
 
 
 def test_the_reference_works_in_chunks(monkeypatch):
-    monkeypatch.setattr(reference, "_SCORES_AT_ONCE", 5000)
+    monkeypatch.setattr(reference.attention, "_SCORES_AT_ONCE", 5000)
     q, k, v = qkv(dtype=torch.float64)
     options = {"mask": torch.randn(150, 200), "causal": True}
     out = reference.attend(checked_call(q, k, v, **options))

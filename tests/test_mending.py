@@ -7,16 +7,16 @@ from stand_ins import gpu
 from test_budget import head_errors, on_a_ring
 from test_node import SLOT, options_of, stock, wan  # noqa: F401 (fixtures)
 
-from attention_pilot.backend_loader.backends.bundled import Triton
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.device import local_devices
 from attention_pilot.dispatch import auto, guard, mend
 from attention_pilot.dispatch.sample import Look, Sample
+from attention_pilot.kernels.engines import TritonEngine
 from attention_pilot.nodes.patch import patch
 from attention_pilot.nodes.settings import Settings
 
 pytest.importorskip("triton")
-from attention_pilot.kernels.judging import heads_to_redo
+from attention_pilot.kernels.ops.judging import heads_to_redo
 
 # ruff: noqa: F811 (the fixtures above are arguments below)
 pytestmark = pytest.mark.xdist_group("comfyui")
@@ -53,7 +53,7 @@ def test_the_device_has_the_same_doubt_as_the_cpu():
 
 @pytest.fixture
 def mender():
-    return Triton.load(local_devices()[0] if ON_GPU else gpu("sm89"))
+    return TritonEngine(local_devices()[0] if ON_GPU else gpu("sm89"))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_only_the_marked_heads_are_redone(mender, dim, dtype):
     options = {"mask": torch.arange(150, device=DEVICE) < 140, "scale": -0.1}
     before = torch.randn_like(q.transpose(1, 2).contiguous()).transpose(1, 2)
     marks = torch.tensor([0, 1, 1, 0], dtype=torch.uint8, device=DEVICE)
-    out = mender.redo(checked_call(q, k, v, **options), marks, before.clone())
+    out = mender.recompute(checked_call(q, k, v, **options), marks, before.clone())
     assert out.dtype == dtype and torch.equal(out[:, ::3], before[:, ::3])
     assert error(out[:, 1:3], exact(q, k, v, **options)[:, 1:3]) < 0.006
 
@@ -130,7 +130,7 @@ def test_the_ceiling_holds_when_the_device_cannot_mend(layer, monkeypatch):
         raise RuntimeError("no compiler")
 
     tries = []
-    monkeypatch.setattr(Triton, "redo", broken)
+    monkeypatch.setattr(TritonEngine, "recompute", broken)
     layer(on_a_ring(0.3, 0.3))
     for _ in range(2):
         errors = layer(on_a_ring(0.3, 1.4))

@@ -11,6 +11,7 @@ import definitions as define
 import pytest
 import torch
 from oracle import DEVICE, error, exact, qkv
+from stand_ins import gpu
 
 import attention_pilot as ap
 from attention_pilot.backend_loader import loader
@@ -337,13 +338,13 @@ def case(request):
 @pytest.mark.parametrize(("quality", "bound"), [(Quality.EXACT, 0.004), (Quality.HIGH, 0.04)])
 def test_on_the_bundled_kernel(case, quality, bound):
     pytest.importorskip("triton")
-    from attention_pilot.kernels import attention, portable, tables
+    from attention_pilot.kernels.engines import TritonEngine
 
     pattern, tensors, expected = case
-    engine = portable.Portable(tables.architecture("sm89"))
+    engine = TritonEngine(gpu("sm89"))
     call = checked_call(*(x.to(DEVICE, torch.float16) for x in tensors), quality=quality)
     pattern = moved(pattern, DEVICE)
-    out = pattern.compute(replace(call, pattern=pattern), lambda x: attention.attend(engine, x))
+    out = pattern.compute(replace(call, pattern=pattern), engine.attend)
     assert error(out.cpu(), expected) < bound
 
 

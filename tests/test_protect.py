@@ -9,7 +9,8 @@ from test_kernels import engine_name, kernel  # noqa: F401 (fixtures)
 
 import attention_pilot as ap
 from attention_pilot.core.call import checked_call
-from attention_pilot.kernels import attention, reference, selection
+from attention_pilot.kernels import reference
+from attention_pilot.kernels.ops import selection
 from attention_pilot.patterns import Grouped, TopK
 
 #: Text first, text last, and text before with a reference behind.
@@ -93,7 +94,7 @@ def test_grouped_runs_dense_under_a_mask_of_the_picture():
 def test_the_kernels_protect_and_mask(kernel):  # noqa: F811
     q, k, v, mask, live = padded_text(True, torch.float16, DEVICE, tokens=290)
     call = checked_call(q, k, v, quality=kernel.quality, mask=mask, layout=ap.Layout(150, 290))
-    out = attention.attend(kernel.engine, replace(call, pattern=Grouped(1)))
+    out = kernel.engine.attend(replace(call, pattern=Grouped(1)))
     assert error(out, exact(q, k, v, live)) < (0.002 if kernel.quality.value == "exact" else 0.02)
 
 

@@ -57,6 +57,7 @@ class Flash2(FlashBackend):
     module = "flash_attn"
     distributions = ("flash_attn",)
     hardware = "an NVIDIA GPU from the RTX 30 series on, or an AMD one with a ROCm build"
+    priority = 20
 
     @classmethod
     def installed(cls) -> bool:
@@ -67,12 +68,18 @@ class Flash2(FlashBackend):
     def supports(cls, device: Device) -> bool:
         return device.sm >= 80 or device.is_amd
 
+    @classmethod
+    def beats_pytorch(cls, device: Device, exact: bool) -> bool:
+        return not device.prefers_cudnn
+
 
 class Flash3(FlashBackend):
     title = "Flash 3"
     module = "flash_attn_3"
     distributions = ("flash_attn_3",)
     hardware = "an H100 or H200"
+    priority = 50
+    listed_everywhere = False
 
     def __init__(self, device: Device, package: ModuleType) -> None:
         try:
@@ -85,12 +92,17 @@ class Flash3(FlashBackend):
     def supports(cls, device: Device) -> bool:
         return device.sm == 90
 
+    @classmethod
+    def beats_pytorch(cls, device: Device, exact: bool) -> bool:
+        return True
+
 
 class Flash4(FlashBackend):
     title = "Flash 4"
     module = "flash_attn.cute"
     distributions = ("flash-attn-4",)
     skips_blocks = True
+    priority = 60
 
     def __init__(self, device: Device, package: ModuleType) -> None:
         super().__init__(device, package)
@@ -103,6 +115,10 @@ class Flash4(FlashBackend):
         # Version 2 carries an early draft in the same folder.
         present = any((path / "cute").is_dir() for path in package_paths(cls.module))
         return present and (version_of(cls.distributions) is not None or not Flash2.installed())
+
+    @classmethod
+    def beats_pytorch(cls, device: Device, exact: bool) -> bool:
+        return device.prefers_cudnn
 
     @classmethod
     def requirement(cls, device: Device) -> str | None:

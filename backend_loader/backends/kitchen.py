@@ -24,6 +24,7 @@ class Kitchen(Backend):
     hardware = "an NVIDIA GPU from the RTX 20 series on, or an AMD one from RDNA3 on"
     always_quantises = True
     skips_blocks = True
+    priority = 30
 
     def __init__(self, device: Device, package: ModuleType) -> None:
         super().__init__(device, package)
@@ -45,6 +46,10 @@ class Kitchen(Backend):
     @classmethod
     def supports(cls, device: Device) -> bool:
         return device.sm >= 75 or (device.is_amd and not device.arch.startswith("gfx10"))
+
+    @classmethod
+    def beats_pytorch(cls, device: Device, exact: bool) -> bool:
+        return not device.prefers_cudnn
 
     def not_supported_reasons(self, call: Call) -> Iterator[str]:
         yield from constraints.accuracy(call, Quality.HIGH)

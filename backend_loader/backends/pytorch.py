@@ -113,6 +113,7 @@ class Cudnn(Fused):
     title = "PyTorch cuDNN"
     kernels = (SDPBackend.CUDNN_ATTENTION,)
     probe_tolerance = 0.01
+    listed_everywhere = False
 
     @classmethod
     def supports(cls, device: Device) -> bool:

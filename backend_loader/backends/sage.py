@@ -31,6 +31,7 @@ class Sage(Backend):
     instructions = "https://github.com/thu-ml/SageAttention"
     hardware = "an NVIDIA GPU from the RTX 30 series on; version 1 also runs on some AMD cards"
     always_quantises = True
+    priority = 70
 
     def __init__(self, device: Device, package: ModuleType) -> None:
         super().__init__(device, package)
@@ -56,6 +57,10 @@ class Sage(Backend):
     @classmethod
     def supports(cls, device: Device) -> bool:
         return device.sm >= 80 or device.is_amd
+
+    @classmethod
+    def beats_pytorch(cls, device: Device, exact: bool) -> bool:
+        return device.sm == 90 or not device.prefers_cudnn
 
     @classmethod
     def requirement(cls, device: Device) -> str | None:
@@ -103,6 +108,7 @@ class Sage3(Backend):
     hardware = "an RTX 50 series GPU"
     always_quantises = True
     probe_tolerance = 0.3  # four bits, on noise
+    listed_everywhere = False
 
     def __init__(self, device: Device, package: ModuleType) -> None:
         super().__init__(device, package)

@@ -36,6 +36,7 @@ class Sparge(Backend):
     instructions = "https://github.com/thu-ml/SpargeAttn"
     always_quantises = True
     skips_blocks = True
+    priority = 40
 
     def __init__(self, device: Device, package: ModuleType) -> None:
         super().__init__(device, package)

@@ -9,7 +9,7 @@ _compiled: dict[tuple[Any, ...], Any] = {}
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
-    """Run a `device.common.kernel`, whose compile-time arguments come last and by name.
+    """Run a `ops.common.kernel`, whose compile-time arguments come last and by name.
 
     Triton looks its machine code up anew at each launch, which takes longer than many of our
     kernels run. They specialise on no number, so a much cheaper key finds the same code.

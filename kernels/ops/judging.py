@@ -1,9 +1,33 @@
 """Judge a sample of a result on the device, so that the CPU need not wait for it."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from ..jit.triton_launch import launch
 from .common import kernel
+
+_NORMS_AT_ONCE = 1024
+
+
+def heads_to_redo(
+    norms: Tensor, unseen: float, ceiling: float, head_limit: float, margins: tuple[float, float]
+) -> Tensor:
+    """A uint8 mark for each head above `head_limit`, and for the fewest that mend the mean.
+
+    `norms` is float64 [2, heads, rows]: those of the error and of the exact result, on a sample
+    that leaves the share `unseen` of the rows out. The mean error stands if it is under the ceiling
+    by the first margin, in standard errors. Otherwise it is brought under by the second.
+    """
+    _, heads, rows = norms.shape
+    marks, room = norms.new_empty(heads, dtype=torch.uint8), max(32, 1 << (heads - 1).bit_length())
+    figures = map(float, (unseen, ceiling, head_limit, *margins))
+    launch(
+        mark_heads, 1, norms.contiguous(), marks, heads, rows, *figures,
+        HEADS=room, STEP=max(1, _NORMS_AT_ONCE // room), num_warps=8,
+    )  # fmt: skip
+    return marks
 
 
 @triton.jit
@@ -22,7 +46,7 @@ def mark_heads(
     ceiling: tl.float32, head_limit: tl.float32, to_stand: tl.float32, after_a_redo: tl.float32,
     HEADS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program. See `kernels.judging.heads_to_redo`."""
+    """One program. See `heads_to_redo`."""
     numbers, within = tl.arange(0, HEADS), tl.arange(0, STEP)
     lines = (numbers, heads, rows)
     missed, whole = tl.zeros((HEADS,), tl.float64), tl.zeros((HEADS,), tl.float64)

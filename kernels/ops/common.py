@@ -19,7 +19,7 @@ MAGIC_BITS = tl.constexpr(0x4B400000)
 KEY_MEAN, BALANCE, VALUE_MEAN, VALUE_SPREAD = (tl.constexpr(row) for row in range(4))
 #: What a token mask does to a tile. In between is the number of its pieces that need masking; the
 #: pieces after those are hidden.
-HIDDEN, OPEN = tl.constexpr(0), tl.constexpr(127)
+HIDDEN, FULL = tl.constexpr(0), tl.constexpr(127)
 #: A listed tile has this many bits, and above them the number of its pieces less one.
 TILE_BITS, TILE_NUMBER = tl.constexpr(28), tl.constexpr((1 << 28) - 1)
 
@@ -34,11 +34,17 @@ def kernel(function: Callable[..., None]) -> Any:
 
 @triton.jit
 def load_rows(
-    x: tl.tensor, offsets: tl.tensor, live: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
+    x: tl.tensor,
+    offsets: tl.tensor,
+    live: tl.tensor,
+    ACTUAL_DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, WIDTH], zero where a row is not live or past DIM. Offsets count 8 elements."""
-    channels = tl.arange(0, WIDTH)[None, :]
-    return tl.load(x + offsets[:, None] * 8 + channels, live[:, None] & (channels < DIM), 0.0)
+    """[rows, HEAD_DIM], zero where not live or past ACTUAL_DIM. Offsets count 8 elements."""
+    channels = tl.arange(0, HEAD_DIM)[None, :]
+    return tl.load(
+        x + offsets[:, None] * 8 + channels, live[:, None] & (channels < ACTUAL_DIM), 0.0
+    )
 
 
 @triton.jit

@@ -1,12 +1,12 @@
-"""What the kernels compute, in plain PyTorch. Runs on any device, in bounded memory."""
+"""Attention under any mask or pattern, and the error against it."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.blocks import BlockMask
-from ..core.call import Call
-from ..core.device import without_autocast
+from ...core.blocks import BlockMask
+from ...core.call import Call
+from ...core.device import without_autocast
 
 _SCORES_AT_ONCE = 1 << 25
 #: No score makes up for a bias this far below another, so such padding is skipped like -inf.
@@ -45,33 +45,6 @@ def _attend(call: Call, blocks: BlockMask | None) -> Tensor:
                 weights = scores.masked_fill(unseen, 0).softmax(-1)
                 out[:, :, rows] = (weights @ band_v).masked_fill(unseen, 0)
     return out
-
-
-def block_means(x: Tensor, block: int, centres: Tensor | None = None) -> Tensor:
-    """[batch, heads, tokens, dim] to fp32 [batch, heads, blocks, dim].
-
-    With `centres`, [batch, heads, 1, dim], each row counts as its direction from there.
-    """
-    if centres is not None:
-        x = F.normalize(x.float() - centres, dim=3, eps=1e-15)
-    whole = x.shape[2] // block
-    parts = [x[:, :, : whole * block].unflatten(2, (whole, block)).mean(3, dtype=torch.float32)]
-    if x.shape[2] % block:
-        parts.append(x[:, :, whole * block :].mean(2, keepdim=True, dtype=torch.float32))
-    return torch.cat(parts, 2)
-
-
-def keep_highest(scores: Tensor, count: int | Tensor) -> Tensor:
-    """Mark the `count` highest scores along the last axis. Ties go to the lower index.
-
-    For [batch, heads, rows, blocks] scores, `count` may be int32 with an entry for each head.
-    """
-    falling = scores.argsort(dim=-1, descending=True, stable=True)
-    ranks = torch.arange(scores.shape[-1], device=scores.device)
-    wanted = ranks < (count[:, None, None] if isinstance(count, Tensor) else count)
-    return torch.zeros_like(scores, dtype=torch.bool).scatter_(
-        -1, falling, wanted.expand_as(scores)
-    )
 
 
 def relative_error(out: Tensor, exact: Tensor) -> float:

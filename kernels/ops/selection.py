@@ -1,34 +1,67 @@
-"""Pool blocks of tokens, and pick the highest-scoring blocks of each row."""
+"""Pool blocks of tokens, and pick the highest-scoring blocks of each row.
 
+Fused twins of the functions in `reference.selection`.
+"""
+
+import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from ...core.blocks import cdiv
+from ..jit.triton_launch import launch
+from ..operands import aligned, padded_dim, row_arguments
 from .common import kernel, load_rows
+
+
+def block_means(x: Tensor, block: int, centres: Tensor | None = None) -> Tensor:
+    padded = aligned(x)
+    batch, heads, tokens, dim = padded.shape
+    means = x.new_empty((batch, heads, cdiv(tokens, block), dim), dtype=torch.float32)
+    if centres is not None:
+        centres = F.pad(centres.float(), (0, dim - x.shape[3])).contiguous()
+    launch(
+        pool_blocks, means.numel() // dim, *row_arguments(padded), means, centres, heads, tokens,
+        block, ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), STEP=32,
+    )  # fmt: skip
+    return means[..., : x.shape[3]]
+
+
+def keep_highest(scores: Tensor, count: int | Tensor) -> Tensor:
+    scores = scores.contiguous()
+    marks = torch.empty_like(scores, dtype=torch.uint8)
+    width = scores.shape[-1]
+    counts = (0, count, *scores.shape[1:3]) if isinstance(count, Tensor) else (count, None, 0, 0)
+    launch(mark_highest, scores.numel() // width, scores, marks, width, *counts, num_warps=1)
+    return marks.view(torch.bool)
 
 
 @kernel
 def pool_blocks(
     x: tl.tensor, x_batch: tl.int64, x_head: tl.int64, x_row: tl.int64, means: tl.tensor,
     centres: tl.tensor, heads: tl.int32, tokens: tl.int32, block: tl.int32,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
+    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `centres`, each row counts as its direction from its head's centre."""
-    program, channels = tl.program_id(0), tl.arange(0, WIDTH)
+    program, channels = tl.program_id(0), tl.arange(0, HEAD_DIM)
     blocks = tl.cdiv(tokens, block)
     pair, first = program // blocks, program % blocks * block
     last = tl.minimum(first + block, tokens)
     base = pair // heads * x_batch + pair % heads * x_head
-    total = tl.zeros((STEP, WIDTH), tl.float32)
+    total = tl.zeros((STEP, HEAD_DIM), tl.float32)
     for start in range(first, last, STEP):
         rows = start + tl.arange(0, STEP)
-        values = load_rows(x, base + rows * x_row, rows < last, DIM, WIDTH).to(tl.float32)
+        values = load_rows(x, base + rows * x_row, rows < last, ACTUAL_DIM, HEAD_DIM).to(tl.float32)
         if centres is not None:
-            values -= tl.load(centres + pair * DIM + channels, channels < DIM, 0.0)[None, :]
+            values -= tl.load(centres + pair * ACTUAL_DIM + channels, channels < ACTUAL_DIM, 0.0)[
+                None, :
+            ]
             gains = tl.rsqrt(tl.maximum(tl.sum(values * values, 1), 1e-30))
             values *= tl.where(rows < last, gains, 0.0)[:, None]
         total += values
     mean = tl.sum(total, 0) / (last - first)
-    tl.store(means + program.to(tl.int64) * DIM + channels, mean, channels < DIM)
+    tl.store(means + program.to(tl.int64) * ACTUAL_DIM + channels, mean, channels < ACTUAL_DIM)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""What the grouping kernels compute, in plain PyTorch. `grouping.py` has the fused twins."""
+"""What the grouping kernels compute, in plain PyTorch. `ops.grouping` has the fused twins."""
 
 import math
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.blocks import cdiv
-from .tables import padded_dim
+from ...core.blocks import cdiv
+from ..operands import padded_dim
 
 BLOCK = 128
 #: Keys that share one summary.

@@ -1,9 +1,126 @@
-"""Sort similar tokens together, and summarise the keys. See `kernels.grouping_reference`."""
+"""Sort similar tokens together, and summarise the keys.
 
+Fused twins of the functions in `reference.grouping`. Tensors must be 16-bit and aligned.
+"""
+
+import math
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from ...core.blocks import cdiv
+from ..jit.triton_launch import launch
+from ..operands import padded_dim, row_arguments
+from ..reference.grouping import (
+    BLOCK,
+    FEATURES,
+    RUN,
+    SAMPLES,
+    Keys,
+    Queries,
+    Side,
+    basis_samples,
+    levels_for,
+    summaries_for,
+)
 from .common import kernel, load_rows, spread_out
+
+_PROJECTED_AT_ONCE = 64
+_ERRORS_AT_ONCE = 64
+#: Tokens at once, warps and pipeline stages, by the least size of the parts.
+_HALVING = [(12_000, (256, 8, 3)), (3000, (256, 4, 3)), (129, (128, 2, 1)), (0, (64, 1, 1))]
+
+
+def sides(q: Tensor, k: Tensor, means_only: bool = False) -> tuple[Side, Side]:
+    batch, heads, queries, dim = q.shape
+    means, gains, bases = (
+        q.new_empty((2, batch, heads, *shape), dtype=torch.float32)
+        for shape in ((dim,), (), (dim, FEATURES))
+    )
+    launch(
+        find_basis, 2 * batch * heads, *row_arguments(q), *row_arguments(k), means, gains, bases,
+        batch * heads, heads, queries, k.shape[2], 0 if means_only else 3,
+        ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), FEATURES=FEATURES, SAMPLES=basis_samples(dim),
+        num_warps=8,
+    )  # fmt: skip
+    return Side(q, means[0], gains[0], bases[0], BLOCK), Side(k, means[1], gains[1], bases[1], RUN)
+
+
+def orders(queries: Side, keys: Side) -> tuple[Tensor, Tensor]:
+    """Both sides share each launch. Tokens near a median may part otherwise than in the twin."""
+    batch, heads, _, dim = queries.x.shape
+    lists, lengths = batch * heads, [side.x.shape[2] for side in (queries, keys)]
+    room = cdiv(max(lengths), 16) * 16
+    features = queries.x.new_empty((2, batch, heads, room, FEATURES), dtype=torch.float16)
+    order = queries.x.new_empty((2, 2, batch, heads, room), dtype=torch.int32)  # in turn
+    bins = queries.x.new_empty(order.shape[1:], dtype=torch.int8)
+    for which, side in enumerate((queries, keys)):
+        launch(
+            project, lists * cdiv(lengths[which], _PROJECTED_AT_ONCE),
+            *row_arguments(side.x), side.mean, side.gain, side.basis, features[which],
+            order[0, which], heads, lengths[which], room,
+            ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), FEATURES=FEATURES, STEP=_PROJECTED_AT_ONCE,
+        )  # fmt: skip
+
+    depths = [levels_for(side.x.shape[2], side.leaf) for side in (queries, keys)]
+    buffers = order.unbind()
+    for level in range(max(depths)):
+        active = [which for which in range(2) if level < depths[which]]
+        chunk, warps, stages = next(way for least, way in _HALVING if room >> level >= least)
+        launch(
+            halve_parts, len(active) * lists << level,
+            features, buffers[level % 2], buffers[1 - level % 2], bins,
+            level, active[0] * lists, lists, room, lengths[0], queries.leaf, lengths[1], keys.leaf,
+            FEATURES=FEATURES, SAMPLES=min(SAMPLES, chunk), CHUNK=chunk, STAGES=stages,
+            num_warps=warps,
+        )  # fmt: skip
+    return order[depths[0] % 2, 0, :, :, : lengths[0]], order[depths[1] % 2, 1, :, :, : lengths[1]]
+
+
+def gather_queries(q: Tensor, order: Tensor) -> Queries:
+    batch, heads, tokens, dim = q.shape
+    shape = (batch, heads, cdiv(tokens, BLOCK), dim)
+    result = Queries(q.new_empty(q.shape), *(q.new_empty(shape, dtype=torch.float32) for _ in "mv"))
+    launch(
+        gather_query_blocks, math.prod(shape[:3]),
+        *row_arguments(q), order, order.stride(1), result.q, result.means, result.variances, heads,
+        tokens, ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), BLOCK=BLOCK,
+        num_warps=padded_dim(dim) // 16,
+    )  # fmt: skip
+    return result
+
+
+def gather_keys(k: Tensor, v: Tensor, order: Tensor, tilt: Tensor) -> Keys:
+    batch, heads, tokens, dim = k.shape
+    each = (batch, heads, summaries_for(tokens))
+    new_k, new_v = (k.new_empty((batch, heads, each[2] + tokens, dim)) for _ in "kv")
+    result = Keys(new_k, new_v, *map(tilt.new_empty, (each, (*each, dim), each)))
+    launch(
+        gather_key_runs, math.prod(each),
+        *row_arguments(k), *row_arguments(v), order, order.stride(1), tilt, new_k, new_v,
+        result.entropies, result.key_variances, result.value_variances, heads, tokens, each[2],
+        ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), RUN=RUN, num_warps=padded_dim(dim) // 64,
+    )  # fmt: skip
+    return result
+
+
+def block_errors(
+    queries: Queries, keys: Keys, tilt: Tensor, key_mean: Tensor, scale: float
+) -> Tensor:
+    batch, heads, blocks, dim = queries.means.shape
+    summaries, side = keys.entropies.shape[2], _ERRORS_AT_ONCE
+    errors = tilt.new_empty((batch, heads, blocks, summaries * RUN // BLOCK))
+    launch(
+        estimate_errors, batch * heads * cdiv(blocks, side) * (summaries // side),
+        queries.means, queries.variances, keys.k, keys.entropies, keys.key_variances,
+        keys.value_variances, tilt, key_mean, errors,
+        blocks, summaries, keys.k.shape[2] - summaries, scale,
+        ACTUAL_DIM=dim, RUNS=BLOCK // RUN, LOG_RUN=math.log(RUN), SIDE=side, num_warps=8,
+    )  # fmt: skip
+    return errors
+
 
 #: A part is split by a histogram of this many bins over one deviation each side of its mean,
 #: which is as far as a median can lie. Tokens in the median's bin go either way.
@@ -17,24 +134,24 @@ def _normalised(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sample(
-    sides: tl.tuple, of_queries: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    sides: tl.tuple, of_queries: tl.tensor, ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr,
     COUNT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    q, q_row, queries, k, k_row, keys = sides
+    q, q_row, seqlen_q, k, k_row, seqlen_k = sides
     every = tl.full((COUNT,), True, tl.int1)
     if of_queries:
-        rows = load_rows(q, spread_out(queries, COUNT) * q_row, every, DIM, WIDTH)
+        rows = load_rows(q, spread_out(seqlen_q, COUNT) * q_row, every, ACTUAL_DIM, HEAD_DIM)
     else:
-        rows = load_rows(k, spread_out(keys, COUNT) * k_row, every, DIM, WIDTH)
+        rows = load_rows(k, spread_out(seqlen_k, COUNT) * k_row, every, ACTUAL_DIM, HEAD_DIM)
     return rows.to(tl.float32)
 
 
 @triton.jit
-def _standardised(rows: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+def _standardised(rows: tl.tensor, ACTUAL_DIM: tl.constexpr) -> tl.tuple:
     """Centred rows with unit variance, their mean, and the gain that gave them that variance."""
     mean = tl.sum(rows, 0) / rows.shape[0]
     rows -= mean[None, :]
-    gain = 1.0 / tl.sqrt(tl.sum(rows * rows) / (rows.shape[0] * DIM) + 1e-30)
+    gain = 1.0 / tl.sqrt(tl.sum(rows * rows) / (rows.shape[0] * ACTUAL_DIM) + 1e-30)
     return (rows * gain).to(tl.float16), mean, gain
 
 
@@ -56,31 +173,33 @@ def find_basis(
     q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64,
     k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
     means: tl.tensor, gains: tl.tensor, bases: tl.tensor,
-    lists: tl.int32, heads: tl.int32, queries: tl.int32, keys: tl.int32, steps: tl.int32,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr, SAMPLES: tl.constexpr,
+    lists: tl.int32, heads: tl.int32, seqlen_q: tl.int32, seqlen_k: tl.int32, steps: tl.int32,
+    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, FEATURES: tl.constexpr, SAMPLES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each head of q, and then one for each head of k. `steps` is 3, or 0."""
     program = tl.program_id(0)
     batch, head = program % lists // heads, program % heads
-    sides = (q + (batch * q_batch + head * q_head) * 8, q_row, queries,
-             k + (batch * k_batch + head * k_head) * 8, k_row, keys)  # fmt: skip
+    sides = (q + (batch * q_batch + head * q_head) * 8, q_row, seqlen_q,
+             k + (batch * k_batch + head * k_head) * 8, k_row, seqlen_k)  # fmt: skip
     for_queries = program < lists
-    _, mean, gain = _standardised(_sample(sides, for_queries, DIM, WIDTH, SAMPLES), DIM)
-    basis = _sample(sides, for_queries, DIM, WIDTH, FEATURES) - mean[None, :]
+    _, mean, gain = _standardised(
+        _sample(sides, for_queries, ACTUAL_DIM, HEAD_DIM, SAMPLES), ACTUAL_DIM
+    )
+    basis = _sample(sides, for_queries, ACTUAL_DIM, HEAD_DIM, FEATURES) - mean[None, :]
     # Multiply by the other side's covariance, this side's, and the other's again. As a loop, only
     # one sample is in shared memory at a time.
     for step in tl.range(steps, num_stages=1):
-        sample = _sample(sides, for_queries == (step == 1), DIM, WIDTH, SAMPLES)
-        narrow, _mean, _gain = _standardised(sample, DIM)
+        sample = _sample(sides, for_queries == (step == 1), ACTUAL_DIM, HEAD_DIM, SAMPLES)
+        narrow, _mean, _gain = _standardised(sample, ACTUAL_DIM)
         scores = tl.dot(_normalised(basis), narrow.T)
         rows = _normalised(scores) if step == 1 else _orthonormal(scores)
         basis = tl.dot(rows, narrow) * SAMPLES**-0.5
 
-    channels, columns = tl.arange(0, WIDTH), tl.arange(0, FEATURES)[:, None]
-    tl.store(means + program * DIM + channels, mean, channels < DIM)
+    channels, columns = tl.arange(0, HEAD_DIM), tl.arange(0, FEATURES)[:, None]
+    tl.store(means + program * ACTUAL_DIM + channels, mean, channels < ACTUAL_DIM)
     tl.store(gains + program, gain)
-    target = bases + (program * DIM + channels[None, :]) * FEATURES + columns
-    tl.store(target, basis, channels[None, :] < DIM)
+    target = bases + (program * ACTUAL_DIM + channels[None, :]) * FEATURES + columns
+    tl.store(target, basis, channels[None, :] < ACTUAL_DIM)
 
 
 @kernel
@@ -88,17 +207,17 @@ def project(
     x: tl.tensor, x_batch: tl.int64, x_head: tl.int64, x_row: tl.int64,
     mean: tl.tensor, gain: tl.tensor, basis: tl.tensor, features: tl.tensor, order: tl.tensor,
     heads: tl.int32, tokens: tl.int32, room: tl.int64,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr, STEP: tl.constexpr,
+    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, FEATURES: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write each token's features, and the order that leaves it where it is."""
     steps = tl.cdiv(tokens, STEP)
     pair, rows = tl.program_id(0) // steps, tl.program_id(0) % steps * STEP + tl.arange(0, STEP)
-    channels, columns = tl.arange(0, WIDTH), tl.arange(0, FEATURES)
+    channels, columns = tl.arange(0, HEAD_DIM), tl.arange(0, FEATURES)
     offsets = pair // heads * x_batch + pair % heads * x_head + rows * x_row
-    centred = load_rows(x, offsets, rows < tokens, DIM, WIDTH).to(tl.float32)
-    centred -= tl.load(mean + pair * DIM + channels, channels < DIM, 0.0)[None, :]
-    onto = basis + (pair * DIM + channels[:, None]) * FEATURES + columns[None, :]
-    onto = tl.load(onto, channels[:, None] < DIM, 0.0).to(tl.float16)
+    centred = load_rows(x, offsets, rows < tokens, ACTUAL_DIM, HEAD_DIM).to(tl.float32)
+    centred -= tl.load(mean + pair * ACTUAL_DIM + channels, channels < ACTUAL_DIM, 0.0)[None, :]
+    onto = basis + (pair * ACTUAL_DIM + channels[:, None]) * FEATURES + columns[None, :]
+    onto = tl.load(onto, channels[:, None] < ACTUAL_DIM, 0.0).to(tl.float16)
     result = tl.dot((centred * tl.load(gain + pair)).to(tl.float16), onto)
     places = pair * room + rows
     tl.store(
@@ -128,12 +247,12 @@ def _leading_direction(sample: tl.tensor) -> tl.tuple:
 def halve_parts(
     features: tl.tensor, order: tl.tensor, new_order: tl.tensor, bins: tl.tensor,
     level: tl.int32, first_list: tl.int32, query_lists: tl.int32, room: tl.int64,
-    queries: tl.int32, query_leaf: tl.int32, keys: tl.int32, key_leaf: tl.int32,
+    seqlen_q: tl.int32, query_leaf: tl.int32, seqlen_k: tl.int32, key_leaf: tl.int32,
     FEATURES: tl.constexpr, SAMPLES: tl.constexpr, CHUNK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a part: move its tokens below the median first. Query lists precede key lists."""
     which, part = first_list + (tl.program_id(0) >> level), tl.program_id(0) % (1 << level)
-    tokens = tl.where(which < query_lists, queries, keys)
+    tokens = tl.where(which < query_lists, seqlen_q, seqlen_k)
     leaf = tl.where(which < query_lists, query_leaf, key_leaf)
     leaves = tl.cdiv(tokens, leaf).to(tl.int64)
     first = tl.minimum(((part * leaves) >> level) * leaf, tokens)
@@ -183,12 +302,14 @@ def halve_parts(
 @triton.jit
 def _copy_rows(
     x: tl.tensor, offsets: tl.tensor, live: tl.tensor, target: tl.tensor, write: tl.tensor,
-    DIM: tl.constexpr, WIDTH: tl.constexpr,
+    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Gather rows, store those marked `write` one after another, and return all in fp32."""
-    values = load_rows(x, offsets, live, DIM, WIDTH)
-    rows, channels = tl.arange(0, values.shape[0])[:, None], tl.arange(0, WIDTH)[None, :]
-    tl.store(target + rows * DIM + channels, values, write[:, None] & (channels < DIM))
+    values = load_rows(x, offsets, live, ACTUAL_DIM, HEAD_DIM)
+    rows, channels = tl.arange(0, values.shape[0])[:, None], tl.arange(0, HEAD_DIM)[None, :]
+    tl.store(
+        target + rows * ACTUAL_DIM + channels, values, write[:, None] & (channels < ACTUAL_DIM)
+    )
     return values.to(tl.float32)
 
 
@@ -203,19 +324,22 @@ def _weighted_moments(x: tl.tensor, weights: tl.tensor) -> tl.tuple:
 def gather_query_blocks(
     q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64, order: tl.tensor,
     room: tl.int64, grouped: tl.tensor, means: tl.tensor, variances: tl.tensor,
-    heads: tl.int32, tokens: tl.int32, DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    heads: tl.int32, tokens: tl.int32, ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     program, blocks = tl.program_id(0), tl.cdiv(tokens, BLOCK)
     pair, first = program // blocks, program % blocks * BLOCK
-    rows, channels = first + tl.arange(0, BLOCK), tl.arange(0, WIDTH)
+    rows, channels = first + tl.arange(0, BLOCK), tl.arange(0, HEAD_DIM)
     live = rows < tokens
     offsets = pair // heads * q_batch + pair % heads * q_head
     offsets += tl.load(order + pair * room + rows, live, 0) * q_row
-    target = grouped + (pair.to(tl.int64) * tokens + first) * DIM
-    x = _copy_rows(q, offsets, live, target, live, DIM, WIDTH)
+    target = grouped + (pair.to(tl.int64) * tokens + first) * ACTUAL_DIM
+    x = _copy_rows(q, offsets, live, target, live, ACTUAL_DIM, HEAD_DIM)
     mean, variance = _weighted_moments(x, live.to(tl.float32) / tl.minimum(tokens - first, BLOCK))
-    tl.store(means + program.to(tl.int64) * DIM + channels, mean, channels < DIM)
-    tl.store(variances + program.to(tl.int64) * DIM + channels, variance, channels < DIM)
+    tl.store(means + program.to(tl.int64) * ACTUAL_DIM + channels, mean, channels < ACTUAL_DIM)
+    tl.store(
+        variances + program.to(tl.int64) * ACTUAL_DIM + channels, variance, channels < ACTUAL_DIM
+    )
 
 
 @kernel
@@ -225,22 +349,24 @@ def gather_key_runs(
     order: tl.tensor, room: tl.int64, tilt: tl.tensor, new_k: tl.tensor, new_v: tl.tensor,
     entropies: tl.tensor, key_variances: tl.tensor, value_variances: tl.tensor,
     heads: tl.int32, tokens: tl.int32, summaries: tl.int32,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr,
+    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a summary."""
     program = tl.program_id(0)
     pair, slot = program // summaries, program % summaries
     run = tl.minimum(slot, tl.cdiv(tokens, RUN) - 1)  # padding repeats the last run
-    rows, channels = run * RUN + tl.arange(0, RUN), tl.arange(0, WIDTH)
+    rows, channels = run * RUN + tl.arange(0, RUN), tl.arange(0, HEAD_DIM)
     live = rows < tokens
     token = tl.load(order + pair * room + rows, live, 0)
     write = rows < tl.where(slot == run, tokens, 0)
-    base = pair.to(tl.int64) * (summaries + tokens) * DIM
-    summary, copy = base + slot * DIM + channels, base + (summaries + run * RUN) * DIM
+    base = pair.to(tl.int64) * (summaries + tokens) * ACTUAL_DIM
+    summary, copy = base + slot * ACTUAL_DIM + channels, base + (summaries + run * RUN) * ACTUAL_DIM
 
     offsets = pair // heads * k_batch + pair % heads * k_head + token * k_row
-    x = _copy_rows(k, offsets, live, new_k + copy, write, DIM, WIDTH)
-    scores = tl.sum(x * tl.load(tilt + pair * DIM + channels, channels < DIM, 0.0)[None, :], 1)
+    x = _copy_rows(k, offsets, live, new_k + copy, write, ACTUAL_DIM, HEAD_DIM)
+    scores = tl.sum(
+        x * tl.load(tilt + pair * ACTUAL_DIM + channels, channels < ACTUAL_DIM, 0.0)[None, :], 1
+    )
     scores -= tl.max(tl.where(live, scores, -float("inf")))
     weights = tl.where(live, tl.exp(scores), 0.0)
     total = tl.sum(weights)
@@ -248,13 +374,17 @@ def gather_key_runs(
     entropy = tl.log(total) - tl.sum(weights * scores)
     tl.store(entropies + program, tl.where(slot == run, entropy, -float("inf")))
     mean, variance = _weighted_moments(x, weights)
-    tl.store(new_k + summary, mean, channels < DIM)
-    tl.store(key_variances + program.to(tl.int64) * DIM + channels, variance, channels < DIM)
+    tl.store(new_k + summary, mean, channels < ACTUAL_DIM)
+    tl.store(
+        key_variances + program.to(tl.int64) * ACTUAL_DIM + channels,
+        variance,
+        channels < ACTUAL_DIM,
+    )
 
     offsets = pair // heads * v_batch + pair % heads * v_head + token * v_row
-    x = _copy_rows(v, offsets, live, new_v + copy, write, DIM, WIDTH)
+    x = _copy_rows(v, offsets, live, new_v + copy, write, ACTUAL_DIM, HEAD_DIM)
     mean, variance = _weighted_moments(x, weights)
-    tl.store(new_v + summary, mean, channels < DIM)
+    tl.store(new_v + summary, mean, channels < ACTUAL_DIM)
     tl.store(value_variances + program, tl.sum(variance))
 
 
@@ -263,7 +393,7 @@ def estimate_errors(
     means: tl.tensor, variances: tl.tensor, new_k: tl.tensor, entropies: tl.tensor,
     key_variances: tl.tensor, value_variances: tl.tensor, tilt: tl.tensor, key_mean: tl.tensor,
     errors: tl.tensor, blocks: tl.int32, summaries: tl.int32, tokens: tl.int32, scale: tl.float32,
-    DIM: tl.constexpr, RUNS: tl.constexpr, LOG_RUN: tl.constexpr, SIDE: tl.constexpr,
+    ACTUAL_DIM: tl.constexpr, RUNS: tl.constexpr, LOG_RUN: tl.constexpr, SIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for SIDE blocks of queries and SIDE summaries, of which RUNS make a block."""
     across, down = summaries // SIDE, tl.cdiv(blocks, SIDE)
@@ -271,20 +401,22 @@ def estimate_errors(
     rows = tl.program_id(0) // across % down * SIDE + tl.arange(0, SIDE)
     first = tl.program_id(0) % across * SIDE
     slots = first + tl.arange(0, SIDE)
-    q_rows = (pair * blocks + tl.minimum(rows, blocks - 1))[:, None] * DIM
+    q_rows = (pair * blocks + tl.minimum(rows, blocks - 1))[:, None] * ACTUAL_DIM
     mass, spread = tl.zeros((SIDE, SIDE), tl.float32), tl.zeros((SIDE, SIDE), tl.float32)
-    for start in tl.range(0, DIM, 32, num_stages=1):
+    for start in tl.range(0, ACTUAL_DIM, 32, num_stages=1):
         channels = start + tl.arange(0, 32)[None, :]
-        inside = channels < DIM
+        inside = channels < ACTUAL_DIM
         mean = tl.load(means + q_rows + channels, inside, 0.0) * scale
-        away = mean - tl.load(tilt + pair * DIM + channels, inside, 0.0)
+        away = mean - tl.load(tilt + pair * ACTUAL_DIM + channels, inside, 0.0)
         reach = away * away + tl.load(variances + q_rows + channels, inside, 0.0) * (scale * scale)
         keys = tl.load(
-            new_k + (pair * (summaries + tokens) + slots)[:, None] * DIM + channels, inside, 0.0
+            new_k + (pair * (summaries + tokens) + slots)[:, None] * ACTUAL_DIM + channels,
+            inside,
+            0.0,
         )
-        keys = keys.to(tl.float32) - tl.load(key_mean + pair * DIM + channels, inside, 0.0)
+        keys = keys.to(tl.float32) - tl.load(key_mean + pair * ACTUAL_DIM + channels, inside, 0.0)
         widths = tl.load(
-            key_variances + (pair * summaries + slots)[:, None] * DIM + channels, inside, 0.0
+            key_variances + (pair * summaries + slots)[:, None] * ACTUAL_DIM + channels, inside, 0.0
         )
         mass, spread = tl.dot(mean, keys.T, mass), tl.dot(reach, widths.T, spread)
     mass += tl.load(entropies + pair * summaries + slots)[None, :] + tl.minimum(spread / 2, LOG_RUN)

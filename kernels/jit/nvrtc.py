@@ -7,14 +7,17 @@ from pathlib import Path
 
 import torch
 
-from ..core import cache
+from ...core import cache
 
-_SOURCES = Path(__file__).parent / "device"
+_SOURCES = Path(__file__).parents[1] / "csrc"
+
+
+def library() -> ctypes.CDLL:
+    return _load(str(torch.version.cuda).partition(".")[0])
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
-    major = str(torch.version.cuda).partition(".")[0]
+def _load(major: str) -> ctypes.CDLL:
     name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
     package = Path(torch.__file__).parent
     for path in (*package.glob(f"lib/{name}"), *package.parent.glob(f"nvidia/*/lib/{name}")):
@@ -25,21 +28,22 @@ def library() -> ctypes.CDLL:
     return ctypes.CDLL(name)
 
 
-def cubin(source: str, arch: str, defines: dict[str, int]) -> bytes:
-    """Machine code for a file in `device/`, from the disk cache where possible."""
-    key = repr((source, arch, defines, torch.version.cuda, _files()))
+def cubin(folder: str, arch: str, defines: dict[str, int]) -> bytes:
+    """Machine code for `csrc/<folder>/attention.cu`, from the disk cache where possible."""
+    key = repr((arch, defines, torch.version.cuda, sources(folder)))
     image = cache.read("cubin", key)
     if image is None:
-        image, _ = build(source, arch, defines)
+        image, _ = build(folder, arch, defines)
         cache.write("cubin", key, image)
     return image
 
 
-def build(source: str, arch: str, defines: dict[str, int]) -> tuple[bytes, str]:
+def build(folder: str, arch: str, defines: dict[str, int]) -> tuple[bytes, str]:
     """Machine code, and the compiler's report on registers and spills."""
-    nvrtc, program, files = library(), ctypes.c_void_p(), _files()
+    nvrtc, program, files = library(), ctypes.c_void_p(), sources(folder)
+    source = f"{folder}/attention.cu"
     options = [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=-v"]
-    options += [f"-D{name}={value}" for name, value in defines.items()]
+    options += [f"-D{name}={value:d}" for name, value in defines.items()]
     # The headers go in as text: NVRTC cannot open every path that Python can.
     if nvrtc.nvrtcCreateProgram(
         ctypes.byref(program), files[source].encode(), source.encode(),
@@ -56,8 +60,13 @@ def build(source: str, arch: str, defines: dict[str, int]) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
-def _files() -> dict[str, str]:
-    return {path.name: path.read_text("utf-8") for path in sorted(_SOURCES.glob("*.cu*"))}
+def sources(folder: str) -> dict[str, str]:
+    """An engine's files and the shared headers, by the names under which they are included."""
+    return {
+        f"{name}/{path.name}": path.read_text("utf-8")
+        for name in ("common", folder)
+        for path in sorted((_SOURCES / name).glob("*.cu*"))
+    }
 
 
 def _strings(texts: list[str]) -> ctypes.Array[ctypes.c_char_p]:

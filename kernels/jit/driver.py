@@ -32,24 +32,26 @@ def _call(function: str, *arguments: Any) -> None:
 class Kernel:
     """A function loaded on the current device, where torch must have run something already."""
 
-    def __init__(self, image: bytes, name: str, shared_bytes: int) -> None:
-        module, self._function, self._shared_bytes = c_void_p(), c_void_p(), shared_bytes
+    def __init__(self, image: bytes, name: str, threads: int, shared_bytes: int) -> None:
+        module, self._function = c_void_p(), c_void_p()
+        self._threads, self._shared_bytes = threads, shared_bytes
         _call("cuModuleLoadData", byref(module), image)
         _call("cuModuleGetFunction", byref(self._function), module, name.encode())
         _call("cuFuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
 
-    def launch(self, blocks: int, threads: int, *arguments: Any) -> None:
-        """Start on torch's current stream. Each argument is a ctypes object, passed by value."""
-        pointers = (c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+    def launch(self, blocks: int, *arguments: Any) -> None:
+        """Start on torch's current stream. Each argument is a tensor or a ctypes object."""
+        values = [c_void_p(x.data_ptr()) if isinstance(x, Tensor) else x for x in arguments]
+        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
         stream = c_void_p(torch.cuda.current_stream().cuda_stream)
         _call(
-            "cuLaunchKernel", self._function, blocks, 1, 1, threads, 1, 1,
+            "cuLaunchKernel", self._function, blocks, 1, 1, self._threads, 1, 1,
             self._shared_bytes, stream, pointers, None,
         )  # fmt: skip
 
 
 def tensor_map(x: Tensor, box_rows: int, box_bytes: int) -> ctypes.Array[ctypes.c_char]:
-    """Describe a 4-D tensor to the copy engine, which fills whatever lies outside it with zeros."""
+    """Describe a 4-D tensor to TMA, which fills whatever lies outside it with zeros."""
     size = x.element_size()
     room = ctypes.create_string_buffer(128 + 64)
     descriptor = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 64)

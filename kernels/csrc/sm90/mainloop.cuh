@@ -1,0 +1,177 @@
+// The arithmetic of 64 query rows on one warpgroup, in 16 and in 8 bits behind one interface.
+
+// Scale the scores of a partial tile and mask them.
+INLINE void mask_scores(float (&scores)[64], const float (&scale)[2], float (&tile_max)[2],
+                        const ScheduledTile& work, const TileInfo& info, const Params& params) {
+  const int first = info.tile * BLOCK_N;
+  if (first < params.biased) {
+    const float* bias = bias_of(params, work.batch, work.head, work.m_block) + first;
+    if (first + BLOCK_N < params.biased) prefetch(bias + BLOCK_N + threadIdx.x % 4 * 32);
+    add_bias(scores, scale, bias, [](const float2* at) { return __ldg(at); });
+  } else {
+    hide_tail(scores, scale, params.seqlen_k - first);
+  }
+  // The product with 0 lets a NaN in the inputs reach the output.
+  UNROLL for (int row = 0; row < 2; row++)
+    tile_max[row] = masked_max(thread_max(scores, row)) + 0 * scale[row];
+}
+
+#if !INT8
+
+struct Mainloop {
+  // The reference score may lag the true maximum by this much, so most tiles rescale nothing
+  // (FlashAttention-4, Zadouri et al.). Weights stay below 2^8, which fp16 holds.
+  static constexpr float SLACK = 8;
+
+  u32 q[HEAD_DIM / 16][4], p[BLOCK_N / 16][4];
+  float scores[64], acc[HEAD_DIM / 2], row_sum[2], row_max[2], decay[2];
+
+  INLINE void start(u32 shared, int group, const ScheduledTile&, const Params&) {
+    const int lane = threadIdx.x % 32, row = group * 64 + threadIdx.x / 32 % 4 * 16 + lane % 16;
+    UNROLL for (int i = 0; i < HEAD_DIM / 16; i++) {
+      const u32 offset = row * 128 + i % 4 * 32 + lane / 16 * 16;
+      ldmatrix(q[i], shared + Q_AT + i / 4 * SLAB + swizzled<128>(offset));
+    }
+    UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) acc[i] = 0;
+    UNROLL for (int row = 0; row < 2; row++) row_sum[row] = 0, row_max[row] = LOWEST;
+  }
+
+  INLINE void issue_qk(u32 keys) {
+    pin(acc), pin(p);
+    wgmma_fence();
+    UNROLL for (int i = 0; i < HEAD_DIM / 16; i++)
+      wgmma_qk(scores, q[i], descriptor<128>(keys + i / 4 * SLAB + i % 4 * 32), i > 0);
+    wgmma_commit();
+  }
+
+  INLINE void issue_pv(u32 values) {
+    pin(acc), pin(p);
+    wgmma_fence();
+    UNROLL for (int i = 0; i < BLOCK_N / 16; i++)
+      wgmma_pv(acc, p[i], descriptor<128>(values + i * 16 * 128, SLAB), true);
+    wgmma_commit();
+  }
+
+  template <int PENDING>
+  INLINE void await_qk() { wgmma_wait<PENDING>(scores); }
+  INLINE void await_pv() { wgmma_wait<0>(acc); }
+
+  // Runs while the previous tile's values are still being multiplied.
+  template <bool PARTIAL>
+  INLINE void softmax(const ScheduledTile& work, const TileInfo& info, const Params& params) {
+    float scale = params.qk_scale, tile_max[2];
+    if (PARTIAL) {
+      mask_scores(scores, {scale, scale}, tile_max, work, info, params);
+      scale = 1;
+    } else {
+      UNROLL for (int row = 0; row < 2; row++)
+        tile_max[row] = quad_max(thread_max(scores, row)) * scale;
+    }
+    UNROLL for (int row = 0; row < 2; row++) {
+      const float raised = tile_max[row] > row_max[row] + SLACK ? tile_max[row] : row_max[row];
+      decay[row] = fast_exp2(row_max[row] - raised);
+      row_max[row] = raised;
+      row_sum[row] *= decay[row];
+    }
+    UNROLL for (int i = 0; i < 64; i++) {
+      scores[i] = fast_exp2(fmaf(scores[i], scale, -row_max[row_of(i)]));
+      row_sum[row_of(i)] += scores[i];
+    }
+    pin(scores);
+  }
+
+  INLINE void fold() {}  // the tensor cores add straight into `acc`
+
+  template <bool PARTIAL>
+  INLINE void convert_p(PingPong&) {
+    UNROLL for (int i = 0; i < 32; i++)
+      p[i / 4][i % 4] = pack_elements(scores[2 * i], scores[2 * i + 1]);
+    if (__any_sync(ALL_LANES, decay[0] != 1 || decay[1] != 1)) {
+      UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) acc[i] *= decay[row_of(i)];
+    }
+  }
+
+  INLINE void normalise(const ScheduledTile&) {
+    UNROLL for (int row = 0; row < 2; row++) {
+      row_sum[row] = quad_sum(row_sum[row]);
+      row_sum[row] = row_sum[row] == 0 ? 0 : 1 / row_sum[row];
+    }
+    UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) acc[i] *= row_sum[row_of(i)];
+  }
+};
+
+#else
+
+struct Mainloop : Int8Softmax {
+  u32 p[BLOCK_N / 32][4];
+  int dots[64], pv[HEAD_DIM / 2];
+  float scores[64], scale[2], tile_max[2], v_scale;
+
+  INLINE void start(u32 shared, int group, const ScheduledTile& work, const Params& params) {
+    const int first_row = group * 64 + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+    const auto load = [&](int row, u32 channel) {
+      const u32 offset = (first_row + 8 * row) * 128 + channel % 64 * 2;
+      return load_shared<uint2>(shared + Q_AT + channel / 64 * SLAB + swizzled<128>(offset));
+    };
+    Int8Softmax::start(load, shared_pointer<float>(work.statistics), params.qk_scale);
+  }
+
+  INLINE void issue_qk(u32 keys) {
+    pin(p);
+    wgmma_fence();
+    UNROLL for (int i = 0; i < HEAD_DIM / 32; i++)
+      wgmma_qk(dots, q[i], descriptor<HEAD_DIM>(keys + i * 32), i > 0);
+    wgmma_commit();
+  }
+
+  INLINE void issue_pv(u32 values) {
+    pin(p);
+    wgmma_fence();
+    UNROLL for (int i = 0; i < BLOCK_N / 32; i++)
+      wgmma_pv(pv, p[i], descriptor<128>(values + i * 32), i > 0);
+    wgmma_commit();
+  }
+
+  template <int PENDING>
+  INLINE void await_qk() { wgmma_wait<PENDING>(dots); }
+  INLINE void await_pv() { wgmma_wait<0>(pv); }
+
+  // Runs while the previous tile's values are still being multiplied.
+  template <bool PARTIAL>
+  INLINE void softmax(const ScheduledTile& work, const TileInfo& info, const Params& params) {
+    UNROLL for (int row = 0; row < 2; row++) scale[row] = q_scale[row] * info.k_scale;
+    v_scale = info.v_scale;
+    if (PARTIAL) {
+      UNROLL for (int i = 0; i < 64; i++) scores[i] = dots[i];
+      mask_scores(scores, scale, tile_max, work, info, params);
+    } else {
+      UNROLL for (int row = 0; row < 2; row++)
+        tile_max[row] = quad_max(thread_max(dots, row)) * scale[row];
+    }
+    update_max(tile_max);
+  }
+
+  INLINE void fold() { accumulate(pv); }
+
+  template <bool PARTIAL>
+  INLINE void convert_p(PingPong& ping_pong) {
+    u32 sums[2] = {};
+    UNROLL for (int i = 0; i < 16; i++) {
+      const int row = i % 2;
+      const float offset = LOG2_255 - tile_max[row];
+      float unrounded[4];
+      p[i / 4][i % 4] = PARTIAL ? quantise_p(scores, i, 1, offset, unrounded)
+                                : quantise_p(dots, i, scale[row], offset, unrounded);
+      sums[row] = add_bytes(p[i / 4][i % 4], sums[row]);
+      if (i == 11) ping_pong.pass_after(sums[0] | sums[1]);  // early, to hide the hand-over's delay
+    }
+    UNROLL for (int row = 0; row < 2; row++)
+      add_sums(row, tile_max[row] - row_max[row], v_scale, sums[row], sums[row]);
+  }
+
+  INLINE void normalise(const ScheduledTile& work) {
+    Int8Softmax::normalise(shared_pointer<float>(work.statistics));
+  }
+};
+
+#endif

@@ -1,0 +1,1 @@
+"""Compile and launch kernels: CUDA C++ through NVRTC and the driver, and Triton."""

@@ -1,0 +1,190 @@
+"""Turn k and v into INT8 tiles.
+
+Centring keys and quantising by block follow SageAttention (Zhang et al.); moving the scale of
+outlier channels between q and k follows SmoothQuant (Xiao et al.).
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...core.blocks import cdiv
+from ...core.call import Call
+from ..jit.triton_launch import launch
+from ..operands import optional, padded_dim, row_arguments
+from .common import (
+    BALANCE,
+    KEY_MEAN,
+    MAGIC_BITS,
+    VALUE_MEAN,
+    VALUE_SPREAD,
+    kernel,
+    largest,
+    load_rows,
+    rounded,
+    spread_out,
+)
+
+_SAMPLES = 256
+#: Keeps a constant tile's inverse scale, and sums of it, far from overflow.
+_LEAST_SCALE = tl.constexpr(2.0**-60)
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """INT8 tiles, zero-padded to whole tiles and to the padded head dim (`head_dim`).
+
+    k = k8 * scale * balance + mean and v = v8 * scale * spread + mean, with a scale for each tile
+    and the other terms for each channel. Queries are multiplied by the balance when they are read.
+
+    Value tiles are transposed, and within 16 keys position 4t + 2a + b holds key 8a + 2t + b. That
+    is the order in which a tensor core leaves the scores in a thread's registers, so the weights
+    feed the second product without moving between threads.
+    """
+
+    k8: Tensor  # [batch, kv_heads, tiles * block_n, head_dim]
+    v8: Tensor  # [batch, kv_heads, tiles * head_dim, block_n]
+    scales: Tensor  # [batch, kv_heads, tiles, 4]: k's, v's, and the log2 and inverse of v's
+    statistics: Tensor  # [batch, kv_heads, 4, head_dim]
+    #: [batch, kv_heads, tiles, head_dim]: 128 times each channel's sum over the tile, plus
+    #: MAGIC_BITS. None when v8 is stored unsigned, with 128 added.
+    offsets: Tensor | None
+
+
+def quantise(call: Call, bias: Tensor | None, block_n: int, unsigned_values: bool) -> Quantised:
+    batch, kv_heads = call.k.shape[:2]
+    tiles, head_dim = cdiv(call.keys, block_n), padded_dim(call.dim)
+
+    def new(dtype: torch.dtype, *shape: int) -> Tensor:
+        return call.k.new_empty((batch, kv_heads, *shape), dtype=dtype)
+
+    result = Quantised(
+        new(torch.int8, tiles * block_n, head_dim),
+        new(torch.int8, tiles * head_dim, block_n),
+        new(torch.float32, tiles, 4),
+        new(torch.float32, 4, head_dim),
+        None if unsigned_values else new(torch.int32, tiles, head_dim),
+    )
+    padding = optional(bias if call.mask is not None and call.mask.shape[1] == 1 else None, 1)
+    inputs = (*row_arguments(call.k), *row_arguments(call.v), *padding, result.statistics)
+    launch(
+        channel_statistics, batch * kv_heads,
+        *row_arguments(call.q), *inputs, kv_heads, call.group, call.queries, call.keys,
+        ACTUAL_DIM=call.dim, HEAD_DIM=head_dim, SAMPLES=_SAMPLES, num_warps=16,
+    )  # fmt: skip
+    launch(
+        quantise_tiles, batch * kv_heads * tiles,
+        *inputs, result.k8, result.v8, result.scales, result.offsets, kv_heads, call.keys,
+        ACTUAL_DIM=call.dim, HEAD_DIM=head_dim, BLOCK_N=block_n,
+        num_warps=8 if block_n > 32 else 2,
+    )  # fmt: skip
+    return result
+
+
+@triton.jit
+def _moments(x: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """Mean and variance of each channel over the live rows."""
+    count = tl.maximum(tl.sum(live.to(tl.float32)), 1.0)
+    mean = tl.sum(x, 0) / count
+    centred = tl.where(live[:, None], x - mean[None, :], 0.0)
+    return mean, tl.sum(centred * centred, 0) / count
+
+
+@triton.jit
+def _relative(power: tl.tensor, FLOOR: tl.constexpr, ACTUAL_DIM: tl.constexpr) -> tl.tensor:
+    """Each channel's power over the mean. The floor covers what the sample may have missed."""
+    mean = tl.sum(power) / ACTUAL_DIM
+    usable = (mean > 1e-30) & (mean < 1e38)
+    return tl.where(usable, power / tl.where(usable, mean, 1.0) + FLOOR, 1.0)
+
+
+@kernel
+def channel_statistics(
+    q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64,
+    k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
+    v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
+    bias: tl.tensor, bias_batch: tl.int64, statistics: tl.tensor,
+    kv_heads: tl.int32, gqa_ratio: tl.int32, seqlen_q: tl.int32, seqlen_k: tl.int32,
+    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, SAMPLES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Estimate shifts and scales per channel from a few rows.
+
+    Attention is invariant to all four, so a poor estimate costs precision and nothing else.
+    """
+    program = tl.program_id(0)
+    batch, head = program // kv_heads, program % kv_heads
+    sample, rows = tl.arange(0, SAMPLES), spread_out(seqlen_k, SAMPLES)
+    live = sample >= 0
+    q_offsets = batch * q_batch + (head * gqa_ratio + sample % gqa_ratio) * q_head
+    q_offsets += spread_out(seqlen_q, SAMPLES) * q_row
+    x = load_rows(q, q_offsets, live, ACTUAL_DIM, HEAD_DIM).to(tl.float32)
+    q_power = _relative(tl.sum(x * x, 0), 1 / 4096, ACTUAL_DIM)
+    if bias is not None:
+        live = tl.load(bias + batch * bias_batch + rows) > -1000.0  # padding may hold anything
+
+    row = statistics + program * 4 * HEAD_DIM + tl.arange(0, HEAD_DIM)
+    x = load_rows(k, batch * k_batch + head * k_head + rows * k_row, live, ACTUAL_DIM, HEAD_DIM)
+    mean, variance = _moments(x.to(tl.float32), live)
+    tl.store(row + KEY_MEAN * HEAD_DIM, mean)
+    k_power = _relative(variance, 1 / 4096, ACTUAL_DIM)
+    tl.store(row + BALANCE * HEAD_DIM, tl.sqrt(tl.sqrt(k_power / q_power)))
+
+    x = load_rows(v, batch * v_batch + head * v_head + rows * v_row, live, ACTUAL_DIM, HEAD_DIM)
+    mean, variance = _moments(x.to(tl.float32), live)
+    tl.store(row + VALUE_MEAN * HEAD_DIM, mean)
+    tl.store(row + VALUE_SPREAD * HEAD_DIM, tl.sqrt(_relative(variance, 1 / 16, ACTUAL_DIM)))
+
+
+@triton.jit
+def _to_int8(x: tl.tensor, live: tl.tensor, mean: tl.tensor, spread: tl.tensor) -> tl.tuple:
+    """A tile's (x - mean) / spread as int32 in [-127, 127], and its scale."""
+    x = (x.to(tl.float32) - tl.load(mean)[None, :]) * (1.0 / tl.load(spread))[None, :]
+    x = tl.where(live[:, None], x, 0.0)
+    scale = largest(x, None) / 127 + _LEAST_SCALE
+    return rounded(x * (1.0 / scale)), scale
+
+
+@kernel
+def quantise_tiles(
+    k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
+    v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
+    bias: tl.tensor, bias_batch: tl.int64, statistics: tl.tensor,
+    k8: tl.tensor, v8: tl.tensor, scales: tl.tensor, offsets: tl.tensor,
+    kv_heads: tl.int32, seqlen_k: tl.int32,
+    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program a tile. The layouts are described at `Quantised`."""
+    program = tl.program_id(0).to(tl.int64)
+    tiles = tl.cdiv(seqlen_k, BLOCK_N)
+    pair, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK_N
+    batch, head = pair // kv_heads, pair % kv_heads
+    within, channels = tl.arange(0, BLOCK_N), tl.arange(0, HEAD_DIM)
+    row = statistics + pair * 4 * HEAD_DIM + channels
+    start = program * BLOCK_N * HEAD_DIM
+
+    rows = first + within
+    live = rows < seqlen_k
+    if bias is not None:
+        live &= tl.load(bias + batch * bias_batch + rows) != -float("inf")
+    x = load_rows(k, batch * k_batch + head * k_head + rows * k_row, live, ACTUAL_DIM, HEAD_DIM)
+    x, scale = _to_int8(x, live, row + KEY_MEAN * HEAD_DIM, row + BALANCE * HEAD_DIM)
+    tl.store(k8 + start + within[:, None] * HEAD_DIM + channels[None, :], x.to(tl.int8))
+    tl.store(scales + program * 4, scale)
+
+    rows = first + (within & ~14) + ((within & 2) << 2) + ((within & 12) >> 1)
+    live = rows < seqlen_k
+    if bias is not None:
+        live &= tl.load(bias + batch * bias_batch + rows) != -float("inf")
+    x = load_rows(v, batch * v_batch + head * v_head + rows * v_row, live, ACTUAL_DIM, HEAD_DIM)
+    x, scale = _to_int8(x, live, row + VALUE_MEAN * HEAD_DIM, row + VALUE_SPREAD * HEAD_DIM)
+    if offsets is None:
+        x += 128
+    else:
+        tl.store(offsets + program * HEAD_DIM + channels, tl.sum(x, 0) * 128 + MAGIC_BITS)
+    tl.store(v8 + start + within[:, None] + channels[None, :] * BLOCK_N, x.to(tl.int8))
+    tl.store(scales + program * 4 + 1, scale)
+    tl.store(scales + program * 4 + 2, tl.log2(scale))
+    tl.store(scales + program * 4 + 3, 1.0 / scale)
