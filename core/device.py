@@ -2,12 +2,17 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+#: Set to one of `_RTX_ARCHS`, it makes a Hopper GPU run what that RTX card would.
+FORCE_ARCH = "ATTENTION_PILOT_FORCE_ARCH"
+_RTX_ARCHS = ("sm86", "sm89", "sm120")
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,17 @@ def _describe_gpu(index: int) -> Device:
         arch = "zluda"
     else:
         arch = f"sm{properties.major}{properties.minor}"
-    return Device(f"cuda:{index}", properties.name, arch)
+    return _forced(Device(f"cuda:{index}", properties.name, arch))
+
+
+def _forced(device: Device) -> Device:
+    arch = os.environ.get(FORCE_ARCH)
+    if not arch or device.sm != 90:
+        return device
+    if arch not in _RTX_ARCHS:
+        raise ValueError(f"{FORCE_ARCH} is {arch!r}. Unset it, or use {', '.join(_RTX_ARCHS)}.")
+    os.environ["DISABLE_MMA_V3"] = "1"  # Triton then emits mma.sync in place of wgmma
+    return Device(device.where, f"{device.name} as an RTX card", arch)
 
 
 def local_devices() -> list[Device]:

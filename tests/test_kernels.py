@@ -1,12 +1,15 @@
-"""The bundled kernels against the oracle: in Triton's interpreter, or on the GPU if there is one.
+"""The bundled kernels against the oracle, on the GPU if there is one.
 
-On a GPU the cases also run with the GeForce settings, and on the Hopper kernel where it applies.
+Without one, the Triton engine runs in Triton's interpreter, and the RTX engine in cuda_emulator.
 """
 
+import operator
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
+from cuda_emulator import EmulatedKernel
 from oracle import DEVICE, error, exact, qkv, random_blocks
 from stand_ins import gpu
 
@@ -18,7 +21,8 @@ from attention_pilot.patterns.fixed import Fixed
 
 pytest.importorskip("triton")
 from attention_pilot.kernels import reference
-from attention_pilot.kernels.engines import TritonEngine, base
+from attention_pilot.kernels.engines import TritonEngine, base, cuda
+from attention_pilot.kernels.engines.sm80 import Sm80Engine
 from attention_pilot.kernels.engines.sm90 import Sm90Engine
 from attention_pilot.kernels.ops import selection
 from attention_pilot.kernels.ops.tile_lists import key_bias, tile_list
@@ -26,11 +30,18 @@ from attention_pilot.kernels.tile_configs import CONFIGS
 
 ARCH = local_devices()[0].arch
 BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)  # the interpreter gets bf16 wrong
-ENGINES = [
-    "sm89",  # and sm86, which shares its settings
-    pytest.param("sm120", marks=pytest.mark.gpu),
-    pytest.param("native", marks=pytest.mark.gpu),
-    pytest.param("hopper", marks=pytest.mark.gpu),
+#: The Triton engine with an architecture's tile configs, and the CUDA engines.
+KERNELS = [
+    pytest.param((name, quality), id=f"{name}-{bits}", marks=[pytest.mark.gpu] * needs_a_gpu)
+    for name, needs_a_gpu in [
+        ("triton-sm89", False),  # and sm86, which shares its configs
+        ("triton-sm120", True),
+        ("triton-native", True),
+        ("rtx", False),
+        ("hopper", True),
+    ]
+    for bits, quality in [("16-bit", Quality.EXACT), ("8-bit", Quality.HIGH)]
+    if (name, quality) != ("rtx", Quality.EXACT)
 ]
 
 
@@ -38,15 +49,19 @@ class Kernel:
     """One engine at one precision."""
 
     def __init__(self, name, quality):
-        self.name, self.quality = name, quality
-        if name == "hopper":
-            self.engine = Sm90Engine(gpu(ARCH))
-        else:
-            self.engine = TritonEngine(gpu(ARCH if name == "native" else name))
+        self.quality = quality
+        engine = {"rtx": Sm80Engine, "hopper": Sm90Engine}.get(name, TritonEngine)
+        arch = name.removeprefix("triton-")
+        self.engine = engine(gpu(arch if arch in CONFIGS else ARCH))
 
-    def portable_only(self):
-        if self.name == "hopper":
-            pytest.skip("the portable kernel takes these calls")
+    def takes(self, dim=64, block_size=(128, 128), general_masks=False):
+        engine = self.engine
+        fits = not any(map(operator.mod, block_size, engine.block_multiples))
+        return fits and dim <= engine.max_head_dim and general_masks <= engine.general_masks
+
+    def skip_unless(self, **traits):
+        if not self.takes(**traits):
+            pytest.skip("another engine takes these calls")
 
     def __call__(self, q, k, v, blocks=None, block_size=(128, 128), **options):
         call = checked_call(q, k, v, quality=self.quality, **options)
@@ -65,18 +80,20 @@ class Kernel:
         return out
 
 
-@pytest.fixture(params=ENGINES)
-def engine_name(request):
-    if request.param == "hopper" and ARCH != "sm90":
+@pytest.fixture(params=KERNELS)
+def kernel(request, monkeypatch):
+    name, quality = request.param
+    if name == "hopper" and ARCH != "sm90":
         pytest.skip("not a Hopper GPU")
-    return request.param
-
-
-@pytest.fixture(params=[Quality.EXACT, Quality.HIGH], ids=["16-bit", "8-bit"])
-def kernel(request, engine_name, monkeypatch):
+    if name == "rtx" and DEVICE == "cpu":
+        if sys.platform != "linux":
+            pytest.skip("the emulator needs Linux")
+        monkeypatch.setattr(cuda, "load", EmulatedKernel)
+    elif name == "rtx" and not ARCH.startswith("sm"):
+        pytest.skip("not an NVIDIA GPU")
     empty = Call.empty_output  # poisoned, so that an unwritten element shows
     monkeypatch.setattr(Call, "empty_output", lambda c: empty(c).fill_(torch.nan))
-    return Kernel(engine_name, request.param)
+    return Kernel(name, quality)
 
 
 def inputs(*shape, dtype=torch.float16, **options):
@@ -90,8 +107,7 @@ def test_any_lengths(kernel, queries, keys):
 
 @pytest.mark.parametrize("dim", [20, 40, 80, 128, 160, 256])
 def test_head_dims(kernel, dim):
-    if dim > 128:
-        kernel.portable_only()
+    kernel.skip_unless(dim=dim)
     kernel.check(*inputs(70, 150, dim))
 
 
@@ -135,10 +151,11 @@ def test_misaligned_and_transposed_inputs(kernel):
     kernel.check(q[..., 1:], k[..., :64].mT.contiguous().mT, v[..., :64])
 
 
-@pytest.mark.parametrize("block_size", [(128, 128), (256, 128), (64, 64), (128, 64), (64, 192)])
+@pytest.mark.parametrize(
+    "block_size", [(128, 128), (256, 128), (64, 64), (128, 64), (64, 192), (128, 32), (192, 96)]
+)
 def test_block_masks(kernel, block_size):
-    if block_size[0] % 128 or block_size[1] % 128:
-        kernel.portable_only()
+    kernel.skip_unless(block_size=block_size)
     q, k, v = inputs(300, 420)
     blocks = random_blocks(q, k, block_size)
     blocks[:, 0, 0] = False
@@ -192,8 +209,7 @@ def test_bias_for_each_head_and_key_with_blocks(kernel):
 def test_blocks_that_are_partly_padding(kernel, block, causal):
     if DEVICE == "cpu" and kernel.quality is Quality.EXACT:
         kernel.engine = TritonEngine(gpu("sm90"))  # which skips their empty pieces
-    if block == 64 or causal:
-        kernel.portable_only()
+    kernel.skip_unless(block_size=(block, block), general_masks=causal)
     sizes = torch.tensor([64, 16, 4, 0, 33, 64, 48, 16, 17, 63]) * block // 64
     live = (torch.arange(block) < sizes[:, None]).flatten()[:-5].to(DEVICE)
     live[block : block + 3] = False
@@ -216,7 +232,7 @@ def test_every_key_hidden_gives_zeros(kernel):
 
 @pytest.mark.parametrize("kind", ["bool", "additive"])
 def test_general_masks(kernel, kind):
-    kernel.portable_only()
+    kernel.skip_unless(general_masks=True)
     q, k, v = inputs(200, 300)
     mask = torch.rand(1, 2, 200, 300, device=DEVICE) < 0.7
     mask[..., :128, :128], mask[..., :128, 128:256], mask[..., 7, :] = False, True, False
@@ -227,7 +243,7 @@ def test_general_masks(kernel, kind):
 
 @pytest.mark.parametrize(("queries", "keys"), [(300, 300), (100, 300), (300, 100)])
 def test_causal(kernel, queries, keys):
-    kernel.portable_only()
+    kernel.skip_unless(general_masks=True)
     kernel.check(*inputs(queries, keys), causal=True)
 
 

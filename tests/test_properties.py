@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from oracle import DEVICE, error, exact, qkv, random_blocks
-from test_kernels import engine_name, kernel  # noqa: F401 (fixtures)
+from test_kernels import kernel  # noqa: F401 (a fixture)
 
 import attention_pilot as ap
 from attention_pilot.core.call import checked_call
@@ -65,6 +65,10 @@ def test_the_kernels(kernel, seed):  # noqa: F811
     size = (dice.choice((64, 128)), dice.choice((64, 128)))
     if dice.random() < 0.5:
         options |= {"blocks": random_blocks(*tensors[:2], size, 0.7), "block_size": size}
-    if kernel.name == "hopper":
-        options = {"scale": options["scale"]}  # the portable kernel takes the rest
+    if not kernel.takes(block_size=size):
+        options |= {"blocks": None}
+    if not kernel.takes(general_masks=True):
+        options["causal"] = False
+        if "mask" in options and options["mask"].dim() > 1:
+            options["mask"] = options["mask"][..., :1, :]
     kernel.check(*tensors, **options)

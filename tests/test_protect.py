@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from oracle import DEVICE, error, exact, qkv
-from test_kernels import engine_name, kernel  # noqa: F401 (fixtures)
+from test_kernels import kernel  # noqa: F401 (a fixture)
 
 import attention_pilot as ap
 from attention_pilot.core.call import checked_call

@@ -1,0 +1,61 @@
+"""The CUDA kernel for RTX cards and the A100, with mma.sync and cp.async, in 8 bits."""
+
+import ctypes
+import math
+from ctypes import c_int32, c_int64, c_void_p
+
+import torch
+from torch import Tensor
+
+from ...core.blocks import cdiv
+from ...core.call import Arranged
+from ...core.device import Device
+from ..operands import padded_dim, strides
+from . import cuda
+from .base import Engine
+
+#: Keys are quantised, listed and gathered in runs of this many.
+_RUN = 32
+LAB = {}
+
+
+class Inputs(ctypes.Structure):  # mirrors csrc/sm80/attention.cu
+    _fields_ = (
+        ("q", c_void_p), ("q_batch", c_int64), ("q_head", c_int64), ("q_row", c_int64),
+        ("k8", c_void_p), ("v8", c_void_p), ("block_q", c_int32), ("run_bits", c_int32),
+    )  # fmt: skip
+
+
+def variant(sm: int, dtype: torch.dtype, head_dim: int, block_m: int) -> cuda.Variant:
+    defines = {"BF16": dtype == torch.bfloat16, "HEAD_DIM": head_dim, "BLOCK_M": block_m}
+    defines |= dict(BLOCK_N=block_m, PIPELINED=1, EXACT_SUM=1, EXTRA=0, FENCE=1, LAG=1, EARLY=0, OPAQUE=0, LOAD_AT=0, MIN_BLOCKS=1) | LAB
+    block_n = defines["BLOCK_N"]
+    stage = 2 * block_n * head_dim + 128 + 4 * block_n
+    return cuda.Variant("sm80", f"sm_{min(sm, 120)}", 2 * block_m, 2 * stage, (*defines.items(),))
+
+
+class Sm80Engine(Engine):
+    title = "Triton-sparse (RTX)"
+    hardware = "an RTX 30, 40 or 50 series card, or an A100"
+    max_head_dim = 128
+    block_multiples = (64, _RUN)
+    always_quantises = True
+
+    @classmethod
+    def supports(cls, device: Device) -> bool:
+        return device.sm in (80, 86, 87, 89, 120, 121)
+
+    def launch(self, work: Arranged, int8: bool, out: Tensor) -> None:
+        call = work.call
+        block_q, block_k = work.blocks.block_size if work.blocks else (128, _RUN)
+        block_m, listed = LAB.get("BLOCK_M", math.gcd(block_q, 128)), math.gcd(block_k, 128)
+        params, kv = cuda.prepare(work, out, block_m, listed, _RUN)
+        assert kv is not None
+        inputs = Inputs(
+            call.q.data_ptr(), *strides(call.q)[:3], kv.k8.data_ptr(), kv.v8.data_ptr(),
+            block_q, int(math.log2(listed // _RUN)),
+        )  # fmt: skip
+        major, minor = torch.cuda.get_device_capability(out.device) if out.is_cuda else (8, 9)
+        kernel = variant(10 * major + minor, out.dtype, padded_dim(call.dim), block_m)
+        work_tiles = call.q.shape[0] * call.heads * cdiv(call.queries, block_m)
+        cuda.load(kernel, out.device).launch(work_tiles, params, inputs)
