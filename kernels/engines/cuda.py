@@ -57,7 +57,12 @@ class Params(ctypes.Structure):  # mirrors csrc/common/params.cuh
 
 
 def prepare(
-    work: Arranged, out: Tensor, block_m: int, block_n: int, quantised_block: int | None
+    work: Arranged,
+    out: Tensor,
+    block_m: int,
+    block_n: int,
+    quantised_block: int | None,
+    core_matrices: bool = False,
 ) -> tuple[Params, "Quantised | None"]:
     """List the call's tiles of `block_m` x `block_n`, and quantise k and v unless that is None."""
     from ..ops.quantise import quantise
@@ -68,7 +73,11 @@ def prepare(
     tiles: tuple[Any, ...] = (None, None, 0, 0, 0)
     if blocks is not None or bias is not None:
         tiles = tile_list(call, blocks, bias, block_m, block_n).arguments()
-    kv = quantise(call, bias, quantised_block, unsigned_values=True) if quantised_block else None
+    kv = None
+    if quantised_block:
+        kv = quantise(
+            call, bias, quantised_block, unsigned_values=True, core_matrices=core_matrices
+        )
     operands = (
         *optional(out, 3), *bias_arguments(bias), *optional(work.order, 2), *tiles,
         kv and kv.statistics, kv and kv.scales,

@@ -28,7 +28,7 @@ class Inputs(ctypes.Structure):  # mirrors csrc/sm80/attention.cu
 
 def variant(sm: int, dtype: torch.dtype, head_dim: int, block_m: int) -> cuda.Variant:
     defines = {"BF16": dtype == torch.bfloat16, "HEAD_DIM": head_dim, "BLOCK_M": block_m}
-    defines |= dict(BLOCK_N=block_m, PIPELINED=1, EXACT_SUM=1, EXTRA=0, FENCE=1, LAG=1, EARLY=0, OPAQUE=0, LOAD_AT=0, MIN_BLOCKS=1) | LAB
+    defines |= dict(BLOCK_N=block_m, EXTRA=0, XOR=0, FENCE=2, LAG=0, GAP=1, EARLY=4, AHEAD=2, SHORT=2, CARRY=0, TREE=0, LOAD_AT=0, MIN_BLOCKS=1) | LAB
     block_n = defines["BLOCK_N"]
     stage = 2 * block_n * head_dim + 128 + 4 * block_n
     return cuda.Variant("sm80", f"sm_{min(sm, 120)}", 2 * block_m, 2 * stage, (*defines.items(),))
@@ -49,7 +49,7 @@ class Sm80Engine(Engine):
         call = work.call
         block_q, block_k = work.blocks.block_size if work.blocks else (128, _RUN)
         block_m, listed = LAB.get("BLOCK_M", math.gcd(block_q, 128)), math.gcd(block_k, 128)
-        params, kv = cuda.prepare(work, out, block_m, listed, _RUN)
+        params, kv = cuda.prepare(work, out, block_m, listed, _RUN, core_matrices=True)
         assert kv is not None
         inputs = Inputs(
             call.q.data_ptr(), *strides(call.q)[:3], kv.k8.data_ptr(), kv.v8.data_ptr(),

@@ -43,6 +43,9 @@ class Quantised:
     Value tiles are transposed, and within 16 keys position 4t + 2a + b holds key 8a + 2t + b. That
     is the order in which a tensor core leaves the scores in a thread's registers, so the weights
     feed the second product without moving between threads.
+
+    With `core_matrices`, a tile is stored as ldmatrix reads it, so it needs no swizzle: in slabs of
+    32 columns, each a sequence of 8 x 16 matrices, left and right half in turn.
     """
 
     k8: Tensor  # [batch, kv_heads, tiles * block_n, head_dim]
@@ -54,7 +57,13 @@ class Quantised:
     offsets: Tensor | None
 
 
-def quantise(call: Call, bias: Tensor | None, block_n: int, unsigned_values: bool) -> Quantised:
+def quantise(
+    call: Call,
+    bias: Tensor | None,
+    block_n: int,
+    unsigned_values: bool,
+    core_matrices: bool = False,
+) -> Quantised:
     batch, kv_heads = call.k.shape[:2]
     tiles, head_dim = cdiv(call.keys, block_n), padded_dim(call.dim)
 
@@ -78,7 +87,7 @@ def quantise(call: Call, bias: Tensor | None, block_n: int, unsigned_values: boo
     launch(
         quantise_tiles, batch * kv_heads * tiles,
         *inputs, result.k8, result.v8, result.scales, result.offsets, kv_heads, call.keys,
-        ACTUAL_DIM=call.dim, HEAD_DIM=head_dim, BLOCK_N=block_n,
+        ACTUAL_DIM=call.dim, HEAD_DIM=head_dim, BLOCK_N=block_n, CORE_MATRICES=core_matrices,
         num_warps=8 if block_n > 32 else 2,
     )  # fmt: skip
     return result
@@ -147,6 +156,19 @@ def _to_int8(x: tl.tensor, live: tl.tensor, mean: tl.tensor, spread: tl.tensor) 
     return rounded(x * (1.0 / scale)), scale
 
 
+@triton.jit
+def _place(
+    row: tl.tensor, column: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, CORE_MATRICES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if CORE_MATRICES:
+        matrix = column // 32 * (ROWS // 4) + row // 8 * 2 + column // 16 % 2
+        place = matrix * 128 + row % 8 * 16 + column % 16
+    else:
+        place = row * COLUMNS + column
+    return place
+
+
 @kernel
 def quantise_tiles(
     k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
@@ -155,6 +177,7 @@ def quantise_tiles(
     k8: tl.tensor, v8: tl.tensor, scales: tl.tensor, offsets: tl.tensor,
     kv_heads: tl.int32, seqlen_k: tl.int32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_N: tl.constexpr,
+    CORE_MATRICES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a tile. The layouts are described at `Quantised`."""
     program = tl.program_id(0).to(tl.int64)
@@ -171,7 +194,8 @@ def quantise_tiles(
         live &= tl.load(bias + batch * bias_batch + rows) != -float("inf")
     x = load_rows(k, batch * k_batch + head * k_head + rows * k_row, live, ACTUAL_DIM, HEAD_DIM)
     x, scale = _to_int8(x, live, row + KEY_MEAN * HEAD_DIM, row + BALANCE * HEAD_DIM)
-    tl.store(k8 + start + within[:, None] * HEAD_DIM + channels[None, :], x.to(tl.int8))
+    places = _place(within[:, None], channels[None, :], BLOCK_N, HEAD_DIM, CORE_MATRICES)
+    tl.store(k8 + start + places, x.to(tl.int8))
     tl.store(scales + program * 4, scale)
 
     rows = first + (within & ~14) + ((within & 2) << 2) + ((within & 12) >> 1)
@@ -184,7 +208,8 @@ def quantise_tiles(
         x += 128
     else:
         tl.store(offsets + program * HEAD_DIM + channels, tl.sum(x, 0) * 128 + MAGIC_BITS)
-    tl.store(v8 + start + within[:, None] + channels[None, :] * BLOCK_N, x.to(tl.int8))
+    places = _place(channels[None, :], within[:, None], HEAD_DIM, BLOCK_N, CORE_MATRICES)
+    tl.store(v8 + start + places, x.to(tl.int8))
     tl.store(scales + program * 4 + 1, scale)
     tl.store(scales + program * 4 + 2, tl.log2(scale))
     tl.store(scales + program * 4 + 3, 1.0 / scale)

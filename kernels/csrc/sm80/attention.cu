@@ -9,54 +9,53 @@ static_assert(BIAS_AT + BLOCK_N * 4 <= STAGE_BYTES && STAGE_BYTES % 128 == 0, ""
 struct Inputs {
   const unsigned short* q;
   i64 q_batch, q_head, q_row;
-  const char *k8, *v8;
+  const uint4 *k8, *v8;
   int block_q;
   int run_bits;
 };
 
 struct Loader {
-  static constexpr int PART_BYTES = RUN_BYTES * RUNS / WARPS;
+  static constexpr int CHUNKS = RUN_BYTES / 16, LOADERS = THREADS / RUNS;
+  const Params& params;
+  const Inputs& in;
   TileList list;
-  const char *k8, *v8;
-  const float4* scales;
   const float* bias;
-  int slot, part, runs, bits, padding, tiles, partial_tiles;
+  int tiles, partial_tiles;
+  u32 first_run;
   int place, entry, previous;
 
   INLINE Loader(const Params& params, const Inputs& in, const WorkTile& work)
-      : list(params, work, RUN << in.run_bits), bits(in.run_bits) {
-    const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
-    slot = warp % RUNS, part = warp / RUNS * PART_BYTES + lane * 16;
-    runs = (params.seqlen_k + RUN - 1) / RUN;
-    const i64 first = (i64)((work.batch * params.heads + work.head) / params.gqa_ratio) * runs;
-    k8 = in.k8 + first * RUN_BYTES + part, v8 = in.v8 + first * RUN_BYTES + part;
-    scales = params.scales + first;
+      : params(params), in(in), list(params, work, RUN << in.run_bits) {
+    first_run = (work.batch * params.heads + work.head) / params.gqa_ratio * runs();
     bias = bias_of(params, work.batch, work.head, work.m_block * BLOCK_M / in.block_q);
-    padding = -(list.length << bits) & (RUNS - 1);
-    tiles = (padding + (list.length << bits)) / RUNS;
-    partial_tiles = (padding + (list.partial << bits) + RUNS - 1) / RUNS;
-    place = slot - padding;
+    const int listed = list.length << in.run_bits, padding = -listed & (RUNS - 1);
+    tiles = (padding + listed) / RUNS;
+    partial_tiles = (padding + (list.partial << in.run_bits) + RUNS - 1) / RUNS;
+    place = uniform(threadIdx.x / LOADERS) - padding;
     if (tiles > 0) look_up();
   }
 
-  INLINE void look_up() { entry = list[min(max(place, 0) >> bits, list.length - 1)]; }
+  INLINE int runs() const { return (params.seqlen_k + RUN - 1u) / RUN; }
 
-  template <int ROW_BYTES>
-  INLINE void copy_run(u32 tile, const char* source, int run) const {
-    UNROLL for (int i = 0; i < PART_BYTES; i += 512)
-      cp_async16(tile + slot * RUN_BYTES + swizzled<ROW_BYTES>(part + i % 1024) + i / 1024 * 1024,
-                 source + (u64)(u32)run * RUN_BYTES + i);
+  INLINE void look_up() { entry = list[min(max(place, 0) >> in.run_bits, list.length - 1)]; }
+
+  INLINE void copy_run(u32 tile, const uint4* source, int run) const {
+    const u32 slot = threadIdx.x / LOADERS, own = threadIdx.x % LOADERS;
+    source += (first_run + run) * CHUNKS + own;
+    UNROLL for (int i = 0; i < CHUNKS; i += LOADERS) cp_async16(tile + 16 * (slot * CHUNKS + own + i), source + i);
   }
 
   template <bool WITH_BIAS, bool WITH_V = true>
-  INLINE void load(u32 stage, const Params& params) {
-    const int listed = (entry << bits) + (place & ((1 << bits) - 1)), run = min(listed, runs - 1);
-    copy_run<HEAD_DIM>(stage + K_AT, k8, run);
-    if (WITH_V) copy_run<RUN>(stage + V_AT, v8, PIPELINED ? previous : run);
-    if (part == 0) cp_async16(stage + SCALES_AT + slot * 16, scales + run);
-    if (WITH_BIAS && part < 512) {
-      const int key = place < 0 ? params.seqlen_k : listed * RUN + part / 16;
-      const u32 target = stage + BIAS_AT + slot * RUN * 4 + part / 4;
+  INLINE void load(u32 stage) {
+    const u32 slot = threadIdx.x / LOADERS, own = threadIdx.x % LOADERS;
+    const int listed = (entry << in.run_bits) + (place & ((1 << in.run_bits) - 1));
+    const int run = min(listed, runs() - 1);
+    copy_run(stage + K_AT, in.k8, run);
+    if (WITH_V) copy_run(stage + V_AT, in.v8, previous);
+    if (own == 0) cp_async16(stage + SCALES_AT + slot * 16, params.scales + (first_run + run));
+    if (WITH_BIAS && own < RUN) {
+      const int key = place < 0 ? params.seqlen_k : listed * RUN + own;
+      const u32 target = stage + BIAS_AT + 4 * (slot * RUN + own);
       if (key < min(params.biased, params.seqlen_k)) cp_async4(target, bias + key);
       else *shared_pointer<float>(target) = key < params.seqlen_k ? 0 : hidden();
     }
@@ -65,72 +64,42 @@ struct Loader {
   }
 };
 
-template <int ROW_BYTES>
-INLINE void load_b(u32 (&b)[4], u32 tile, int first_row, int first_byte) {
-  const int lane = threadIdx.x % 32;
-  const u32 own = (lane % 8 + lane / 16 * 8) * ROW_BYTES + lane / 8 % 2 * 16;
-  ldmatrix(b, tile + first_row * ROW_BYTES + swizzled<ROW_BYTES>(own + first_byte));
-}
-
 INLINE void await_stage() { cp_async_wait(), __syncthreads(); }
 
 struct Mainloop : Int8Softmax {
   static constexpr float MAGIC = 12582912;
-  static constexpr int STRIPS = BLOCK_N / 16, DEPTH = HEAD_DIM / 32;
-  float scores[STRIPS][8], own[RUNS][2], scale[RUNS][2], offset[RUNS][2], inverse_v_scale[RUNS];
+  static constexpr int DEPTH = HEAD_DIM / 32, QK_STEPS = RUNS * DEPTH, STEPS = 2 * QK_STEPS;
+  static constexpr int WORDS = 4 * RUNS;
+  float scores[RUNS][16], own[RUNS][2], scale[RUNS][2], offset[RUNS][2], inverse_v_scale[RUNS];
   float base[2], lead[2], p_sum[2];
-  u32 p[RUNS][4], byte_sum[2];
-  int magic[4];
-  u32 zero;
+  u32 p[RUNS][4], next_p[RUNS][4], byte_sum[2];
+  int zero, magic[4], pv[2][16];
 
-  INLINE void load_k(u32 (&k)[DEPTH][4], u32 stage, int strip) {
-    UNROLL for (int i = 0; i < DEPTH; i++) load_b<HEAD_DIM>(k[i], stage + K_AT, 16 * strip, 32 * i);
-  }
-
-  INLINE void load_v(u32 (&v)[RUNS][4], u32 stage, int strip) {
-    UNROLL for (int i = 0; i < RUNS; i++) load_b<RUN>(v[i], stage + V_AT, i * HEAD_DIM + 16 * strip, 0);
-  }
-
-  INLINE void qk(const u32 (&k)[DEPTH][4], int strip) {
-    int dots[8];
-    const u32 z[4] = {zero, zero, zero, zero};
-    UNROLL for (int i = 0; i < DEPTH; i++) {
-      UNROLL for (int n = 0; n < 2; n++) mma_s8(dots + 4 * n, q[i], k[i] + 2 * n, i ? dots + 4 * n : magic);
-      UNROLL for (int e = 0; e < (EXTRA + i % 2) / 2; e++)
-        UNROLL for (int n = 0; n < 2; n++) mma_s8(dots + 4 * n, z, k[i] + 2 * n, dots + 4 * n);
-    }
-    UNROLL for (int i = 0; i < 8; i++) scores[strip][i] = __int_as_float(dots[i]);
-  }
-
-  INLINE void pv(int (&d)[8], const u32 (&v)[RUNS][4]) {
-    const u32 z[4] = {zero, zero, zero, zero};
-    UNROLL for (int i = 0; i < 8; i++) d[i] = 0;
-    UNROLL for (int i = 0; i < RUNS; i++) {
-      UNROLL for (int n = 0; n < 2; n++) mma_u8(d + 4 * n, p[i], v[i] + 2 * n, d + 4 * n);
-      UNROLL for (int e = 0; e < (EXTRA + i % 2) / 2; e++)
-        UNROLL for (int n = 0; n < 2; n++) mma_u8(d + 4 * n, z, v[i] + 2 * n, d + 4 * n);
-    }
+  INLINE void load_operand(u32 (&b)[2][4], u32 stage, int step) {
+    const int at = step < QK_STEPS ? K_AT + step * 1024 : V_AT + step % RUNS * RUN_BYTES + (step - QK_STEPS) / RUNS * 1024;
+    UNROLL for (int n = 0; n < 2; n++) ldmatrix(b[n], stage + threadIdx.x % 32 * 16 + at + 512 * n);
   }
 
   template <bool PARTIAL>
-  INLINE void reduce_strip(u32 stage, int strip) {
-    const int run = strip / 2;
-    if (strip % 2 == 0) {
-      const float4 scales = load_shared<float4>(stage + SCALES_AT + run * 16);
-      inverse_v_scale[run] = scales.w;
-      UNROLL for (int row = 0; row < 2; row++) {
-        scale[run][row] = q_scale[row] * scales.x;
-        offset[run][row] = PARTIAL ? scales.z : fmaf(-MAGIC, scale[run][row], scales.z);
-      }
+  INLINE void reduce_run(u32 stage, int run) {
+    const float4 scales = load_shared<float4>(stage + SCALES_AT + run * 16);
+    inverse_v_scale[run] = scales.w;
+    UNROLL for (int row = 0; row < 2; row++) {
+      scale[run][row] = q_scale[row] * scales.x;
+      offset[run][row] = PARTIAL ? scales.z : fmaf(-MAGIC, scale[run][row], scales.z);
     }
     if (PARTIAL) {
-      UNROLL for (int i = 0; i < 8; i++) scores[strip][i] -= MAGIC;
-      const float* bias = shared_pointer<float>(stage + BIAS_AT) + 16 * strip;
-      add_bias(scores[strip], scale[run], bias, [](const float2* at) { return *at; });
+      UNROLL for (int i = 0; i < 16; i++) scores[run][i] -= MAGIC;
+      const float* bias = shared_pointer<float>(stage + BIAS_AT) + RUN * run;
+      add_bias(scores[run], scale[run], bias, [](const float2* at) { return *at; });
     }
     UNROLL for (int row = 0; row < 2; row++) {
-      const float highest = thread_max(scores[strip], row);
-      own[run][row] = strip % 2 ? max(own[run][row], highest) : highest;
+      const float top = thread_max(scores[run], row);
+      if (PARTIAL) own[run][row] = top;
+      else {
+        const float x = fmaf(top, scale[run][row], offset[run][row]);
+        own[0][row] = run ? max(own[0][row], x) : x;
+      }
     }
   }
 
@@ -143,8 +112,8 @@ struct Mainloop : Int8Softmax {
         UNROLL for (int run = 1; run < RUNS; run++) top = max(top, own[run][row]);
         base[row] = masked_max(top);
       }
-      float top = -100;
-      UNROLL for (int run = 0; run < RUNS; run++) {
+      float top = PARTIAL ? -100 : own[0][row];
+      UNROLL for (int run = 0; run < RUNS * PARTIAL; run++) {
         if (PARTIAL) scale[run][row] = 1, own[run][row] -= base[row];
         const float x = fmaf(own[run][row], scale[run][row], offset[run][row]);
         top = run || PARTIAL ? max(top, x) : x;
@@ -152,66 +121,73 @@ struct Mainloop : Int8Softmax {
       lead[row] = quad_max(top);
       UNROLL for (int run = 0; run < RUNS; run++) offset[run][row] += LOG2_255 - lead[row];
     }
-    UNROLL for (int i = 0; i < STRIPS * 8 * PARTIAL; i++) scores[i / 8][i % 8] -= base[row_of(i)];
+    UNROLL for (int i = 0; i < RUNS * 16 * PARTIAL; i++) scores[i / 16][i % 16] -= base[row_of(i)];
   }
 
-  INLINE void exponentiate(int strip) {
-    const int run = strip / 2;
-    UNROLL for (int row = 0; row < 2; row++) {
-      if (strip == 0) p_sum[row] = 0, byte_sum[row] = 0;
-      float exact[4];
-      u32& word = p[run][strip % 2 * 2 + row];
-      word = quantise_p(scores[strip], row, scale[run][row], offset[run][row], exact);
-      byte_sum[row] = add_bytes(word, byte_sum[row]);
-      UNROLL for (int i = 0; i < (EXACT_SUM ? 4 : strip % 2); i++) p_sum[row] = fmaf(exact[i], inverse_v_scale[run], p_sum[row]);
-    }
+  INLINE u32 exponentiate(int word) {
+    const int run = word / 4, row = word % 2;
+    if (word < 2) p_sum[row] = 0, byte_sum[row] = 0;
+    float exact[4];
+    const u32 bytes = quantise_p(scores[run], word % 4, scale[run][row], offset[run][row], exact);
+    byte_sum[row] = add_bytes(bytes, byte_sum[row]);
+    if (TREE) p_sum[row] = fmaf(exact[0] + exact[1] + (exact[2] + exact[3]), inverse_v_scale[run], p_sum[row]);
+    else UNROLL for (int i = 0; i < 4; i++) p_sum[row] = fmaf(exact[i], inverse_v_scale[run], p_sum[row]);
+    return bytes;
   }
-
-  INLINE void rescale() { update_max({base[0] + lead[0], base[1] + lead[1]}); }
 
   INLINE void count() {
     UNROLL for (int row = 0; row < 2; row++)
-      add_sums(row, base[row] - row_max[row] + lead[row], 1, p_sum[row], byte_sum[row]);
+      add_sums(row, lead[row], 1, p_sum[row], byte_sum[row]);
   }
 
-  // FINISH the tile whose scores are held, and BEGIN the next.
   template <bool FINISH, bool BEGIN, bool PARTIAL, typename Load>
   INLINE void step(u32 stage, Load load) {
-    u32 k[2][DEPTH][4], v[2][RUNS][4];
-    int d[2][8];
-    if (FINISH && EARLY) exponentiate(0);
+    constexpr int EARLY_WORDS = EARLY * RUNS / 4, REDUCED = QK_STEPS + LAG + GAP, EXP_FROM = REDUCED + GAP;
+    static_assert(EXP_FROM < STEPS, "");
+    u32 b[STEPS][2][4];
+    int dots[16];
+    const int zeros[4] = {};
     await_stage();
-    if (BEGIN) load_k(k[0], stage, 0);
-    if (FINISH && !EARLY) exponentiate(0);
-    UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-      const bool last = strip + 1 == STRIPS;
-      if (BEGIN && !last) load_k(k[~strip & 1], stage, strip + 1);
-      if (FINISH && last) load_v(v[0], stage, 0);
-      if (BEGIN) qk(k[strip & 1], strip);
-      if (FINISH && !last) exponentiate(strip + 1);
-      if (BEGIN && strip >= LAG) reduce_strip<PARTIAL>(stage, strip - LAG);
-      if (strip == LOAD_AT) load();
-      if (FINISH && last) count();
-      if (strip % FENCE == FENCE - 1) schedule_barrier();
+    if (XOR == 2 && FINISH) UNROLL for (int w = 0; w < EARLY_WORDS; w++) p[w / 4][w % 4] ^= zero;
+    UNROLL for (int s = -AHEAD; s < STEPS; s++) {
+      if (s + AHEAD < STEPS && (s + AHEAD < QK_STEPS ? BEGIN : FINISH)) load_operand(b[s + AHEAD], stage, s + AHEAD);
+      if (s < 0) continue;
+      if (CARRY && FINISH && s == 0) accumulate(pv[~DEPTH & 1], HEAD_DIM / 2 - 16);
+      UNROLL for (int w = EARLY_WORDS; w < WORDS; w++)
+        if (FINISH && s == (w - EARLY_WORDS) * (QK_STEPS - SHORT) / (WORDS - EARLY_WORDS)) p[w / 4][w % 4] = exponentiate(w);
+      if (BEGIN && s < QK_STEPS) {
+        UNROLL for (int n = 0; n < 4; n++)
+          mma_s8(dots + 4 * n, q[s % DEPTH], b[s][n / 2] + n % 2 * 2, s % DEPTH ? dots + 4 * n : magic);
+        if (s % DEPTH == DEPTH - 1) UNROLL for (int i = 0; i < 16; i++) scores[s / DEPTH][i] = __int_as_float(dots[i]);
+      }
+      if (FINISH && s == QK_STEPS) count();
+      if (FINISH && s >= QK_STEPS) {
+        const int group = (s - QK_STEPS) / RUNS, run = s % RUNS;
+        int* d = pv[group % 2];
+        UNROLL for (int n = 0; n < 4; n++) mma_u8(d + 4 * n, p[run], b[s][n / 2] + n % 2 * 2, run ? d + 4 * n : zeros);
+        if (group > 0 && run == min(LAG, RUNS - 1)) accumulate(pv[~group & 1], 16 * (group - 1));
+      }
+      UNROLL for (int run = 0; run < RUNS; run++)
+        if (BEGIN && s == (run + 1) * DEPTH + LAG) reduce_run<PARTIAL>(stage, run);
+      if (BEGIN && s == REDUCED) reduce_tile<PARTIAL>();
+      UNROLL for (int w = 0; w < EARLY_WORDS; w++)
+        if (BEGIN && s == EXP_FROM + w * (STEPS - EXP_FROM) / EARLY_WORDS) next_p[w / 4][w % 4] = exponentiate(w);
+      if (s == LOAD_AT) load();
+      if (s % FENCE == FENCE - 1 && s + 1 < STEPS) schedule_barrier();
     }
-    constexpr int N = HEAD_DIM / 16, SPREAD = N / 2, EACH = (LAG + SPREAD - 1) / SPREAD;
-    UNROLL for (int strip = 0; strip < N; strip++) {
-      if (FINISH && strip + 1 < N) load_v(v[~strip & 1], stage, strip + 1);
-      if (FINISH) pv(d[strip & 1], v[strip & 1]);
-      if (FINISH && strip > 0) accumulate(d[~strip & 1], 8 * (strip - 1));
-      UNROLL for (int i = strip * EACH; i < (strip + 1) * EACH; i++)
-        if (BEGIN && i < LAG) reduce_strip<PARTIAL>(stage, STRIPS - LAG + i);
-      if (BEGIN && strip == (LAG + EACH - 1) / EACH) reduce_tile<PARTIAL>();
-      if (strip % FENCE == FENCE - 1 && strip + 1 < N) schedule_barrier();
+    if (FINISH && (!CARRY || !BEGIN)) accumulate(pv[~DEPTH & 1], HEAD_DIM / 2 - 16);
+    if (CARRY && !FINISH) UNROLL for (int i = 0; i < 16; i++) pv[~DEPTH & 1][i] = 0;
+    if (BEGIN) {
+      UNROLL for (int w = 0; w < EARLY_WORDS; w++) p[w / 4][w % 4] = next_p[w / 4][w % 4] ^ (XOR == 1 ? zero : 0);
+      update_max({base[0] + lead[0], base[1] + lead[1]});
+      UNROLL for (int row = 0; row < 2; row++) lead[row] += base[row] - row_max[row];
     }
-    if (FINISH) accumulate(d[1], HEAD_DIM / 2 - 8);
-    if (BEGIN) rescale();
   }
 };
 
 template <bool PARTIAL>
 INLINE void step(Mainloop& mainloop, Loader& loader, u32& stage, u32& other, const Params& params) {
-  mainloop.step<true, true, PARTIAL>(stage, [&] { loader.load<PARTIAL>(other, params); });
+  mainloop.step<true, true, PARTIAL>(stage, [&] { loader.load<PARTIAL>(other); });
   const u32 done = stage;
   stage = other, other = done;
 }
@@ -223,11 +199,7 @@ attend(const Params params, const Inputs in) {
   const u32 m_blocks = (params.seqlen_q + BLOCK_M - 1) / BLOCK_M, pair = blockIdx.x / m_blocks;
   const WorkTile work = {int(pair / params.heads), int(pair % params.heads), int(blockIdx.x % m_blocks)};
   Loader loader(params, in, work);
-#if PIPELINED
-  if (loader.tiles > 0) loader.load<true, false>(other, params), loader.load<true>(stage, params);
-#else
-  if (loader.tiles > 0) loader.load<true>(stage, params);
-#endif
+  if (loader.tiles > 0) loader.load<true, false>(other), loader.load<true>(stage);
 
   const int first_row = work.m_block * BLOCK_M + threadIdx.x / 32 * 16;
   const unsigned short* q = in.q + work.batch * in.q_batch + work.head * in.q_head;
@@ -237,8 +209,8 @@ attend(const Params params, const Inputs in) {
   };
   const float* statistics = params.statistics + pair / params.gqa_ratio * 4 * HEAD_DIM;
   Mainloop mainloop;
+  UNROLL for (int i = 0; i < 4; i++) mainloop.magic[i] = __shfl_xor_sync(ALL_LANES, 0x4B400000 + (threadIdx.x & in.run_bits >> 8), i + 1);
   mainloop.zero = in.run_bits >> 8;
-  UNROLL for (int i = 0; i < 4; i++) mainloop.magic[i] = __shfl_sync(ALL_LANES, 0x4B400000 + (OPAQUE ? threadIdx.x * mainloop.zero : 0), i);
   mainloop.start(load_q, statistics, params.qk_scale);
 
   if (loader.tiles > 0) {
