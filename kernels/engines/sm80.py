@@ -16,21 +16,20 @@ from .base import Engine
 
 #: Keys are quantised, listed and gathered in runs of this many.
 _RUN = 32
-LAB = {}
 
 
-class Inputs(ctypes.Structure):  # mirrors csrc/sm80/attention.cu
+class Inputs(ctypes.Structure):  # mirrors csrc/sm80/loader.cuh
     _fields_ = (
         ("q", c_void_p), ("q_batch", c_int64), ("q_head", c_int64), ("q_row", c_int64),
-        ("k8", c_void_p), ("v8", c_void_p), ("block_q", c_int32), ("run_bits", c_int32),
+        ("k8", c_void_p), ("v8", c_void_p),
+        ("block_q", c_int32), ("run_bits", c_int32), ("zero", c_int32),
     )  # fmt: skip
 
 
 def variant(sm: int, dtype: torch.dtype, head_dim: int, block_m: int) -> cuda.Variant:
     defines = {"BF16": dtype == torch.bfloat16, "HEAD_DIM": head_dim, "BLOCK_M": block_m}
-    defines |= dict(BLOCK_N=block_m, EXTRA=0, XOR=0, FENCE=2, LAG=0, GAP=1, EARLY=4, AHEAD=2, SHORT=2, CARRY=0, TREE=0, LOAD_AT=0, MIN_BLOCKS=1) | LAB
-    block_n = defines["BLOCK_N"]
-    stage = 2 * block_n * head_dim + 128 + 4 * block_n
+    defines["EXTRA_MMAS"] = 0
+    stage = 2 * block_m * head_dim + 128 + 4 * block_m  # square tiles: K, V, scales and biases
     return cuda.Variant("sm80", f"sm_{min(sm, 120)}", 2 * block_m, 2 * stage, (*defines.items(),))
 
 
@@ -48,7 +47,7 @@ class Sm80Engine(Engine):
     def launch(self, work: Arranged, int8: bool, out: Tensor) -> None:
         call = work.call
         block_q, block_k = work.blocks.block_size if work.blocks else (128, _RUN)
-        block_m, listed = LAB.get("BLOCK_M", math.gcd(block_q, 128)), math.gcd(block_k, 128)
+        block_m, listed = math.gcd(block_q, 128), math.gcd(block_k, 128)
         params, kv = cuda.prepare(work, out, block_m, listed, _RUN, core_matrices=True)
         assert kv is not None
         inputs = Inputs(

@@ -17,12 +17,6 @@ INLINE void cp_async_wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 // ptxas moves no instruction across this one, which only signals a performance counter.
 INLINE void schedule_barrier() { asm volatile("pmevent 0;" ::: "memory"); }
 
-INLINE void add_zero(int* d, const u32 (&a)[4]) {
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %8}, {%0, %1, %2, %3};\n"
-      "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%8}, {%0, %1, %2, %3};"
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(0));
-}
-
 // d = a @ b + c, for 16 rows, 8 columns and a depth of 32.
 #define MMA(NAME, TYPE)                                                        \
   INLINE void NAME(int* d, const u32 (&a)[4], const u32* b, const int* c) {    \
@@ -31,7 +25,6 @@ INLINE void add_zero(int* d, const u32 (&a)[4]) {
         : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])                       \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]),    \
           "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]));                         \
-    if (EXTRA) add_zero(d, a); \
   }
 MMA(mma_s8, "s8")
 MMA(mma_u8, "u8")
