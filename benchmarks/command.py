@@ -14,8 +14,14 @@ from ..backend_loader.versions import version_of
 from ..core.device import local_devices
 from . import methods, suites
 from .suites import SHAPES, Table
+from .summary import summary
 
-_BY_SHAPE = {"dense": suites.dense, "sparse": suites.sparse, "padding": suites.padding}
+_BY_SHAPE = {
+    "dense": suites.dense,
+    "sparse": suites.sparse,
+    "top-k": suites.top_k,
+    "padding": suites.padding,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,11 +51,14 @@ def run(options: argparse.Namespace) -> int:
         try:
             for table in suite():
                 print(render(table), flush=True)
-                tables.append(asdict(table))
+                tables.append(table)
         except torch.OutOfMemoryError:
             print("\nOne shape is left out: it does not fit in this GPU's memory.")
         if options.json:
-            Path(options.json).write_text(json.dumps({"setting": setting, "tables": tables}))
+            results = {"setting": setting, "tables": list(map(asdict, tables))}
+            Path(options.json).write_text(json.dumps(results))
+    if any(table.ours for table in tables):
+        print(f"\nTo paste into a bug report:\n\n{summary(device, tables)}")
     return 0
 
 
@@ -80,6 +89,7 @@ def _chosen(options: argparse.Namespace) -> Iterator[Callable[[], Iterator[Table
         else:
             yield suites.scaling
     if options.real_set:
-        yield partial(suites.real, options.real_set)
-        yield partial(suites.real_sparse, options.real_set)
+        for dim in (64, 128):
+            yield partial(suites.real, options.real_set, dim)
+            yield partial(suites.real_sparse, options.real_set, dim)
         yield partial(suites.real_budget, options.real_set)

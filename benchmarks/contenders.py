@@ -27,7 +27,7 @@ from ..backend_loader.base import Backend
 from ..backend_loader.versions import version_of
 from ..core.call import checked_call
 from ..core.choices import Quality
-from ..core.device import describe
+from ..core.device import describe, is_forced
 from ..dispatch.memory import Memory
 from ..dispatch.report import Report
 from ..patterns import Grouped, TopK
@@ -58,20 +58,21 @@ def bundled(q: Tensor, k: Tensor, v: Tensor, quality: Quality, **options: Any) -
 
 
 def ours(q: Tensor, k: Tensor, v: Tensor, kept: Tensor | None = None) -> dict[str, Contender]:
-    """Both precisions; and where a CUDA engine serves those, the Triton one as well."""
+    """Both precisions; and the Triton kernel as well, for those that a CUDA engine serves."""
     options = {} if kept is None else {"block_mask": kept}
     found: dict[str, Contender] = {
         f"Triton-sparse {name}": partial(bundled, q, k, v, quality, **options)
         for name, quality in PRECISIONS.items()
     }
     device = describe(q.device)
-    has_rival = any(kind.supports(device) for kind in BUNDLED.values() if kind is not Triton)
-    if has_rival and isinstance(portable := loader.load(Triton, device), Backend):
-        for name, quality in PRECISIONS.items():
+    cuda = [kind for kind in BUNDLED.values() if kind is not Triton and kind.supports(device)]
+    for name, quality in PRECISIONS.items():
+        served = any(quality is Quality.HIGH or not kind.always_quantises for kind in cuda)
+        if served and isinstance(triton := loader.load(Triton, device), Backend):
             call = checked_call(q, k, v, quality=quality)
             if kept is not None:
                 call = replace(call, pattern=Fixed(call, kept, (128, 128)))
-            found[f"portable {name}"] = partial(portable.run, call)
+            found[f"Triton kernel {name}"] = partial(triton.run, call)
     return found
 
 
@@ -80,10 +81,9 @@ def dense_peers(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Contender]:
         with sdpa_kernel(kernel):
             return F.scaled_dot_product_attention(q, k, v)
 
-    found: dict[str, Contender] = {
-        "PyTorch flash": partial(sdpa, SDPBackend.FLASH_ATTENTION),
-        "PyTorch cuDNN": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
-    }
+    found: dict[str, Contender] = {"PyTorch flash": partial(sdpa, SDPBackend.FLASH_ATTENTION)}
+    if not is_forced(describe(q.device)):  # or cuDNN would run a kernel that no RTX card has
+        found["PyTorch cuDNN"] = partial(sdpa, SDPBackend.CUDNN_ATTENTION)
     if sage := _package(Sage, q):
         own_k = k.clone()  # version 1 centres it in place
         found[f"Sage {version_of(Sage.distributions)}"] = lambda: sage.sageattn(q, own_k, v)

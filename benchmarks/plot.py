@@ -14,7 +14,7 @@ import matplotlib.pyplot as plt
 def colour(name: str) -> str:
     if name.startswith("Triton-sparse"):
         return "#0b6bcb"
-    return "#8fbfee" if name.startswith("portable") else "#a0a4a8"
+    return "#8fbfee" if name.startswith("Triton kernel") else "#a0a4a8"
 
 
 def draw_times(axes: Any, table: dict[str, Any]) -> None:

@@ -22,6 +22,7 @@ SHAPES = {
     "flux": (24, 4_608, 128),
     "sdxl": (20, 4_096, 64),
 }
+_REAL_TITLES = {64: "real set", 128: "real set at dim 128"}
 
 
 @dataclass(frozen=True)
@@ -29,26 +30,37 @@ class Table:
     title: str
     results: dict[str, Result]
     q_bytes: int
+    #: For the summary: which result is ours, and which it is compared with.
+    ours: str = ""
+    peers: tuple[str, ...] = ()
 
 
 def dense(shape: str) -> Iterator[Table]:
-    q, k, v = _gaussian(*SHAPES[shape])
-    field = contenders.ours(q, k, v) | contenders.dense_peers(q, k, v)
-    yield Table(f"dense, {shape}", race(field, _judge(q, k, v)), q.nbytes)
+    q, k, v = gaussian(*SHAPES[shape])
+    own, peers = contenders.ours(q, k, v), contenders.dense_peers(q, k, v)
+    yield _versus(f"dense, {shape}", own, peers, judge_for(q, k, v), q)
 
 
 def sparse(shape: str) -> Iterator[Table]:
     """Random masks of 128 x 128 blocks. The error is against the same mask: arithmetic only."""
-    q, k, v = _gaussian(*SHAPES[shape])
+    q, k, v = gaussian(*SHAPES[shape])
     for density in (0.2, 0.1):
         kept = _random_blocks(q, density)
-        field = contenders.ours(q, k, v, kept) | contenders.sparse_peers(q, k, v, kept)
-        yield Table(f"{density:.0%} mask, {shape}", race(field, _judge(q, k, v, kept)), q.nbytes)
+        own, peers = contenders.ours(q, k, v, kept), contenders.sparse_peers(q, k, v, kept)
+        yield _versus(f"{density:.0%} mask, {shape}", own, peers, judge_for(q, k, v, kept), q)
+
+
+def top_k(shape: str) -> Iterator[Table]:
+    """Each method picks its own blocks. The error is against dense, which on noise is large."""
+    q, k, v = gaussian(*SHAPES[shape])
+    field = contenders.methods(q, k, v, (0.2,))
+    own, peers = _named(field, "TopK"), _named(field, "Sparge", "Kitchen Sol")
+    yield _versus(f"top-k, {shape}", own, peers, judge_for(q, k, v), q)
 
 
 def padding(shape: str) -> Iterator[Table]:
     """A tenth of the keys are padding."""
-    q, k, v = _gaussian(*SHAPES[shape])
+    q, k, v = gaussian(*SHAPES[shape])
     right = torch.arange(k.shape[2], device=k.device) < 0.9 * k.shape[2]
     masks: dict[str, Tensor | None] = {"no mask": None}
     for side, live in (("left", right.flip(0)), ("right", right)):
@@ -60,60 +72,74 @@ def padding(shape: str) -> Iterator[Table]:
             name: partial(contenders.bundled, q, k, v, quality, mask=mask)
             for name, mask in masks.items()
         }
-        results = race(field, lambda name, out: _judge(q, k, v, mask=masks[name])(name, out))
+        results = race(field, lambda name, out: judge_for(q, k, v, mask=masks[name])(name, out))
         yield Table(f"key padding, {precision}, {shape}", results, q.nbytes)
 
 
 def scaling() -> Iterator[Table]:
     """A random 10% mask, as the sequence grows."""
     for tokens in (30_000, 100_000, 300_000):
-        q, k, v = _gaussian(24, tokens, 128)
+        q, k, v = gaussian(24, tokens, 128)
         kept = _random_blocks(q, 0.1)
         field: dict[str, Contender] = {
             f"Triton-sparse {name}": partial(contenders.bundled, q, k, v, quality, block_mask=kept)
             for name, quality in contenders.PRECISIONS.items()
         }
         title = f"24 x {tokens} x 128, {int(kept.sum())} blocks kept"
-        yield Table(title, race(field, _judge(q, k, v, kept)), q.nbytes)
+        yield Table(title, race(field, judge_for(q, k, v, kept)), q.nbytes)
 
 
-def real(path: str) -> Iterator[Table]:
+def real(path: str, dim: int) -> Iterator[Table]:
     """Dense attention on recorded activations, every head judged."""
-    q, k, v, judge = _real_set(path)
-    field = contenders.ours(q, k, v) | contenders.dense_peers(q, k, v)
-    yield Table("dense, real set", race(field, judge), q.nbytes)
+    q, k, v, judge = _real_set(path, dim)
+    own, peers = contenders.ours(q, k, v), contenders.dense_peers(q, k, v)
+    yield _versus(f"dense, {_REAL_TITLES[dim]}", own, peers, judge, q)
 
 
-def real_sparse(path: str) -> Iterator[Table]:
+def real_sparse(path: str, dim: int) -> Iterator[Table]:
     """Each sparse method with its own selection, against exact dense attention."""
-    q, k, v, judge = _real_set(path)
-    field = _sage(q, k, v) | contenders.methods(q, k, v, (0.1, 0.14, 0.2, 0.33, 0.4))
-    yield Table("sparse methods, real set", race(field, judge), q.nbytes)
+    q, k, v, judge = _real_set(path, dim)
+    field = _dense_8_bit(q, k, v) | contenders.methods(q, k, v, (0.1, 0.14, 0.2, 0.33, 0.4))
+    yield Table(f"sparse methods, {_REAL_TITLES[dim]}", race(field, judge), q.nbytes)
 
 
 def real_budget(path: str) -> Iterator[Table]:
     """The error budget beside fixed densities of about the same error, judged on every row."""
-    q, k, v, judge = _real_set(path, bands=None)
-    field = _sage(q, k, v) | contenders.budgets(q, k, v)
-    fixed = contenders.methods(q, k, v, (0.14, 0.33))
-    field |= {name: run for name, run in fixed.items() if name.startswith("Grouped")}
+    q, k, v, judge = _real_set(path, 64, bands=None)
+    field = _dense_8_bit(q, k, v) | contenders.budgets(q, k, v)
+    field |= _named(contenders.methods(q, k, v, (0.14, 0.33)), "Grouped")
     yield Table("error budget, real set", race(field, judge), q.nbytes)
 
 
-def _sage(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Contender]:
-    dense = contenders.dense_peers(q, k, v)
-    return {name: run for name, run in dense.items() if name.startswith("Sage")}
-
-
-def _real_set(path: str, bands: int | None = 32) -> tuple[Tensor, Tensor, Tensor, Judge]:
+def load_real_set(path: str, dim: int) -> list[Tensor]:
+    """q, k and v. At dim 128, two of the recorded heads lie side by side."""
     from safetensors.torch import load_file
 
-    q, k, v = (load_file(path, device="cuda")[name] for name in "qkv")
-    judge = _judge(q, k, v, heads=q.shape[1], bands=bands or cdiv(q.shape[2], 128))
+    tensors = load_file(path, device="cuda")
+    return [tensors[x].unflatten(1, (-1, dim // 64)).transpose(2, 3).flatten(3) for x in "qkv"]
+
+
+def _versus(
+    title: str, own: dict[str, Contender], peers: dict[str, Contender], judge: Judge, q: Tensor
+) -> Table:
+    return Table(title, race(own | peers, judge), q.nbytes, next(iter(own)), tuple(peers))
+
+
+def _named(field: dict[str, Contender], *prefixes: str) -> dict[str, Contender]:
+    return {name: run for name, run in field.items() if name.startswith(prefixes)}
+
+
+def _dense_8_bit(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Contender]:
+    return _named(contenders.dense_peers(q, k, v), "Sage", "Kitchen")
+
+
+def _real_set(path: str, dim: int, bands: int | None = 32) -> tuple[Tensor, Tensor, Tensor, Judge]:
+    q, k, v = load_real_set(path, dim)
+    judge = judge_for(q, k, v, heads=q.shape[1], bands=bands or cdiv(q.shape[2], 128))
     return q.repeat(1, 3, 1, 1), k.repeat(1, 3, 1, 1), v.repeat(1, 3, 1, 1), judge
 
 
-def _gaussian(heads: int, tokens: int, dim: int) -> list[Tensor]:
+def gaussian(heads: int, tokens: int, dim: int) -> list[Tensor]:
     torch.manual_seed(0)
     shape = (1, heads, tokens, dim)
     return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
@@ -125,7 +151,7 @@ def _random_blocks(q: Tensor, density: float) -> Tensor:
     return reference.keep_highest(scores, round(density * blocks))
 
 
-def _judge(
+def judge_for(
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -13,6 +13,7 @@ from torch import Tensor
 #: Set to one of `_RTX_ARCHS`, it makes a Hopper GPU run what that RTX card would.
 FORCE_ARCH = "ATTENTION_PILOT_FORCE_ARCH"
 _RTX_ARCHS = ("sm86", "sm89", "sm120")
+_FORCED_SUFFIX = " as an RTX card"
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,11 @@ def _forced(device: Device) -> Device:
     if arch not in _RTX_ARCHS:
         raise ValueError(f"{FORCE_ARCH} is {arch!r}. Unset it, or use {', '.join(_RTX_ARCHS)}.")
     os.environ["DISABLE_MMA_V3"] = "1"  # Triton then emits mma.sync in place of wgmma
-    return Device(device.where, f"{device.name} as an RTX card", arch)
+    return Device(device.where, device.name + _FORCED_SUFFIX, arch)
+
+
+def is_forced(device: Device) -> bool:
+    return device.name.endswith(_FORCED_SUFFIX)
 
 
 def local_devices() -> list[Device]:

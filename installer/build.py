@@ -59,8 +59,9 @@ def _compile(device: dict[str, str], dim: int, dtype: str, grouped: bool) -> Non
         plain = itertools.product((Quality.HIGH, Quality.EXACT), (None, TopK(0.5)))
         budgeted = [(Quality.HIGH, Grouped().by_head([0.1, 0.2]))]
         for quality, pattern in budgeted if grouped else plain:
-            engine = next(e for e in engines if quality is Quality.HIGH or not e.always_quantises)
-            engine.attend(replace(checked_call(x, x, x, quality=quality), pattern=pattern))
+            for engine in engines:  # Auto times them all at its first call
+                if quality is Quality.HIGH or not engine.always_quantises:
+                    engine.attend(replace(checked_call(x, x, x, quality=quality), pattern=pattern))
         if grouped:
             _compile_mending(target, x)
 

@@ -1,6 +1,6 @@
 """Time the error budget in a sampling run's steady state, on recorded activations.
 
-    COMFYUI_PATH=... python scripts/budget_times.py real_set.safetensors
+    COMFYUI_PATH=... python scripts/budget_times.py real_set.safetensors [--head-dim 128]
 
 Wan 1.3B samples in real ComfyUI with random weights, and each self-attention call gets the real
 set, which has its width and length, in place of its own tensors. Each layer gets it at another
@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from step_times import SLOT, load, node, ours, overridden
 from torch import Tensor
 
@@ -52,7 +51,7 @@ class Substitute:
 
 
 def rows(model: Any) -> dict[str, Any]:
-    """Models whose override serves the calls. The peer and the fixed densities are unchecked."""
+    """Models whose override serves the calls. The peers and the fixed densities are unchecked."""
     found, as_result = {}, ours("nodes.hook").as_result
 
     def plain(name: str, attend: Callable[..., Tensor]) -> None:
@@ -64,10 +63,14 @@ def rows(model: Any) -> dict[str, Any]:
     if sage.installed():
         version = ours("backend_loader.versions").version_of(sage.distributions)
         plain(f"Sage {version}", __import__(sage.module).sageattn)
+    kitchen = ours("backend_loader.backends.kitchen").Kitchen
+    device = ours("core.device").local_devices()[0]
+    if isinstance(loaded := ours("backend_loader.loader").load(kitchen, device), kitchen):
+        plain("Kitchen INT8", loaded.package.int8_attention)
     for density in (0.14, 0.33):
         options = {"pattern": ours("patterns").Grouped(density), "quality": "high", "check": False}
         plain(f"Grouped, {density:.0%}", lambda *x, how=options: ours("api").attention(*x, **how))
-    for quality in ("balanced", "fast"):
+    for quality in ("high", "balanced", "fast"):
         found[quality] = node(model, "Auto", quality, sparse_start=0.0)
     return found
 
@@ -86,14 +89,16 @@ def sample(model: Any, render: Any) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the error budget in a sampling run.")
     parser.add_argument("real_set", help="what record_real_set.py wrote")
-    path = parser.parse_args().real_set
+    parser.add_argument("--head-dim", type=int, choices=[64, 128], default=64)
+    arguments = parser.parse_args()
     render = load().wan()
-    q, k, v = (load_file(path, device="cuda")[name] for name in "qkv")
+    q, k, v = ours("benchmarks.suites").load_real_set(arguments.real_set, arguments.head_dim)
     exact = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float())
     wide = [x.repeat(1, 3, 1, 1).transpose(1, 2).contiguous() for x in (q, k, v)]
     layers = [[x.roll(OFFSET * n, 1).transpose(1, 2) for x in wide] for n in range(LAYERS)]
 
-    print(f"\n| {torch.cuda.get_device_name()} | ms a call | Error | Worst call | Worst head |")
+    device = ours("core.device").local_devices()[0]
+    print(f"\n| {device} | ms a call | Error | Worst call | Worst head |")
     print("|---" * 5 + "|")
     for name, model in rows(render.model).items():
         options = model.model_options["transformer_options"]

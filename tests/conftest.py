@@ -3,6 +3,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import cuda_emulator
 import pytest
 import torch
 from comfy_server import running
@@ -10,7 +11,8 @@ from pack_plugin import ROOT
 from stand_ins import StandIns, gpu
 
 from attention_pilot.backend_loader import loader
-from attention_pilot.backend_loader.backends.bundled import Bundled
+from attention_pilot.backend_loader.backends.bundled import Bundled, Triton
+from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.dispatch import auto, dispatcher, offer, report, timings
 
 
@@ -108,16 +110,23 @@ def site(monkeypatch, tmp_path, fresh):
 
 @pytest.fixture
 def pretend(site, monkeypatch):
-    """`pretend("sm89")`: dispatch takes the CPU for that GPU, and runs Triton's interpreter."""
+    """`pretend("sm89")`: dispatch takes the CPU for that GPU, and runs Triton's interpreter.
+
+    The CUDA engines have no kernel there, unless `emulated` asks for the RTX one's emulator.
+    """
     if torch.cuda.is_available():
         pytest.skip("needs Triton's interpreter")
 
-    def pretend(arch, triton=True):
+    def pretend(arch, triton=True, emulated=False):
+        def probe(backend, *_):  # test_loader.py covers the real one
+            is_cuda = issubclass(backend, Bundled) and backend is not Triton
+            return Problem(Kind.NO_KERNEL, "pretended") if is_cuda and not emulated else None
+
         for module in (auto, dispatcher, offer, timings):
             monkeypatch.setattr(module, "describe", lambda device: gpu(arch))
-        monkeypatch.setattr(
-            loader, "cached_probe", lambda *_: None
-        )  # test_loader.py covers the probe
+        if emulated:
+            cuda_emulator.install(monkeypatch)
+        monkeypatch.setattr(loader, "cached_probe", probe)
         monkeypatch.setattr(Bundled, "installed", classmethod(lambda cls: triton))
 
     return pretend

@@ -3,10 +3,22 @@
 import ctypes
 import functools
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+import torch
+
+from attention_pilot.kernels.engines import cuda
 from attention_pilot.kernels.jit import nvrtc
+
+
+def install(monkeypatch):
+    if sys.platform != "linux":
+        pytest.skip("the emulator needs Linux")
+    monkeypatch.setattr(cuda, "load", EmulatedKernel)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
 
 
 @functools.cache

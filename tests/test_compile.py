@@ -1,8 +1,10 @@
 """Every launch setting compiles for its architecture and fits it. No GPU is needed."""
 
+import ctypes
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -11,11 +13,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from attention_pilot.kernels.engines import sm90
+from attention_pilot.kernels.engines import sm80, sm90
 from attention_pilot.kernels.jit import nvrtc
 from attention_pilot.kernels.tile_configs import CONFIGS
 
 pytest.importorskip("triton")
+#: Of an SM. The driver takes 1 KiB of it for each block.
+GEFORCE_SHARED_BYTES = 100 << 10
 
 
 def compiled(arch, what):
@@ -68,3 +72,49 @@ def test_the_hopper_kernel_compiles_without_a_toolkit(variant):
     assert image.startswith(b"\x7fELF")
     # ptxas says this when it has to serialise the products or ignore the register split.
     assert "Performance Loss" not in log
+
+
+def rtx_resources(sm, dtype, head_dim, block_m):
+    """The variant, its registers a thread, and the bytes that it spills."""
+    kernel = sm80.variant(sm, dtype, head_dim, block_m)
+    image, log = nvrtc.build(kernel.folder, kernel.arch, kernel.options())
+    assert image.startswith(b"\x7fELF")
+    found = re.search(r"(\d+) bytes stack frame.*Used (\d+) registers", log, re.DOTALL)
+    return kernel, int(found[2]), int(found[1])
+
+
+@pytest.fixture(params=[12, 13], ids=["CUDA 12.8", "CUDA 13"])
+def either_nvrtc(request, monkeypatch):
+    if sys.platform != "linux":
+        pytest.skip("scripts/requirements.txt brings both NVRTCs only on Linux")
+    monkeypatch.setattr(torch.version, "cuda", f"{request.param}.0")
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    nvrtc.library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    assert major.value == request.param and (major.value > 12 or minor.value == 8)
+
+
+@pytest.mark.parametrize("sm", [86, 89, 120])
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_the_rtx_kernel_fits_geforce_without_spills(either_nvrtc, sm, head_dim):
+    for dtype, block_m in itertools.product((torch.float16, torch.bfloat16), (64, 128)):
+        kernel, _, spilled = rtx_resources(sm, dtype, head_dim, block_m)
+        assert spilled == 0 and kernel.shared_bytes <= GEFORCE_SHARED_BYTES - 1024
+
+
+@pytest.mark.parametrize("sm", [80, 87, 121])
+def test_the_rtx_kernel_compiles_for_its_other_gpus(either_nvrtc, sm):
+    assert rtx_resources(sm, torch.bfloat16, 128, 128)[2] == 0
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NVRTC")
+@pytest.mark.parametrize(("head_dim", "block_m"), [*itertools.product((64, 128), repeat=2)])
+def test_hopper_holds_no_more_blocks_of_the_rtx_kernel_than_geforce(head_dim, block_m):
+    """Or its times would flatter the kernel. Both have 65,536 registers an SM."""
+
+    def resident_blocks(sm, shared_bytes):
+        kernel, registers, _ = rtx_resources(sm, torch.bfloat16, head_dim, block_m)
+        by_registers = 65_536 // (-(-registers // 8) * 8 * kernel.threads)
+        return min(by_registers, shared_bytes // (kernel.shared_bytes + 1024))
+
+    geforce = [resident_blocks(sm, GEFORCE_SHARED_BYTES) for sm in (89, 120)]
+    assert 0 < resident_blocks(90, 228 << 10) <= min(geforce)

@@ -4,12 +4,11 @@ Without one, the Triton engine runs in Triton's interpreter, and the RTX engine 
 """
 
 import operator
-import sys
 from dataclasses import replace
 
+import cuda_emulator
 import pytest
 import torch
-from cuda_emulator import EmulatedKernel
 from oracle import DEVICE, error, exact, qkv, random_blocks
 from stand_ins import gpu
 
@@ -21,7 +20,7 @@ from attention_pilot.patterns.fixed import Fixed
 
 pytest.importorskip("triton")
 from attention_pilot.kernels import reference
-from attention_pilot.kernels.engines import TritonEngine, base, cuda
+from attention_pilot.kernels.engines import TritonEngine, base
 from attention_pilot.kernels.engines.sm80 import Sm80Engine
 from attention_pilot.kernels.engines.sm90 import Sm90Engine
 from attention_pilot.kernels.ops import selection
@@ -86,9 +85,7 @@ def kernel(request, monkeypatch):
     if name == "hopper" and ARCH != "sm90":
         pytest.skip("not a Hopper GPU")
     if name == "rtx" and DEVICE == "cpu":
-        if sys.platform != "linux":
-            pytest.skip("the emulator needs Linux")
-        monkeypatch.setattr(cuda, "load", EmulatedKernel)
+        cuda_emulator.install(monkeypatch)
     elif name == "rtx" and not ARCH.startswith("sm"):
         pytest.skip("not an NVIDIA GPU")
     empty = Call.empty_output  # poisoned, so that an unwritten element shows

@@ -7,6 +7,7 @@ from stand_ins import gpu
 from test_budget import head_errors, on_a_ring
 from test_node import SLOT, options_of, stock, wan  # noqa: F401 (fixtures)
 
+from attention_pilot.backend_loader.backends.bundled import Triton
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.device import local_devices
 from attention_pilot.dispatch import auto, guard, mend
@@ -80,7 +81,7 @@ def layer(wan, stock, mender, monkeypatch):
     """`layer(tensors)` evaluates a model of one budgeted call, and returns each head's error."""
     monkeypatch.setattr(auto, "break_even", lambda *_: 0.8)
     if not ON_GPU:  # the sparse pass stays with the plain version, which is quicker
-        monkeypatch.setattr(mend, "willing", lambda *_: [mender])
+        monkeypatch.setattr(mend, "willing", lambda *_: [Triton.load(mender.device)])
     run = options_of(patch(wan, Settings("Triton-sparse", "fast", min_tokens=0)))[SLOT].run
     read = Sample.read
     monkeypatch.setattr(Sample, "read", lambda *a: layer.waits.append(None) or read(*a))

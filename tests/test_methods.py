@@ -1,12 +1,13 @@
 """The published methods against their definitions, through the library.
 
 `attend` runs a case in PyTorch, and with a GPU also on every backend that skips blocks. Without
-one, the bundled kernel runs a case of each method in Triton's interpreter.
+one, the bundled kernels run a case of each method in Triton's interpreter and in cuda_emulator.
 """
 
 import math
 from dataclasses import replace
 
+import cuda_emulator
 import definitions as define
 import pytest
 import torch
@@ -20,6 +21,7 @@ from attention_pilot.backend_loader.backends.pytorch import Chunked
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.core.device import describe
+from attention_pilot.kernels.engines import Sm80Engine, TritonEngine
 from attention_pilot.patterns import (
     ChunkAware,
     FlashVSR,
@@ -335,13 +337,20 @@ def case(request):
     return list(every_method())[request.param]
 
 
-@pytest.mark.parametrize(("quality", "bound"), [(Quality.EXACT, 0.004), (Quality.HIGH, 0.04)])
-def test_on_the_bundled_kernel(case, quality, bound):
+@pytest.mark.parametrize(
+    ("engine_type", "quality", "bound"),
+    [
+        (TritonEngine, Quality.EXACT, 0.004),
+        (TritonEngine, Quality.HIGH, 0.04),
+        (Sm80Engine, Quality.HIGH, 0.04),
+    ],
+)
+def test_on_the_bundled_kernels(case, engine_type, quality, bound, monkeypatch):
     pytest.importorskip("triton")
-    from attention_pilot.kernels.engines import TritonEngine
-
+    if engine_type is Sm80Engine and DEVICE == "cpu":
+        cuda_emulator.install(monkeypatch)
     pattern, tensors, expected = case
-    engine = TritonEngine(gpu("sm89"))
+    engine = engine_type(gpu("sm89"))
     call = checked_call(*(x.to(DEVICE, torch.float16) for x in tensors), quality=quality)
     pattern = moved(pattern, DEVICE)
     out = pattern.compute(replace(call, pattern=pattern), engine.attend)

@@ -26,9 +26,12 @@ class Inputs(ctypes.Structure):  # mirrors csrc/sm80/loader.cuh
     )  # fmt: skip
 
 
-def variant(sm: int, dtype: torch.dtype, head_dim: int, block_m: int) -> cuda.Variant:
+def variant(
+    sm: int, dtype: torch.dtype, head_dim: int, block_m: int, extra_mmas: int = 0
+) -> cuda.Variant:
+    """sm121 runs sm120's machine code, and CUDA 12.8 could not compile its own."""
     defines = {"BF16": dtype == torch.bfloat16, "HEAD_DIM": head_dim, "BLOCK_M": block_m}
-    defines["EXTRA_MMAS"] = 0
+    defines["EXTRA_MMAS"] = extra_mmas
     stage = 2 * block_m * head_dim + 128 + 4 * block_m  # square tiles: K, V, scales and biases
     return cuda.Variant("sm80", f"sm_{min(sm, 120)}", 2 * block_m, 2 * stage, (*defines.items(),))
 
@@ -39,6 +42,8 @@ class Sm80Engine(Engine):
     max_head_dim = 128
     block_multiples = (64, _RUN)
     always_quantises = True
+    #: Set only by scripts/tensor_rate.py.
+    extra_mmas = 0
 
     @classmethod
     def supports(cls, device: Device) -> bool:
@@ -54,7 +59,8 @@ class Sm80Engine(Engine):
             call.q.data_ptr(), *strides(call.q)[:3], kv.k8.data_ptr(), kv.v8.data_ptr(),
             block_q, int(math.log2(listed // _RUN)),
         )  # fmt: skip
-        major, minor = torch.cuda.get_device_capability(out.device) if out.is_cuda else (8, 9)
-        kernel = variant(10 * major + minor, out.dtype, padded_dim(call.dim), block_m)
+        major, minor = torch.cuda.get_device_capability(out.device)  # the real one, even if forced
+        sm, head_dim = 10 * major + minor, padded_dim(call.dim)
+        kernel = variant(sm, out.dtype, head_dim, block_m, self.extra_mmas)
         work_tiles = call.q.shape[0] * call.heads * cdiv(call.queries, block_m)
         cuda.load(kernel, out.device).launch(work_tiles, params, inputs)

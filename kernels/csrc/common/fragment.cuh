@@ -15,15 +15,6 @@ typedef long long i64;
 
 INLINE constexpr int row_of(int i) { return i / 2 % 2; }
 
-// Lane 0's value. It also tells the compiler that the whole warp agrees on it.
-INLINE int uniform(u32 x) { return __shfl_sync(ALL_LANES, x, 0); }
-
-// Where byte `offset` of a tile lies in shared memory, so that 8 rows never share a bank.
-template <int ROW_BYTES>
-INLINE u32 swizzled(u32 offset) {
-  return offset ^ ((offset >> 3) & (ROW_BYTES - 16));
-}
-
 // The largest of this thread's own elements in one row.
 template <typename T, int N>
 INLINE T thread_max(const T (&x)[N], int row) {

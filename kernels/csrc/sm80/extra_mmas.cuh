@@ -1,4 +1,4 @@
-// For `bench --suites tensor-rate` only. EXTRA_MMAS dummies among every 16 MMAs slow an H100's
+// For scripts/tensor_rate.py only. EXTRA_MMAS dummies among every 16 MMAs slow an H100's
 // tensor cores to GeForce's rate. They are fp64, which holds the pipe longest for one issue slot.
 
 #pragma once
@@ -25,7 +25,7 @@ struct ExtraMmas {
 
 #if EXTRA_MMAS
 // The peak: each warp does 16 * `rounds` MMAs from registers. `clocks` gets a block's time.
-extern "C" __global__ void __launch_bounds__(THREADS, 1) peak(float* clocks, int rounds) {
+extern "C" __global__ void __launch_bounds__(1024, 1) peak(float* clocks, int rounds) {
   const u32 x = threadIdx.x * 0x9E3779B9, a[4] = {x, x * 3, x * 5, x * 7};
   int d[16];
   UNROLL for (int i = 0; i < 16; i++) d[i] = i;

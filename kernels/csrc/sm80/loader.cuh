@@ -44,7 +44,7 @@ struct Loader {
     const int listed = list.length << in.run_bits, padding = -listed & (RUNS - 1);
     tiles = (padding + listed) / RUNS;
     partial_tiles = (padding + (list.partial << in.run_bits) + RUNS - 1) / RUNS;
-    place = uniform(threadIdx.x / THREADS_A_RUN) - padding;
+    place = int(threadIdx.x / THREADS_A_RUN) - padding;
     if (tiles > 0) look_up();
   }
 

@@ -3,6 +3,17 @@
 #pragma once
 #include "common/fragment.cuh"
 
+// ---- Warps and shared memory
+
+// Lane 0's value. It also tells the compiler that the whole warp agrees on it.
+INLINE int uniform(u32 x) { return __shfl_sync(ALL_LANES, x, 0); }
+
+// Where byte `offset` of a tile lies in shared memory, so that 8 rows never share a bank.
+template <int ROW_BYTES>
+INLINE u32 swizzled(u32 offset) {
+  return offset ^ ((offset >> 3) & (ROW_BYTES - 16));
+}
+
 // ---- Barriers
 
 INLINE void barrier_init(u32 barrier, int arrivals) {

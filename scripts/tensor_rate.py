@@ -1,0 +1,75 @@
+"""On an H100 or H200: the RTX kernel's share of the peak, with tensor cores as slow as GeForce's.
+
+    python scripts/tensor_rate.py
+
+A GeForce tensor core takes 16 clocks for an INT8 MMA, and Hopper's takes 6. Dummy MMAs are added,
+as few as make a loop of nothing but MMAs take 16. The share is that loop's time for a call's MMAs,
+over the whole call's time with the same dummies.
+"""
+
+import ctypes
+import runpy
+from functools import partial
+from typing import Any
+
+import torch
+from environment import ROOT
+from step_times import ours
+
+GEFORCE_CLOCKS = 16
+PEAK_THREADS = 1024  # so many warps that no latency shows
+WARPS_A_TENSOR_CORE = PEAK_THREADS // 32 // 4
+MMA_PRODUCTS = 16 * 8 * 32
+
+
+def mmas_alone(extra_mmas: int, rounds: int) -> Any:
+    """A function that runs 16 * `rounds` MMAs in every warp, and returns the clocks for each."""
+    variant = ours("kernels.engines.sm80").variant(90, torch.bfloat16, 128, 128, extra_mmas)
+    image = ours("kernels.jit.nvrtc").cubin(variant.folder, variant.arch, variant.options())
+    clocks = torch.zeros(torch.cuda.get_device_properties(0).multi_processor_count, device="cuda")
+    # Its shared memory keeps a second block off the SM.
+    kernel = ours("kernels.jit.driver").Kernel(image, "peak", PEAK_THREADS, 128 << 10)
+
+    def run() -> torch.Tensor:
+        kernel.launch(len(clocks), clocks, ctypes.c_int32(rounds))
+        return clocks / (16 * rounds * WARPS_A_TENSOR_CORE)
+
+    return run
+
+
+def main() -> None:
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+        raise SystemExit("This benchmark needs an H100 or H200.")
+    runpy.run_path(str(ROOT / "standalone.py"))["load_package"]()
+    suites, device = ours("benchmarks.suites"), ours("core.device").local_devices()[0]
+    engine = ours("kernels.engines.sm80").Sm80Engine(device)
+    engine.extra_mmas = 8
+    while (clocks := mmas_alone(engine.extra_mmas, 1000)().mean()) < GEFORCE_CLOCKS:
+        engine.extra_mmas += 1
+    print(f"{device}: {engine.extra_mmas} dummies in 16 MMAs give {clocks:.2f} clocks an MMA.\n")
+
+    print("| Shape | Whole call, ms | MMAs alone, ms | Share of the peak | Error |")
+    print("|---" * 5 + "|")
+    warps = PEAK_THREADS // 32 * torch.cuda.get_device_properties(0).multi_processor_count
+    for shape in ("small", "large", "dim64"):
+        heads, tokens, dim = suites.SHAPES[shape]
+        q, k, v = suites.gaussian(heads, tokens, dim)
+        high, judge = ours("core.choices").Quality.HIGH, suites.judge_for(q, k, v)
+        rounds = 2 * heads * tokens**2 * dim // (MMA_PRODUCTS * 16 * warps)
+        field = {
+            "call": partial(engine.attend, ours("core.call").checked_call(q, k, v, quality=high)),
+            "peak": mmas_alone(engine.extra_mmas, rounds),
+        }
+        race = ours("benchmarks.timing").race
+        call, peak = race(field, partial(errors_of, judge)).values()
+        times = f"{call.milliseconds:.4g} | {peak.milliseconds:.4g}"
+        share = peak.milliseconds / call.milliseconds
+        print(f"| {shape} | {times} | {share:.1%} | {call.error:.4f} |", flush=True)
+
+
+def errors_of(judge: Any, name: str, out: torch.Tensor) -> Any:
+    return judge(name, out) if name == "call" else [0.0]
+
+
+if __name__ == "__main__":
+    main()
