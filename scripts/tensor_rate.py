@@ -23,7 +23,7 @@ MMA_PRODUCTS = 16 * 8 * 32
 
 
 def mmas_alone(extra_mmas: int, rounds: int) -> Any:
-    """A function that runs 16 * `rounds` MMAs in every warp, and returns the clocks for each."""
+    """A function that runs 32 * `rounds` MMAs in every warp, and returns the clocks for each."""
     variant = ours("kernels.engines.sm80").variant(90, torch.bfloat16, 128, 128, extra_mmas)
     image = ours("kernels.jit.nvrtc").cubin(variant.folder, variant.arch, variant.options())
     clocks = torch.zeros(torch.cuda.get_device_properties(0).multi_processor_count, device="cuda")
@@ -32,7 +32,7 @@ def mmas_alone(extra_mmas: int, rounds: int) -> Any:
 
     def run() -> torch.Tensor:
         kernel.launch(len(clocks), clocks, ctypes.c_int32(rounds))
-        return clocks / (16 * rounds * WARPS_A_TENSOR_CORE)
+        return clocks / (32 * rounds * WARPS_A_TENSOR_CORE)
 
     return run
 
@@ -43,10 +43,10 @@ def main() -> None:
     runpy.run_path(str(ROOT / "standalone.py"))["load_package"]()
     suites, device = ours("benchmarks.suites"), ours("core.device").local_devices()[0]
     engine = ours("kernels.engines.sm80").Sm80Engine(device)
-    engine.extra_mmas = 8
+    engine.extra_mmas = 17
     while (clocks := mmas_alone(engine.extra_mmas, 1000)().mean()) < GEFORCE_CLOCKS:
         engine.extra_mmas += 1
-    print(f"{device}: {engine.extra_mmas} dummies in 16 MMAs give {clocks:.2f} clocks an MMA.\n")
+    print(f"{device}: {engine.extra_mmas} dummies for 32 MMAs give {clocks:.2f} clocks an MMA.\n")
 
     print("| Shape | Whole call, ms | MMAs alone, ms | Share of the peak | Error |")
     print("|---" * 5 + "|")
@@ -55,7 +55,7 @@ def main() -> None:
         heads, tokens, dim = suites.SHAPES[shape]
         q, k, v = suites.gaussian(heads, tokens, dim)
         high, judge = ours("core.choices").Quality.HIGH, suites.judge_for(q, k, v)
-        rounds = 2 * heads * tokens**2 * dim // (MMA_PRODUCTS * 16 * warps)
+        rounds = 2 * heads * tokens**2 * dim // (MMA_PRODUCTS * 32 * warps)
         field = {
             "call": partial(engine.attend, ours("core.call").checked_call(q, k, v, quality=high)),
             "peak": mmas_alone(engine.extra_mmas, rounds),

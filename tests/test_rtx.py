@@ -104,7 +104,7 @@ def test_hopper_can_behave_as_an_rtx_card(detect):
     assert str(forced) == "GPU as an RTX card (sm89)" and device.is_forced(forced)
     assert os.environ["DISABLE_MMA_V3"] == "1"
     assert str(detect(8, 6, "sm120")) == "GPU (sm86)"
-    with pytest.raises(ValueError, match="FORCE_ARCH is '4090'. Unset it, or use sm86, sm89"):
+    with pytest.raises(ValueError, match=r"FORCE_ARCH is '4090'\. Unset it, or use sm86, sm89"):
         detect(9, 0, "4090")
 
 

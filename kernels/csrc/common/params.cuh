@@ -51,8 +51,8 @@ INLINE void store_output(const float (&acc)[HEAD_DIM / 2], int first_row, const 
     const int row = first_row + threadIdx.x % 32 / 4 + 8 * half;
     const i64 place = work.batch * params.order_batch + work.head * params.order_head + row;
     const int home = params.order && row < params.seqlen_q ? __ldg(params.order + place) : row;
-    unsigned short* out =
-        params.out + work.batch * params.out_batch + work.head * params.out_head + home * params.out_row;
+    unsigned short* out = params.out + work.batch * params.out_batch + work.head * params.out_head +
+                          home * params.out_row;
     UNROLL for (int first = 0; first < HEAD_DIM; first += 32) {
       const float* x = acc + first / 2 + 2 * half;
       u32 pairs[4];

@@ -97,7 +97,8 @@ struct Mainloop : Int8Softmax {
     float exact[4];
     const u32 bytes = quantise_p(scores[run], word % 4, scale[run][row], offset[run][row], exact);
     byte_sum[row] = add_bytes(bytes, byte_sum[row]);
-    UNROLL for (int i = 0; i < 4; i++) p_sum[row] = fmaf(exact[i], inverse_v_scale[run], p_sum[row]);
+    UNROLL for (int i = 0; i < 4; i++)
+      p_sum[row] = fmaf(exact[i], inverse_v_scale[run], p_sum[row]);
     return bytes;
   }
 
@@ -108,7 +109,8 @@ struct Mainloop : Int8Softmax {
         p[w / 4][w % 4] = exponentiate(w);
     if (s < QK_STEPS) return;
     if (s == QK_STEPS)
-      UNROLL for (int row = 0; row < 2; row++) add_sums(row, lead[row], 1, p_sum[row], byte_sum[row]);
+      UNROLL for (int row = 0; row < 2; row++)
+        add_sums(row, lead[row], 1, p_sum[row], byte_sum[row]);
     const int group = (s - QK_STEPS) / RUNS, run = s % RUNS, zeros[4] = {};
     int* d = pv[group % 2];  // 32 channels, while the 32 before them are added to `acc`
     UNROLL for (int n = 0; n < 4; n++) {
@@ -132,7 +134,8 @@ struct Mainloop : Int8Softmax {
     if (s > 0 && s <= QK_STEPS && s % DEPTH == 0) reduce_run<PARTIAL>(stage, s / DEPTH - 1);
     if (s == QK_STEPS + 1) reduce_tile<PARTIAL>();
     UNROLL for (int w = 0; w < EARLY_WORDS; w++)
-      if (s == EXP_FROM + w * (STEPS - EXP_FROM) / EARLY_WORDS) next_p[w / 4][w % 4] = exponentiate(w);
+      if (s == EXP_FROM + w * (STEPS - EXP_FROM) / EARLY_WORDS)
+        next_p[w / 4][w % 4] = exponentiate(w);
   }
 
   // `refill` starts the copies into the other stage, which every warp has left by then.
@@ -147,7 +150,7 @@ struct Mainloop : Int8Softmax {
       if (s < 0) continue;
       if (FINISH) finish_step(s, b[s]);
       if (BEGIN) begin_step<PARTIAL>(s, b[s], dots, stage);
-      if (s == 0) refill();
+      if (s == 1) refill();  // not at 0, where the first MMAs would wait for its addresses
       if (s % WINDOW == WINDOW - 1 && s + 1 < STEPS) schedule_barrier();
     }
     if (FINISH) accumulate(pv[(DEPTH - 1) % 2], 16 * (DEPTH - 1));
