@@ -148,7 +148,9 @@ class _Samples:
         device = describe(call.q.device)
         for kind in (kind for kind in backends_for(device) if kind.choice is Choice.FLASH):
             flash = loader.load(kind, device)
-            if not isinstance(flash, FlashBackend) or any(flash.not_supported_reasons(call)):
+            if not isinstance(flash, FlashBackend) or flash.problem_with(call):
+                continue
+            if any(flash.not_supported_reasons(call)):
                 continue
             report = self.report or Report()
             try:

@@ -1,19 +1,24 @@
 """What every backend provides."""
 
+import contextlib
 import importlib
+import importlib.metadata
 import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
 from ..core.call import Call
 from ..core.choices import Choice
 from ..core.device import Device
-from ..core.problem import Kind, Unusable
+from ..core.problem import Kind, Problem, Unusable
+
+if TYPE_CHECKING:
+    from typing import Self
 
 
 class Backend(ABC):
@@ -42,10 +47,20 @@ class Backend(ABC):
     def __init__(self, device: Device, package: ModuleType) -> None:
         """Raises `Unusable` if the package lacks a kernel for the device."""
         self.device, self.package = device, package
+        #: What the probe found wrong with only some of its capabilities.
+        self.partial_problem: Problem | None = None
 
     @classmethod
     def installed(cls) -> bool:
         return bool(package_paths(cls.module))
+
+    @classmethod
+    def version(cls) -> str | None:
+        """Of the first of its distributions that is installed, read without importing it."""
+        for name in cls.distributions:
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                return importlib.metadata.version(name)
+        return None
 
     @classmethod
     def supports(cls, device: Device) -> bool:
@@ -63,8 +78,12 @@ class Backend(ABC):
         return None
 
     @classmethod
-    def load(cls, device: Device) -> "Backend":
-        package = importlib.import_module(cls.module)
+    def import_package(cls) -> ModuleType:
+        return importlib.import_module(cls.module)
+
+    @classmethod
+    def load(cls, device: Device) -> "Self":
+        package = cls.import_package()
         if not cls.supports(device):
             raise cls.unsupported(device)
         return cls(device, package)
@@ -80,6 +99,11 @@ class Backend(ABC):
     def not_supported_reasons(self, call: Call) -> Iterator[str]:
         """Why this backend cannot run the call as it stands, as phrases: "ignores masks"."""
 
+    def problem_with(self, call: Call) -> Problem | None:
+        """The probe's finding, if the call needs a capability that failed."""
+        problem = self.partial_problem
+        return problem if problem and capabilities_for(call) & set(problem.only) else None
+
     @abstractmethod
     def run(self, call: Call) -> Tensor:
         """Compute a supported call, leaving its tensors as they are."""
@@ -87,6 +111,17 @@ class Backend(ABC):
     def label(self, call: Call) -> str:
         """How reports name what ran."""
         return self.title
+
+
+def capabilities_for(call: Call) -> set[str]:
+    """What the call needs beyond dense attention. A backend may fail at one and serve the rest."""
+    needs = {
+        "sparse": call.pattern is not None,
+        "masked": call.mask is not None,
+        "causal": call.causal,
+        "wide-head": call.dim > 128,
+    }
+    return {name for name, needed in needs.items() if needed}
 
 
 def package_paths(module: str) -> list[Path]:

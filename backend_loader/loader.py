@@ -8,18 +8,19 @@ import traceback
 from dataclasses import replace
 
 from ..core.device import Device
-from ..core.problem import Kind, Problem, Unusable, one_line
+from ..core.problem import Kind, Problem, Unusable, is_fatal, one_line
 from . import install_hints
 from .base import Backend
 from .probe_cache import cached_probe, is_stored
 
 _lock = threading.Lock()
 _loaded: dict[tuple[type[Backend], Device], Backend | Problem] = {}
+_RESTART = "Restart ComfyUI."
 _log = logging.getLogger("attention_pilot")
 
 
 def diagnose(backend: type[Backend], device: Device, afresh: bool = False) -> Problem | None:
-    """Why the backend cannot be used, if it cannot. Its package is not imported here."""
+    """What is wrong with the backend, if anything. Its package is not imported here."""
     if not backend.installed():
         return Problem(Kind.MISSING, remedy=install_hints.for_missing(backend, device))
     if device.is_gpu and not backend.supports(device):
@@ -37,8 +38,14 @@ def load(backend: type[Backend], device: Device) -> Backend | Problem:
         return known
     with _lock:
         if key not in _loaded:
-            _loaded[key] = diagnose(backend, device) or _import(backend, device)
-            if isinstance(problem := _loaded[key], Problem) and problem.traceback:
+            problem = diagnose(backend, device)
+            result = problem if problem and is_fatal(problem) else _import(backend, device)
+            if isinstance(result, Backend):
+                result.partial_problem = problem
+            else:
+                problem = result
+            _loaded[key] = result
+            if problem and problem.traceback:
                 _log.debug("%s on %s:\n%s", backend.title, device, problem.traceback)
         return _loaded[key]
 
@@ -64,12 +71,16 @@ def recheck(backend: type[Backend], device: Device) -> Problem | None:
     with _lock:
         before = _loaded.get(key)
         failed = isinstance(before, Problem) and not install_hints.out_of_memory(before)
-        if problem is None and failed and _is_imported(backend):
-            # The probe saw the files on disk. This process would go on using the faulty ones.
+        # The probe saw the files on disk. This process would go on using the faulty ones.
+        if problem is None and isinstance(before, Backend) and before.partial_problem:
+            problem = replace(before.partial_problem, remedy=_RESTART)
+        elif not is_fatal(problem) and failed and _is_imported(backend):
             detail = "it passes its test now, but ComfyUI imported it before the fix"
-            problem = Problem(Kind.BROKEN, detail, "Restart ComfyUI.")
-        if problem:
+            problem = Problem(Kind.BROKEN, detail, _RESTART)
+        if problem and is_fatal(problem):
             _loaded[key] = problem
+        elif isinstance(before, Backend):
+            before.partial_problem = problem
         elif isinstance(before, Problem):
             del _loaded[key]
     return problem

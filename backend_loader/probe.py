@@ -13,8 +13,11 @@ from ..core.choices import Quality
 from ..core.device import Device, on_device
 from ..core.problem import Kind, Problem, Unusable, one_line
 from ..kernels import reference
-from .base import Backend
+from .base import Backend, capabilities_for
 from .registry import BY_TITLE
+
+#: Starts the line that names the capability whose test follows. Dense calls are tested before all.
+TESTING = "attention-pilot is testing: "
 
 
 class _Stripes(Pattern):
@@ -40,12 +43,12 @@ class _Nearly(Pattern):
         return Arranged(call.for_heads(heads), BlockMask(kept, self.block_size))
 
 
-def probe(title: str, device: dict[str, str]) -> dict[str, Any] | None:
-    """The backend's problem as JSON, or None if it has none."""
+def probe(title: str, device: dict[str, str], skipped: list[str]) -> dict[str, Any] | None:
+    """The backend's first problem as JSON, or None. It leaves out the `skipped` capabilities."""
     target = Device(**device)
     try:
         with on_device(torch.device(target.where)):
-            _check(BY_TITLE[title].load(target))
+            _check(BY_TITLE[title].load(target), set(skipped))
     except Unusable as unusable:
         return unusable.problem.as_json()
     except BaseException as error:  # some packages call exit() when they are imported
@@ -53,20 +56,31 @@ def probe(title: str, device: dict[str, str]) -> dict[str, Any] | None:
     return None
 
 
-def _check(backend: Backend) -> None:
+def calls_for(backend: Backend) -> Iterator[Call]:
+    """Every call that the probe would run on it."""
+    for _, call in _cases(backend.device):
+        yield from _in_each_precision(backend, call)
+
+
+def _check(backend: Backend, skipped: set[str]) -> None:
     assert backend.probe_tolerance is not None
     tested = 0
-    for name, exact_call in _cases(backend.device):
-        labels = set()
-        for quality in (Quality.EXACT, Quality.FAST):
-            call = replace(exact_call, quality=quality)
-            if any(backend.not_supported_reasons(call)) or backend.label(call) in labels:
-                continue
-            labels.add(backend.label(call))
+    for name, case in sorted(_cases(backend.device), key=lambda c: bool(capabilities_for(c[1]))):
+        if (needs := capabilities_for(case)) & skipped:
+            continue
+        for capability in needs:  # said beforehand, since the case may end the process
+            print(f"\n{TESTING}{capability}", flush=True)
+        for call in _in_each_precision(backend, case):
             _compare(backend, call, name, backend.probe_tolerance)
             tested += 1
     if not tested:
         raise Unusable(Kind.NO_KERNEL, "it declines every test call", "Choose another backend.")
+
+
+def _in_each_precision(backend: Backend, case: Call) -> Iterator[Call]:
+    calls = [replace(case, quality=quality) for quality in (Quality.FAST, Quality.EXACT)]
+    taken = [call for call in calls if not any(backend.not_supported_reasons(call))]
+    yield from {backend.label(call): call for call in taken}.values()
 
 
 def _compare(backend: Backend, call: Call, name: str, tolerance: float) -> None:
@@ -104,6 +118,8 @@ def _cases(device: Device) -> Iterator[tuple[str, Call]]:
     padding = (torch.arange(319, device=device.where) < 200).view(1, 1, 1, -1)
     yield "a masked call", replace(square, mask=padding)
     yield "a causal call", replace(square, causal=True)
-    square.q.add_(1)  # with the next line, this makes the last block of keys irrelevant
-    square.k[:, :, 256:].sub_(3)
-    yield "a call with a density", replace(square, pattern=_Nearly(), binding=False)
+    yield "a call at head dim 256", call(torch.float16, 256, 197, 141, 4)
+    uneven = call(torch.bfloat16, 128, 319, 319, 2)
+    uneven.q.add_(1)  # with the next line, this makes the last block of keys irrelevant
+    uneven.k[:, :, 256:].sub_(3)
+    yield "a call with a density", replace(uneven, pattern=_Nearly(), binding=False)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,12 +16,16 @@ from .backends.bundled import Triton
 from .base import Backend, package_paths
 from .child import run_in_child
 from .install_hints import out_of_memory
-from .probe import probe
-from .versions import version_of
+from .probe import TESTING, probe
 
 #: Generous, since the first probe of a backend compiles its kernels.
 TIME_LIMIT = 180.0
 _ROOT = Path(__file__).resolve().parents[1]
+_TESTED = re.compile(rf"\r?\n{TESTING}(\S+)\r?\n")
+#: As CUDA says it, and as Sage does.
+_NO_KERNEL = re.compile(
+    r"no kernel image|Unsupported CUDA architecture: sm|SM\d+ kernel is not avail"
+)
 
 
 def cached_probe(backend: type[Backend], device: Device, afresh: bool = False) -> Problem | None:
@@ -29,23 +34,46 @@ def cached_probe(backend: type[Backend], device: Device, afresh: bool = False) -
     if not afresh and (stored := cache.read("probe", key)) is not None:
         return Problem.from_json(json.loads(stored))
     logging.getLogger("attention_pilot").info("Attention Pilot: testing %s...", backend.title)
-    outcome = run_in_child(probe, TIME_LIMIT, title=backend.title, device=asdict(device))
+    problem: Problem | None = None
+    failed: list[str] = []
+    lasting = True
+    while True:  # a capability's failure may spoil the process, so the rest get a new one
+        found, capability, is_lasting = _probe_once(backend, device, failed)
+        lasting &= is_lasting
+        if found is None:
+            break
+        if capability is None or out_of_memory(found):
+            problem = found
+            break
+        failed.append(capability)
+        problem = replace(problem or found, only=tuple(failed))
+    if lasting:
+        cache.write("probe", key, json.dumps(problem and problem.as_json()).encode())
+    else:
+        cache.forget("probe", key)
+    return problem
+
+
+def _probe_once(
+    backend: type[Backend], device: Device, skipped: list[str]
+) -> tuple[Problem | None, str | None, bool]:
+    """The first problem, the capability that was being tested, and whether to remember it."""
+    task = {"title": backend.title, "device": asdict(device), "skipped": skipped}
+    outcome = run_in_child(probe, TIME_LIMIT, **task)
+    tested, output = _TESTED.findall(outcome.output), _TESTED.sub("", outcome.output)
     problem = Problem.from_json(outcome.result)
     if outcome.failure:
-        problem = Problem(Kind.BROKEN, f"its test {outcome.failure}", traceback=outcome.output)
+        problem = Problem(Kind.BROKEN, f"its test {outcome.failure}", traceback=output)
     elif problem and problem.traceback:  # a compiler prints its reason, and the exception has none
-        problem = replace(problem, traceback=outcome.output + problem.traceback)
-    if problem and "no kernel image" in problem.traceback:
+        problem = replace(problem, traceback=output + problem.traceback)
+    if problem and _NO_KERNEL.search(problem.traceback):
         problem = replace(problem, kind=Kind.NO_KERNEL, detail=f"this build is not for {device}")
 
     # An exception can have a cause outside the key, such as a missing compiler or a full GPU, and
     # costs little to meet again. A crash or a hang is remembered.
     raised = problem is not None and problem.kind is Kind.BROKEN and not outcome.failure
-    if raised or (problem and out_of_memory(problem)):
-        cache.forget("probe", key)
-    else:
-        cache.write("probe", key, json.dumps(problem and problem.as_json()).encode())
-    return problem
+    lasting = not (raised or (problem and out_of_memory(problem)))
+    return problem, tested[-1] if tested else None, lasting
 
 
 def is_stored(backend: type[Backend], device: Device) -> bool:
@@ -58,7 +86,7 @@ def fingerprint(backend: type[Backend], device: Device) -> str:
     # Builds of one version differ, so the package's own files count as well as its number.
     theirs = [_stamps(path, "*") for path in package_paths(backend.module)]
     ours = [_stamps(_ROOT / name, "**/*") for name in ("backend_loader", "kernels")]
-    versions = [version_of(backend.distributions), version_of(Triton.distributions)]
+    versions = [backend.version(), Triton.version()]
     environment = [sys.version, torch.__version__, device.name, device.arch]
     return repr([backend.title, environment, versions, theirs, ours])
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from ..backend_loader.backends.bundled import Triton
-from ..backend_loader.versions import version_of
 from ..core.device import local_devices
 from . import methods, suites
 from .suites import SHAPES, Table
@@ -44,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
     if not device.is_gpu:
         print("The benchmark needs an NVIDIA or AMD GPU, and torch sees none.")
         return 1
-    setting = f"{device}, torch {torch.__version__}, Triton {version_of(Triton.distributions)}"
+    setting = f"{device}, torch {torch.__version__}, Triton {Triton.version()}"
     print(f"{setting}. Whole calls from bf16, batch 1.")
     tables = []
     for suite in _chosen(options):

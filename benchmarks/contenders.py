@@ -21,13 +21,13 @@ from ..backend_loader import loader
 from ..backend_loader.backends.bundled import BUNDLED, Triton
 from ..backend_loader.backends.flash import Flash2, Flash4
 from ..backend_loader.backends.kitchen import Kitchen
+from ..backend_loader.backends.pytorch import Cudnn
 from ..backend_loader.backends.sage import Sage
 from ..backend_loader.backends.sparge import Sparge
 from ..backend_loader.base import Backend
-from ..backend_loader.versions import version_of
 from ..core.call import checked_call
 from ..core.choices import Quality
-from ..core.device import describe, is_forced
+from ..core.device import describe
 from ..dispatch.memory import Memory
 from ..dispatch.report import Report
 from ..patterns import Grouped, TopK
@@ -82,11 +82,11 @@ def dense_peers(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Contender]:
             return F.scaled_dot_product_attention(q, k, v)
 
     found: dict[str, Contender] = {"PyTorch flash": partial(sdpa, SDPBackend.FLASH_ATTENTION)}
-    if not is_forced(describe(q.device)):  # or cuDNN would run a kernel that no RTX card has
+    if Cudnn.supports(describe(q.device)):
         found["PyTorch cuDNN"] = partial(sdpa, SDPBackend.CUDNN_ATTENTION)
     if sage := _package(Sage, q):
         own_k = k.clone()  # version 1 centres it in place
-        found[f"Sage {version_of(Sage.distributions)}"] = lambda: sage.sageattn(q, own_k, v)
+        found[f"Sage {Sage.version()}"] = lambda: sage.sageattn(q, own_k, v)
     if kitchen := _package(Kitchen, q):
         found["Kitchen INT8"] = lambda: kitchen.int8_attention(q, k, v)
     for backend in (Flash2, Flash4):

@@ -8,7 +8,6 @@ from ..backend_loader import loader
 from ..backend_loader.backends.bundled import BUNDLED, Triton
 from ..backend_loader.backends.kitchen import Kitchen
 from ..backend_loader.base import Backend
-from ..backend_loader.versions import version_of
 from ..core.device import Device
 from .suites import Table
 
@@ -18,8 +17,8 @@ def summary(device: Device, tables: list[Table]) -> str:
     toolkit = f"ROCm {torch.version.hip}" if device.is_amd else f"CUDA {torch.version.cuda}"
     lines = [
         f"- {device}, {platform.system()}, {toolkit}",
-        f"- torch {torch.__version__}, Triton {version_of(Triton.distributions)}, "
-        f"comfy-kitchen {version_of(Kitchen.distributions) or 'not installed'}",
+        f"- torch {torch.__version__}, Triton {Triton.version()}, "
+        f"comfy-kitchen {Kitchen.version() or 'not installed'}",
     ]
     for backend in BUNDLED.values():
         if backend.supports(device):

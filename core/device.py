@@ -28,6 +28,16 @@ class Device:
         return int(self.arch[2:]) if self.arch.startswith("sm") else 0
 
     @property
+    def is_forced(self) -> bool:
+        """Whether this is a Hopper GPU under `FORCE_ARCH`."""
+        return self.name.endswith(_FORCED_SUFFIX)
+
+    @property
+    def native_sm(self) -> int:
+        """The architecture whose machine code it runs."""
+        return 90 if self.is_forced else self.sm
+
+    @property
     def prefers_cudnn(self) -> bool:
         """Data-centre cards from Hopper on, whose instructions PyTorch's flash kernel lacks."""
         return 90 <= self.sm < 120
@@ -71,10 +81,6 @@ def _forced(device: Device) -> Device:
         raise ValueError(f"{FORCE_ARCH} is {arch!r}. Unset it, or use {', '.join(_RTX_ARCHS)}.")
     os.environ["DISABLE_MMA_V3"] = "1"  # Triton then emits mma.sync in place of wgmma
     return Device(device.where, device.name + _FORCED_SUFFIX, arch)
-
-
-def is_forced(device: Device) -> bool:
-    return device.name.endswith(_FORCED_SUFFIX)
 
 
 def local_devices() -> list[Device]:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from enum import Enum
+from typing import Any
 
 
 class Kind(Enum):
@@ -17,18 +18,26 @@ class Problem:
     detail: str = ""
     remedy: str = ""
     traceback: str = ""
+    #: The capabilities that it is limited to, such as "sparse". Empty if it rules out every call.
+    only: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.kind.value} ({self.detail})" if self.detail else self.kind.value
 
-    def as_json(self) -> dict[str, str]:
+    def as_json(self) -> dict[str, Any]:
         return {**asdict(self), "kind": self.kind.value}
 
     @staticmethod
-    def from_json(data: dict[str, str] | None) -> "Problem | None":
+    def from_json(data: dict[str, Any] | None) -> "Problem | None":
         if data is None:
             return None
-        return Problem(Kind(data["kind"]), data["detail"], data["remedy"], data["traceback"])
+        kind, only = Kind(data["kind"]), tuple(data["only"])
+        return Problem(kind, data["detail"], data["remedy"], data["traceback"], only)
+
+
+def is_fatal(problem: Problem | None) -> bool:
+    """Whether the backend can serve no call at all."""
+    return problem is not None and not problem.only
 
 
 class Unusable(Exception):

@@ -57,10 +57,11 @@ def offer(
     passed: list[_Passed] = []
     for kind in kinds:
         backend = loader.load(kind, device)
-        if isinstance(backend, Problem):
-            why = Fallback(kind.title, str(backend), backend.remedy)
-            passed.append(_Passed(kind, why, backend.kind))
+        if problem := backend if isinstance(backend, Problem) else backend.problem_with(call):
+            why = Fallback(kind.title, str(problem), problem.remedy)
+            passed.append(_Passed(kind, why, problem.kind))
             continue
+        assert isinstance(backend, Backend)
         if report.set_aside and (fault := report.set_aside.get(guard.key_of(kind, call))):
             passed.append(_Passed(kind, fault, Kind.BROKEN))
             continue
@@ -89,6 +90,7 @@ def willing(call: Call, kinds: Order) -> list[Backend]:
         try:
             if (
                 isinstance(backend, Backend)
+                and backend.problem_with(call) is None
                 and next(backend.not_supported_reasons(call), None) is None
             ):
                 found.append(backend)

@@ -2,6 +2,8 @@
 
 import functools
 
+import torch
+
 from ..backend_loader.backends.bundled import BUNDLED, Triton
 from ..backend_loader.backends.pytorch import Chunked, Cudnn, Fused
 from ..backend_loader.base import Backend
@@ -23,7 +25,9 @@ def order(
     choice: Choice, device: Device, sparse: bool, long: bool, exact: bool, host_can_serve: bool
 ) -> Order:
     """The chosen backends, then their fallbacks. The host is ComfyUI's own function."""
-    torch_kernels: Order = (Cudnn, Fused) if device.prefers_cudnn else (Fused,)
+    # torch for Windows is built without its flash kernel, and cuDNN outruns the efficient one.
+    cudnn_first = device.prefers_cudnn or not torch.backends.cuda.is_flash_attention_available()
+    torch_kernels: Order = (Cudnn, Fused) if cudnn_first else (Fused, Cudnn)
     chosen = tuple(backend for backend in backends_for(device) if backend.choice is choice)
     if choice is Choice.PYTORCH:
         chosen = torch_kernels
@@ -56,7 +60,7 @@ def rivals(device: Device, sparse: bool, quality: Quality) -> Order:
     return tuple(
         backend
         for backend in backends_for(device)
-        if backend.choice is not Choice.PYTORCH
+        if backend not in (Fused, Chunked)
         and backend.supports(device)
         and (backend.skips_blocks or not sparse)
         and not (quality is Quality.EXACT and backend.always_quantises)

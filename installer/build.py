@@ -1,73 +1,124 @@
-"""Compile the bundled kernels ahead of the first render."""
+"""Compile the bundled kernels ahead of the first render, on several cores."""
 
 import itertools
+import os
+import tempfile
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 
 import torch
 
-from ..backend_loader.backends.bundled import Triton
+from ..backend_loader import probe
+from ..backend_loader.backends.bundled import BUNDLED, Bundled, Triton
 from ..backend_loader.child import run_in_child
-from ..core.call import checked_call
+from ..core.call import Call, checked_call
 from ..core.choices import Quality
 from ..core.device import Device, on_device
-from ..kernels.engines import ENGINES, TritonEngine
+from ..core.problem import one_line
+from ..kernels.engines import TritonEngine
+from ..kernels.jit.dry_run import dry_run
 from ..patterns import Grouped, TopK
-from .doctor import WORKERS
 
-TIME_LIMIT = 120.0
-#: The head dims of nearly all video and recent image models, the commonest first.
-#: Grouping has many kernels, so it comes after all the rest.
-_VARIANTS = list(itertools.product((False, True), (128, 64), ("bfloat16", "float16")))
+TIME_LIMIT = 300.0
+#: Each holds a copy of torch.
+_MOST_WORKERS = 8
+#: Those of nearly all video and recent image models, the commonest first.
+_DIMS_AND_DTYPES = list(itertools.product((128, 64), (torch.bfloat16, torch.float16)))
+#: Long sequences are grouped by kernels of their own.
+_LONG, _SHORT = 16_384, 300
 
 
-def build(devices: list[Device]) -> None:
-    """Fill the compilers' caches. Whatever is left over compiles at its first use."""
+def build(devices: list[Device]) -> bool:
+    """Fill the cache, and say whether all went well. What is left compiles at its first use."""
     usable = {device.arch: device for device in devices if Triton.supports(device)}
     if not usable or not Triton.installed():
         reason = "Triton is not installed" if usable else "there is no GPU that they run on"
         print(f"No kernels to build: {reason}.")
-        return
-    jobs = list(itertools.product(usable.values(), _VARIANTS))
-    deadline, finished = time.monotonic() + TIME_LIMIT, itertools.count(1)
-
-    def one(job: tuple[Device, tuple[bool, int, str]]) -> None:
-        device, (grouped, dim, dtype) = job
-        state = "left for its first use"
-        if (seconds := deadline - time.monotonic()) > 0:
-            variant = {"dim": dim, "dtype": dtype, "grouped": grouped}
-            outcome = run_in_child(_compile, seconds, device=asdict(device), **variant)
-            if not outcome.failure:
-                state = "built"
-            elif time.monotonic() < deadline:
-                state = "failed, see the report below"
-        what = f"{device.arch}, {dtype}, head dim {dim}{', grouping' if grouped else ''}"
-        print(f"  [{next(finished)}/{len(jobs)}] {what}: {state}")
-
-    print(f"Building kernels ({TIME_LIMIT:.0f} s at most)...")
-    with ThreadPoolExecutor(WORKERS) as pool:
-        list(pool.map(one, jobs))
+        return False
+    return all([_build_for(device) for device in usable.values()])
 
 
-def _compile(device: dict[str, str], dim: int, dtype: str, grouped: bool) -> None:
-    target = Device(**device)
-    with on_device(torch.device(target.where)):
-        engines = [engine(target) for engine in ENGINES if engine.supports(target)]
-        tokens = 16_384 if grouped else 300  # long parts are halved by kernels of their own
-        x = torch.zeros(1, 2, tokens, dim, dtype=getattr(torch, dtype), device=target.where)
-        plain = itertools.product((Quality.HIGH, Quality.EXACT), (None, TopK(0.5)))
-        budgeted = [(Quality.HIGH, Grouped().by_head([0.1, 0.2]))]
-        for quality, pattern in budgeted if grouped else plain:
-            for engine in engines:  # Auto times them all at its first call
-                if quality is Quality.HIGH or not engine.always_quantises:
-                    engine.attend(replace(checked_call(x, x, x, quality=quality), pattern=pattern))
-        if grouped:
-            _compile_mending(target, x)
+def _build_for(device: Device) -> bool:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers, start = min(_MOST_WORKERS, cores or 1), time.monotonic()
+    print(
+        f"Building the kernels for {device.arch} on {workers} cores. This takes a minute or two..."
+    )
+    with tempfile.TemporaryDirectory() as claims, ThreadPoolExecutor(workers) as pool:
+        work = partial(run_in_child, _work, TIME_LIMIT, device=asdict(device), claims=claims)
+        outcomes = list(pool.map(lambda _: work(), range(workers)))
+    results = [result for outcome in outcomes for result in outcome.result or []]
+    print(f"  {results.count(None)} built in {time.monotonic() - start:.0f} s.")
+    failures = [f"one raised {result}" for result in results if result]
+    failures += [f"a worker {outcome.failure}" for outcome in outcomes if outcome.failure]
+    if failures:
+        print(f"  The rest are left for their first use: {failures[0]}.")
+    return not failures
 
 
-def _compile_mending(target: Device, x: torch.Tensor) -> None:
+def _work(device: dict[str, str], claims: str) -> list[str | None]:
+    """Do each job that no other worker has claimed, and return its error or None."""
+    torch.set_num_threads(1)
+    results: list[str | None] = []
+    for number, job in enumerate(_jobs(Device(**device))):
+        try:
+            Path(claims, str(number)).touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        try:
+            job()
+            results.append(None)
+        except Exception as error:
+            results.append(one_line(error))
+    return results
+
+
+def _jobs(device: Device) -> list[Callable[[], object]]:
+    """On NVIDIA a job is one kernel, and needs no GPU. On AMD it is a call."""
+    if device.is_amd:
+        return [partial(_on_gpu, device, call) for call in _likely_calls(device)]
+    with dry_run() as kernels:
+        for call in _likely_calls(replace(device, where="cpu")):
+            call()
+    return [partial(kernel.build, device.native_sm) for kernel in kernels]
+
+
+def _on_gpu(device: Device, call: Callable[[], object]) -> None:
+    with on_device(torch.device(device.where)):
+        call()
+
+
+def _likely_calls(device: Device) -> Iterator[Callable[[], object]]:
+    """The probe's, which come before any render; then the node's defaults; then a fixed density."""
+    backends = [kind.load(device) for kind in BUNDLED.values() if kind.supports(device)]
+    for backend in backends:
+        yield from (partial(backend.run, call) for call in probe.calls_for(backend))
+
+    def run(call: Call) -> None:
+        next(each for each in backends if not any(each.not_supported_reasons(call))).run(call)
+
+    def zeros(tokens: int, dim: int, dtype: torch.dtype) -> Call:
+        x = torch.zeros(1, 1, tokens, dim, dtype=dtype, device=device.where)
+        return checked_call(x, x, x, quality=Quality.HIGH)
+
+    for dim, dtype in _DIMS_AND_DTYPES:
+        short = zeros(_SHORT, dim, dtype)
+        padded = replace(short, mask=short.q.new_zeros(1, 1, 1, _SHORT))  # as LTX masks its text
+        for call in (short, replace(short, quality=Quality.EXACT), padded):
+            yield partial(run, call)
+        yield partial(run, replace(zeros(_LONG, dim, dtype), pattern=Grouped().by_head([0.1])))
+        yield partial(_recompute, backends[-1], short)
+    for dim, dtype in _DIMS_AND_DTYPES:
+        yield partial(run, replace(zeros(_SHORT, dim, dtype), pattern=TopK(0.5)))
+
+
+def _recompute(backend: Bundled, call: Call) -> None:
     from ..kernels.ops.judging import heads_to_redo
 
-    marks = heads_to_redo(x.new_ones((2, x.shape[1], 1), dtype=torch.float64), 0, 1, 1, (0, 0))
-    TritonEngine(target).recompute(checked_call(x, x, x), marks, x.clone())
+    assert isinstance(backend.engine, TritonEngine)
+    norms = call.q.new_ones((2, call.heads, 1), dtype=torch.float64)
+    backend.engine.recompute(call, heads_to_redo(norms, 0, 1, 1, (0, 0)), call.empty_output())

@@ -12,10 +12,9 @@ from ..backend_loader.backends.pytorch import Chunked
 from ..backend_loader.base import Backend
 from ..backend_loader.loader import diagnose
 from ..backend_loader.registry import backends_for
-from ..backend_loader.versions import version_of
 from ..core.choices import Choice, Quality
 from ..core.device import Device, local_devices
-from ..core.problem import Problem
+from ..core.problem import Problem, is_fatal
 from ..dispatch.order import contenders, order
 from ..dispatch.request import HOST
 
@@ -38,7 +37,7 @@ def software() -> dict[str, Any]:
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "rocm": torch.version.hip,
-        "triton": version_of(Triton.distributions),
+        "triton": Triton.version(),
     }
 
 
@@ -59,7 +58,7 @@ def next_in_line(
 ) -> type[Backend] | None:
     """The first backend with no known problem that a long dense call is offered to."""
     for backend in order(choice, device, False, True, exact, True):
-        if findings.get(backend) is None and not (exact and backend.always_quantises):
+        if not is_fatal(findings.get(backend)) and not (exact and backend.always_quantises):
             return backend
     return None
 
@@ -73,20 +72,28 @@ def tabulate(device: Device, findings: Findings) -> dict[str, Any]:
 
     def row(backend: type[Backend]) -> dict[str, Any]:
         problem = findings.get(backend)
+        state, instead = READY if backend in findings else UNTESTED, None
+        if problem and problem.only:
+            state, instead = (
+                f"{READY}, but not for {' or '.join(problem.only)} calls",
+                "Another backend",
+            )
+        elif problem:
+            state, instead = problem.kind.value, runs(backend.choice)
         return {
             "name": backend.title,
             "choice": backend.choice.value,
-            "version": version_of(backend.distributions) if backend.installed() else None,
-            "state": problem.kind.value if problem else READY if backend in findings else UNTESTED,
+            "version": backend.version() if backend.installed() else None,
+            "state": state,
             "detail": problem.detail if problem else "",
             "remedy": problem.remedy if problem else "",
             "traceback": problem.traceback if problem else "",
-            "runs_instead": runs(backend.choice) if problem else None,
+            "runs_instead": instead,
         }
 
     usual = order(Choice.AUTO, device, False, True, False, True)
     field = contenders(usual, device, False, Quality.FAST)
-    timed = [each.title for each in field if findings.get(each) is None]
+    timed = [each.title for each in field if not is_fatal(findings.get(each))]
     return {
         "device": device.where,
         "name": device.name,

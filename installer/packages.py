@@ -1,9 +1,11 @@
-"""Decide what `--install` and `--add` install."""
+"""Decide what `install.py` installs."""
 
 import re
+import sys
 from pathlib import Path
 from urllib.parse import unquote
 
+import torch
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
@@ -11,7 +13,10 @@ from ..backend_loader.backends.bundled import Triton
 from ..backend_loader.backends.flash import Flash4
 from ..backend_loader.backends.sage import Sage
 from ..backend_loader.backends.sparge import Sparge
-from ..core.device import Device
+from ..backend_loader.base import Backend
+from ..backend_loader.install_hints import PLACEHOLDER, shared_triton_would_harm
+from ..core.device import Device, local_devices
+from ..kernels.jit import private_triton
 from . import compiler
 from .pip import Installation, Refused
 
@@ -20,20 +25,40 @@ _TORCH = ("torch", "torchvision", "torchaudio")
 _NOT_ON_PYPI = {"spas-sage-attn": Sparge, "spargeattn": Sparge, "sageattn3": Sage}
 
 
-def from_pypi(gpus: list[Device]) -> list[Installation]:
-    """The backends that PyPI has ready for this machine and that are not installed yet."""
-    chosen = []
+def own_triton(gpus: list[Device]) -> Installation | None:
+    """The pack's private Triton, where torch brings none and the bundled kernels could run."""
+    if sys.platform != "win32" or not torch.version.cuda or Triton.installed():
+        return None
+    # With no GPU in sight, as while an image is built, one may be there later.
+    gpu = next(filter(Triton.supports, gpus), None) if gpus else local_devices()[0]
+    if gpu is None or (requirement := Triton.requirement(gpu)) is None:
+        return None
+    options = ("--only-binary", ":all:", "--upgrade", "--target", str(private_triton.FOLDER))
+    return Installation(requirement, lambda name: False, True, options)
+
+
+def install_from_pypi(gpus: list[Device], dry_run: bool) -> bool:
+    """Add the backends that PyPI has ready for this machine. False if one of them failed."""
+    present: set[type[Backend]] = {each for each in (Sage, Flash4) if each.installed()}
+    present |= {Triton} if Triton.is_shared() else set()
+    succeeded = True
     for backend in (Triton, Sage, Flash4):
         gpu = next(filter(backend.supports, gpus), None)
-        if backend.installed():
+        if backend in present:
             print(f"{backend.title}: already installed, and left as it is.")
         elif gpu is None:
             print(f"{backend.title}: skipped, since it needs {backend.hardware}.")
         elif (requirement := backend.requirement(gpu)) is None:
             print(f"{backend.title}: PyPI has no build that suits this machine.")
+        elif backend is Triton and shared_triton_would_harm():
+            print("Triton: not added for other packages, which would need Python's headers.")
+        elif backend is Sage and Triton not in present:
+            print(f"{backend.title}: skipped, since it needs Triton.")
+        elif Installation(requirement, protects=lambda name: True).run(dry_run):
+            present.add(backend)
         else:
-            chosen.append(Installation(requirement, protects=lambda name: True))
-    return chosen
+            succeeded = False
+    return succeeded
 
 
 def named_by_user(spec: str, gpus: list[Device]) -> Installation:
@@ -41,6 +66,8 @@ def named_by_user(spec: str, gpus: list[Device]) -> Installation:
     spec = spec.strip().strip("\"'")
     if not spec or spec.startswith("-"):
         raise Refused(f"--add takes a wheel, a folder or a requirement, not {spec!r}.")
+    if canonicalize_name(spec) == canonicalize_name(PLACEHOLDER):
+        raise Refused(f"Replace {PLACEHOLDER} with the path of the wheel or the source folder.")
     path = Path(spec).expanduser()
     name, from_index = None, False
     if "://" in spec:

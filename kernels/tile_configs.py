@@ -58,6 +58,9 @@ _GEFORCE = ArchConfigs(
     {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 8, 2)},
     {64: Tile(128, 128, 8, 3), 128: Tile(128, 64, 8, 3)},
 )
+_RDNA3 = ArchConfigs(
+    65_536, {64: Tile(64, 32, 4, 1), 128: Tile(64, 32, 4, 1), 256: Tile(64, 16, 4, 1)}, {}
+)
 
 CONFIGS = {
     "sm80": replace(_GEFORCE, shared_memory=166_912),
@@ -77,9 +80,9 @@ CONFIGS = {
     # With three stages, sm120's compiler spills registers at head dim 128.
     "sm120": replace(_GEFORCE, int8={**_GEFORCE.int8, 128: Tile(128, 64, 8, 4)}),
     # RDNA3 multiplies INT8 no faster than fp16.
-    "gfx1100": ArchConfigs(
-        65_536, {64: Tile(64, 32, 4, 1), 128: Tile(64, 32, 4, 1), 256: Tile(64, 16, 4, 1)}, {}
-    ),
+    "gfx1100": _RDNA3,
+    # RDNA4 multiplies it twice as fast.
+    "gfx1201": replace(_RDNA3, int8={64: Tile(64, 32, 4, 1), 128: Tile(64, 32, 4, 1)}),
     "gfx942": ArchConfigs(
         65_536,
         {64: Tile(128, 64, 4, 1), 128: Tile(128, 64, 4, 1), 256: Tile(64, 32, 4, 1)},
@@ -93,9 +96,10 @@ def configs_for(arch: str) -> ArchConfigs | None:
     if arch in CONFIGS:
         return CONFIGS[arch]
     if arch.startswith("sm") and int(arch[2:]) >= 80:
-        return CONFIGS["sm100" if 100 <= int(arch[2:]) < 120 else "sm86"]
+        sm = int(arch[2:])
+        return CONFIGS["sm120" if sm >= 120 else "sm100" if sm >= 100 else "sm86"]
     if arch.startswith(("gfx11", "gfx12")):
-        return CONFIGS["gfx1100"]
+        return CONFIGS["gfx1100" if arch.startswith("gfx11") else "gfx1201"]
     if arch.startswith(("gfx90a", "gfx94", "gfx95")):
         return CONFIGS["gfx942"]
     return None

@@ -61,8 +61,7 @@ def rows(model: Any) -> dict[str, Any]:
 
     sage = ours("backend_loader.backends.sage").Sage
     if sage.installed():
-        version = ours("backend_loader.versions").version_of(sage.distributions)
-        plain(f"Sage {version}", __import__(sage.module).sageattn)
+        plain(f"Sage {sage.version()}", __import__(sage.module).sageattn)
     kitchen = ours("backend_loader.backends.kitchen").Kitchen
     device = ours("core.device").local_devices()[0]
     if isinstance(loaded := ours("backend_loader.loader").load(kitchen, device), kitchen):

@@ -59,7 +59,17 @@ def flux() -> Render:
     return Render(model, torch.zeros(1, 16, 128, 128), _text(512, 4096, pooled=768), 1.0, 13, 2)
 
 
-RENDERS: dict[str, Callable[[], Render]] = {each.__name__: each for each in (wan, sd15, sdxl, flux)}
+def ltx() -> Render:
+    """LTX-Video 2B at 1216 x 704 and 121 frames, with padded text."""
+    model = weightless.build(comfy.supported_models.LTXV({"image_model": "ltxv"}), torch.bfloat16)
+    ((text, _),) = _text(128, 4096)
+    conditioning = [[text, {"attention_mask": (torch.arange(128) < 40).long()[None]}]]
+    return Render(model, torch.zeros(1, 128, 16, 22, 38), conditioning, 1.0, 8)
+
+
+RENDERS: dict[str, Callable[[], Render]] = {
+    each.__name__: each for each in (wan, sd15, sdxl, flux, ltx)
+}
 
 
 def _unet(family: Any, **shape: Any) -> Any:

@@ -1,6 +1,6 @@
 """Time a sampling step in real ComfyUI, stock and patched.
 
-    COMFYUI_PATH=... python scripts/step_times.py [--models wan sd15 sdxl flux] [--table NAME]
+    COMFYUI_PATH=... python scripts/step_times.py [--models wan sd15 sdxl flux ltx] [--table NAME]
 
 Run it with ComfyUI's Python. The weights are random, so this measures speed and nothing else.
 """
@@ -145,7 +145,7 @@ def load() -> Any:
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time a sampling step.")
-    parser.add_argument("--models", nargs="+", choices=["wan", "sd15", "sdxl", "flux"])
+    parser.add_argument("--models", nargs="+", choices=["wan", "sd15", "sdxl", "flux", "ltx"])
     parser.add_argument("--table", nargs="+", choices=list(TABLES), default=["speed"])
     parser.add_argument("--runs", type=int, help="how many runs each row gets")
     options = parser.parse_args()

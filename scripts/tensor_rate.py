@@ -24,11 +24,11 @@ MMA_PRODUCTS = 16 * 8 * 32
 
 def mmas_alone(extra_mmas: int, rounds: int) -> Any:
     """A function that runs 32 * `rounds` MMAs in every warp, and returns the clocks for each."""
-    variant = ours("kernels.engines.sm80").variant(90, torch.bfloat16, 128, 128, extra_mmas)
-    image = ours("kernels.jit.nvrtc").cubin(variant.folder, variant.arch, variant.options())
+    variant = ours("kernels.engines.sm80").variant(torch.bfloat16, 128, 128, extra_mmas)
     clocks = torch.zeros(torch.cuda.get_device_properties(0).multi_processor_count, device="cuda")
     # Its shared memory keeps a second block off the SM.
-    kernel = ours("kernels.jit.driver").Kernel(image, "peak", PEAK_THREADS, 128 << 10)
+    driver = ours("kernels.jit.driver")
+    kernel = driver.Kernel(variant.build(90), "peak", PEAK_THREADS, 128 << 10, clocks.device)
 
     def run() -> torch.Tensor:
         kernel.launch(len(clocks), clocks, ctypes.c_int32(rounds))

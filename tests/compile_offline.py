@@ -2,12 +2,11 @@
 
     python compile_offline.py sm89 table
 
-The real launchers run under a stand-in driver, so the compiler gets the same alignment hints as on
-a GPU. This needs a process of its own, since the other tests run Triton's interpreter.
+The real launchers list their kernels in a dry run. This needs a process of its own, since the other
+tests run Triton's interpreter.
 """
 
 import json
-import math
 import re
 import runpy
 import subprocess
@@ -17,52 +16,37 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
-compiled = {}
+#: What each kernel was first needed for, in the order of the dry run's list.
+variants = []
 
 
-def pretend(arch, shared_memory):
+def needed_by(variant):
+    variants.extend([variant] * (len(needed) - len(variants)))
+
+
+def compile_for(arch, kernel):
+    from triton.backends.compiler import GPUTarget
+
     if arch.startswith("sm"):
-        target = GPUTarget("cuda", int(arch[2:]), 32)
-    else:
-        target = GPUTarget("hip", arch, 32 if arch.startswith("gfx11") else 64)
-
-    class Driver:
-        def get_current_target(self):
-            return target
-
-        def get_current_device(self):
-            return 0
-
-        def get_current_stream(self, device):
-            return 0
-
-    run = JITFunction.run
-
-    def compile_only(self, *args, grid, warmup, **kwargs):
-        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
-        if kernel.hash not in compiled:
-            settings = {**kwargs, "variant": variant}
-            compiled[kernel.hash] = {"name": kernel.name, **settings, **resources(kernel)}
-        if kernel.metadata.shared > shared_memory:  # as Triton does when it loads a kernel
-            raise triton.OutOfResources(kernel.metadata.shared, shared_memory, "shared memory")
-
-    triton.runtime.driver.set_active(Driver())
-    JITFunction.run = compile_only
+        return kernel.compile(GPUTarget("cuda", int(arch[2:]), 32))
+    return kernel.compile(GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32))
 
 
 def resources(kernel):
-    found = {"shared": kernel.metadata.shared}
-    if "cubin" in kernel.asm:
+    import triton
+
+    found = {"name": kernel.name, "shared": kernel.metadata.shared}
+    if "amdgcn" in kernel.asm:
+        assembly = kernel.asm["amdgcn"]
+        found["spilled"] = 4 * int(re.search(r"\.vgpr_spill_count: *(\d+)", assembly)[1])
+        found["int8_tensor_cores"] = bool(re.search(r"v_(wmma|mfma)_i32", assembly))
+    elif sys.platform == "linux":  # triton-windows has no cuobjdump
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
             tool = Path(triton.__file__).with_name("backends") / "nvidia" / "bin" / "cuobjdump"
             usage = subprocess.check_output([tool, "-res-usage", path], text=True)
-        registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-        found |= {"registers": int(registers), "spilled": int(spilled)}
+        found["spilled"] = int(re.search(r"STACK:(\d+)", usage)[1])
         found["tensor_cores"] = "mma" in kernel.asm["ptx"]
     return found
 
@@ -79,14 +63,13 @@ def attend(arch, name, dim, int8, queries=300, keys=300, density=0.5, mask=None,
     from attention_pilot.core.choices import Quality
     from attention_pilot.kernels.engines import TritonEngine
 
-    global variant
-    variant = f"{name}, {'8' if int8 else '16'}-bit"
     q, k = (torch.zeros(1, 2, length, dim, dtype=torch.bfloat16) for length in (queries, keys))
     call = checked_call(q, k, k, quality=Quality.HIGH if int8 else Quality.EXACT, mask=mask)
     pattern = getattr(patterns, kind)(density) if density else None
     if kind == "Grouped":  # as the error budget uses it
         pattern = pattern.by_head([density, 1.0])
     TritonEngine(gpu(arch)).attend(replace(call, pattern=pattern))
+    needed_by(f"{name}, {'8' if int8 else '16'}-bit")
 
 
 def table(arch):
@@ -109,11 +92,10 @@ def mend(arch):
     from attention_pilot.kernels.engines import TritonEngine
     from attention_pilot.kernels.ops import judging
 
-    global variant
-    variant = "mending"
     x = torch.zeros(1, 2, 300, 128, dtype=torch.bfloat16)
     marks = judging.heads_to_redo(torch.ones(2, 2, 9).double(), 0.5, 0.1, 0.2, (0.5, 1.5))
     TritonEngine(gpu(arch)).recompute(checked_call(x, x, x), marks, x)
+    needed_by("mending")
 
 
 def lengths(arch):
@@ -123,19 +105,40 @@ def lengths(arch):
 
 
 def cramped(arch):
-    """One call through the backend, which must find settings that fit."""
-    from attention_pilot.backend_loader.backends.bundled import Triton
-    from attention_pilot.core.call import checked_call
+    """One call on a card with 64 KiB, where the engine must find settings that fit."""
+    from unittest import mock
 
-    global variant
-    variant = "cramped"
-    x = torch.zeros(1, 2, 300, 128, dtype=torch.bfloat16)
-    Triton.load(gpu(arch)).run(checked_call(x, x, x))
+    from attention_pilot.core.call import checked_call
+    from attention_pilot.kernels.engines import TritonEngine
+    from attention_pilot.kernels.jit import driver, triton_launch
+
+    def loaded(image, name, threads, shared_bytes, device):
+        tries.append({"name": name, "shared": shared_bytes})
+        return mock.Mock()
+
+    tries, x = [], torch.zeros(1, 2, 300, 128, dtype=torch.bfloat16)
+    triton_launch.describe, driver.Kernel = lambda device: gpu(arch), loaded
+    for limit in (1 << 20, 65_536):
+        driver.shared_memory_limit = mock.Mock(return_value=limit)
+        triton_launch._launchers.clear()
+        TritonEngine(gpu(arch)).attend(checked_call(x, x, x))
+    return tries
 
 
 if __name__ == "__main__":
     runpy.run_path(str(Path(__file__).parents[1] / "standalone.py"))["load_package"]()
+    from attention_pilot.kernels.jit.dry_run import dry_run
+    from attention_pilot.kernels.jit.private_triton import import_triton
+
+    import_triton()
     arch, what = sys.argv[1:]
-    pretend(arch, 65_536 if what == "cramped" else math.inf)
-    {"table": table, "lengths": lengths, "cramped": cramped}[what](arch)
-    print(json.dumps(list(compiled.values())))
+    if what == "cramped":
+        results = cramped(arch)
+    else:
+        with dry_run() as needed:
+            {"table": table, "lengths": lengths}[what](arch)
+        results = [
+            {"variant": variant, **resources(compile_for(arch, kernel))}
+            for variant, kernel in zip(variants, needed, strict=True)
+        ]
+    print(json.dumps(results))

@@ -12,6 +12,7 @@ from stand_ins import StandIns, gpu
 
 from attention_pilot.backend_loader import loader
 from attention_pilot.backend_loader.backends.bundled import Bundled, Triton
+from attention_pilot.backend_loader.backends.pytorch import Cudnn
 from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.dispatch import auto, dispatcher, offer, report, timings
 
@@ -112,7 +113,7 @@ def site(monkeypatch, tmp_path, fresh):
 def pretend(site, monkeypatch):
     """`pretend("sm89")`: dispatch takes the CPU for that GPU, and runs Triton's interpreter.
 
-    The CUDA engines have no kernel there, unless `emulated` asks for the RTX one's emulator.
+    cuDNN has no kernel there, nor have the CUDA engines, unless the RTX one is `emulated`.
     """
     if torch.cuda.is_available():
         pytest.skip("needs Triton's interpreter")
@@ -120,7 +121,8 @@ def pretend(site, monkeypatch):
     def pretend(arch, triton=True, emulated=False):
         def probe(backend, *_):  # test_loader.py covers the real one
             is_cuda = issubclass(backend, Bundled) and backend is not Triton
-            return Problem(Kind.NO_KERNEL, "pretended") if is_cuda and not emulated else None
+            absent = backend is Cudnn or (is_cuda and not emulated)
+            return Problem(Kind.NO_KERNEL, "pretended") if absent else None
 
         for module in (auto, dispatcher, offer, timings):
             monkeypatch.setattr(module, "describe", lambda device: gpu(arch))

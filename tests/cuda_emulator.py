@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 import pytest
-import torch
 
 from attention_pilot.kernels.engines import cuda
 from attention_pilot.kernels.jit import nvrtc
@@ -18,7 +17,6 @@ def install(monkeypatch):
     if sys.platform != "linux":
         pytest.skip("the emulator needs Linux")
     monkeypatch.setattr(cuda, "load", EmulatedKernel)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
 
 
 @functools.cache

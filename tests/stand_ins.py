@@ -65,13 +65,18 @@ def tokens(blocks, size, q, k):
 """
 
 
-def sage(body="return attend(q, k, v, sm_scale, is_causal)", **flags):
-    """Version 2. Like the real one, it swallows a mask or any other keyword."""
+def sage(body="return attend(q, k, v, sm_scale, is_causal)", widest=128, **flags):
+    """Version 2. Like the real one, it swallows a mask or any other keyword.
+
+    Upstream takes head dims to 128, and the Windows fork to 256.
+    """
     return {
         "__init__.py": f"""{ATTEND}
 from . import core
 sageattn_qk_int8_pv_fp8_cuda = None
 def sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **ignored):
+    if q.shape[3] > {widest}:
+        raise ValueError("Unsupported head_dim")
     {body}
 """,
         "core.py": "\n".join(
@@ -152,10 +157,19 @@ FLASH_4 = {
 
 KITCHEN = f"""{ATTEND}
 int8_attention_is_available = lambda device: True
-sol_attn_is_available = lambda device, head_dim: True
+sol_attn_is_available = lambda device, head_dim=128: True
 def int8_attention(q, k, v, *, scale=None, attn_mask=None):
     return attend(q, k, v, scale, mask=attn_mask)
-def sol_attn(q, k, v, tau=1.0, scale=None, topk_ratio=0.0):
+def sol_attn(q, k, v, tau=1.0, scale=None, sink_blocks=None, sink_q=None, topk_ratio=0.0):
     assert 0 < topk_ratio < 1 and q.shape == k.shape
-    return attend(*(x.transpose(1, 2) for x in (q, k, v)), scale).transpose(1, 2)
+    mask = kept(torch.arange(q.shape[1]) // 64, sink_blocks or (0, 0), sink_q or (0, 0))
+    return attend(*(x.transpose(1, 2) for x in (q, k, v)), scale, mask=mask).transpose(1, 2)
+kept = lambda blocks, sink_blocks, sink_q: None
+"""
+
+#: Its Sol keeps nothing but the sinks.
+KITCHEN_OF_SINKS = f"""{KITCHEN}
+def kept(blocks, *sinks):
+    keys, queries = ((first <= blocks) & (blocks < stop) for first, stop in sinks)
+    return keys | queries[:, None]
 """

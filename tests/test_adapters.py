@@ -12,6 +12,7 @@ from attention_pilot.backend_loader import int32_limits
 from attention_pilot.backend_loader.registry import BY_TITLE
 from attention_pilot.core.call import Call, checked_call
 from attention_pilot.core.choices import Quality
+from attention_pilot.core.layout import Layout
 from attention_pilot.patterns import TopK
 from attention_pilot.patterns.fixed import Fixed
 
@@ -90,6 +91,35 @@ def test_kitchen_takes_a_density_but_no_pattern(load):
     kitchen, sparse = load("Kitchen"), replace(call(), pattern=TopK(0.5))
     assert not serves(kitchen, sparse)
     assert serves(kitchen, replace(sparse, binding=False))
+
+
+@pytest.mark.parametrize(("before", "after"), [(70, 0), (0, 70), (30, 40)])
+def test_kitchen_keeps_text_exact_through_its_sinks(site, before, after):
+    site.add("comfy_kitchen", stand_ins.KITCHEN_OF_SINKS)
+    layout = Layout(before, 320 - after)
+    sparse = replace(call(), pattern=TopK(0.5), binding=False, layout=layout)
+    text = torch.ones(320, dtype=torch.bool)
+    text[before : 320 - after] = False
+    sparse = replace(sparse, v=sparse.v + 9 * text[:, None])
+    kitchen = BY_TITLE["Kitchen"].load(gpu("sm89"))
+    assert not any(kitchen.not_supported_reasons(sparse))
+    out, dense = kitchen.run(sparse), exact(sparse.q, sparse.k, sparse.v, scale=0.07)
+    assert error(out[:, :, text], dense[:, :, text]) < 0.01
+    # The picture sees all of the text, and at most the rest of the text's two blocks.
+    assert out[:, :, 140:180].mean().item() == pytest.approx(9 * 70 / 128, rel=0.1)
+
+
+@pytest.mark.parametrize(("widest", "arch"), [(128, "sm89"), (256, "sm89"), (256, "sm87")])
+def test_sage_gets_the_head_dims_that_its_build_takes(site, widest, arch):
+    site.add("sageattention", sage(widest=widest))
+    wide = checked_call(*qkv(70, 70, 160, dtype=torch.bfloat16), quality=Quality.FAST)
+    assert serves(BY_TITLE["Sage"].load(gpu(arch)), wide) == (widest == 256)
+
+
+def test_sage_on_turing_gets_only_fp16(site):
+    site.add("sageattention", sage(widest=256))
+    backend = BY_TITLE["Sage"].load(gpu("sm75"))
+    assert serves(backend, call(dtype=torch.float16)) and not serves(backend, call())
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,7 @@ def test_the_command_is_cut_out_of_a_remedy(monkeypatch):
     assert command_in(install_hints.for_missing(Sage, RTX_4090)) == add
     pinned = install_hints.installer_command("--add", "triton>=3.6, <3.7")
     assert command_in(f"Reinstall it: {pinned} and restart") == pinned
+    assert command_in(f"Run: {install_hints.installer_command()}") is not None
     assert command_in("Restart ComfyUI.") is None
 
 

@@ -24,6 +24,7 @@ GEFORCE_SHARED_BYTES = 100 << 10
 
 def compiled(arch, what):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= {"PATH": "", "CC": "absent"}  # no C compiler is needed
     script = Path(__file__).with_name("compile_offline.py")
     done = subprocess.run(
         [sys.executable, script, arch, what], env=environment, capture_output=True, text=True
@@ -33,7 +34,7 @@ def compiled(arch, what):
 
 
 @pytest.mark.parametrize(
-    "arch", ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120", "gfx1100", "gfx942"]
+    "arch", ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120", "gfx1100", "gfx1201", "gfx942"]
 )
 def test_the_table_fits(arch):
     table, kernels = CONFIGS[arch], compiled(arch, "table")
@@ -43,6 +44,9 @@ def test_the_table_fits(arch):
     assert [kernel for kernel in kernels if kernel["shared"] > table.shared_memory] == []
     if arch.startswith("sm"):
         assert all(kernel["tensor_cores"] for kernel in attention)
+    if arch == "gfx1201":
+        int8 = [kernel for kernel in attention if kernel["variant"].endswith("8-bit")]
+        assert all(kernel["int8_tensor_cores"] and kernel["spilled"] <= 64 for kernel in int8)
     if arch in ("sm86", "sm89", "sm120"):
         grouped = [kernel for kernel in attention if kernel["variant"].startswith("grouped")]
         assert [kernel for kernel in kernels if kernel["spilled"] and kernel not in grouped] == []
@@ -68,7 +72,7 @@ def test_nothing_recompiles_for_a_length_or_a_density():
 )
 def test_the_hopper_kernel_compiles_without_a_toolkit(variant):
     kernel = sm90.variant(*variant)
-    image, log = nvrtc.build(kernel.folder, kernel.arch, kernel.options())
+    image, log = nvrtc.build(kernel.folder, 90, kernel.options())
     assert image.startswith(b"\x7fELF")
     # ptxas says this when it has to serialise the products or ignore the register split.
     assert "Performance Loss" not in log
@@ -76,8 +80,8 @@ def test_the_hopper_kernel_compiles_without_a_toolkit(variant):
 
 def rtx_resources(sm, dtype, head_dim, block_m):
     """The variant, its registers a thread, and the bytes that it spills."""
-    kernel = sm80.variant(sm, dtype, head_dim, block_m)
-    image, log = nvrtc.build(kernel.folder, kernel.arch, kernel.options())
+    kernel = sm80.variant(dtype, head_dim, block_m)
+    image, log = nvrtc.build(kernel.folder, sm, kernel.options())
     assert image.startswith(b"\x7fELF")
     found = re.search(r"(\d+) bytes stack frame.*Used (\d+) registers", log, re.DOTALL)
     return kernel, int(found[2]), int(found[1])

@@ -16,9 +16,13 @@ import torch
 from pack_plugin import ROOT
 from stand_ins import gpu
 
+from attention_pilot.backend_loader import install_hints
 from attention_pilot.backend_loader.backends import bundled, flash
+from attention_pilot.backend_loader.backends.sage import Sage
 from attention_pilot.backend_loader.child import Outcome
+from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.installer import build, command, compiler, packages, pip
+from attention_pilot.kernels.jit import private_triton
 
 RTX_4090 = gpu("sm89")
 
@@ -139,21 +143,87 @@ def test_a_pip_that_fails_in_a_legacy_code_page_is_followed_by_nothing(
 
 
 def test_install_adds_what_pypi_has(machine, monkeypatch, capsys):
-    monkeypatch.setattr(bundled.Bundled, "installed", classmethod(lambda cls: False))
+    monkeypatch.setattr(bundled.Bundled, "is_shared", classmethod(lambda cls: False))
     assert machine("--install") == 0
     specs = [line.split()[-1].strip("'") for line in capsys.readouterr().out.splitlines()]
-    assert specs == ["triton==3.6.0", "sageattention==1.0.6", "flash-attn-4[cu13]>=4.0.0b1"]
+    assert specs == ["triton==3.6.0", "sageattention==1.0.6", "flash-attn-4[cu13]>=4.0.0b11"]
 
 
 @pytest.mark.parametrize(
-    ("version", "triton"), [("2.8.0+cu128", "triton-windows==3.4.*"), ("2.99.0", None)]
+    ("version", "triton"),
+    [
+        ("2.6.0", None),
+        ("2.8.0+cu128", "triton-windows==3.4.*"),
+        ("2.16.0+cu130", "triton-windows>=3.8,<3.10"),
+        ("2.99.0", "triton-windows>=3.8"),
+    ],
 )
 def test_windows_gets_the_triton_of_its_torch(monkeypatch, version, triton):
     for module in (bundled, flash):
         monkeypatch.setattr(module, "sys", SimpleNamespace(platform="win32"))
     monkeypatch.setattr(torch, "__version__", version)
     assert bundled.Triton.requirement(RTX_4090) == triton
+    assert bundled.Triton.requirement(gpu("gfx1201")) == triton
     assert flash.Flash4.requirement(RTX_4090) is None
+
+
+@pytest.fixture
+def portable(machine, monkeypatch, tmp_path):
+    """The same on Windows, with no Triton, in a Python whose headers would be in `tmp_path`."""
+    for module in (bundled, flash, packages, install_hints):
+        monkeypatch.setattr(module, "sys", SimpleNamespace(**{**vars(sys), "platform": "win32"}))
+    monkeypatch.setattr(install_hints, "sysconfig", SimpleNamespace(get_path=lambda name: tmp_path))
+    monkeypatch.setattr(bundled.Bundled, "is_shared", classmethod(lambda cls: False))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    return machine
+
+
+def commands(capsys):
+    return [line for line in capsys.readouterr().out.splitlines() if line.startswith("Would run")]
+
+
+@pytest.mark.parametrize("arguments", [[], ["--install"]])
+def test_the_portable_build_gets_a_private_triton_and_no_sage(portable, capsys, arguments):
+    assert portable(*arguments) == 0
+    (line,) = commands(capsys)
+    assert "triton-windows==" in line and "--no-deps" in line
+    assert f"--target {install_hints.quoted([str(private_triton.FOLDER)])}" in line
+
+
+def test_with_headers_install_shares_triton_and_adds_sage(portable, capsys, tmp_path):
+    (tmp_path / "Python.h").touch()
+    assert portable("--install") == 0
+    triton, sage = commands(capsys)
+    assert "triton-windows==" in triton and "--target" not in triton and "sageattention" in sage
+
+
+def test_sage_is_not_added_where_triton_failed(portable, monkeypatch, tmp_path, capsys):
+    (tmp_path / "Python.h").touch()
+    tried = []
+    monkeypatch.setattr(pip.Installation, "run", lambda self, dry_run: tried.append(self.spec))
+    assert not packages.install_from_pypi([RTX_4090], dry_run=False)
+    assert tried == ["triton-windows==3.6.*"]
+    assert "Sage: skipped, since it needs Triton" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("arch", ["sm75", "gfx1201", "sm89"])
+def test_no_triton_is_fetched_beside_the_users_or_for_nothing(portable, monkeypatch, capsys, arch):
+    monkeypatch.setattr(command, "local_devices", lambda: [gpu(arch)])
+    monkeypatch.setattr(torch.version, "cuda", None if arch.startswith("gfx") else "13.0")
+    monkeypatch.setattr(bundled.Bundled, "is_shared", classmethod(lambda cls: arch == "sm89"))
+    assert portable() == 0 and not commands(capsys)
+
+
+def test_the_portable_build_is_told_the_shortest_way(portable, monkeypatch):
+    assert install_hints.for_missing(bundled.Triton, RTX_4090).endswith(
+        f": {install_hints.installer_command()}"
+    )
+    for_sage = Problem(Kind.BROKEN, "ModuleNotFoundError: No module named 'triton'")
+    advice = install_hints.for_failure(Sage, RTX_4090, for_sage)
+    assert "'include' and 'libs'" in advice and advice.endswith(" --install")
+    monkeypatch.setattr(private_triton, "version", lambda: "3.6.0")
+    advice = install_hints.for_failure(bundled.Triton, RTX_4090, Problem(Kind.BROKEN, "OSError"))
+    assert f"delete the folder {private_triton.FOLDER}" in advice
 
 
 def test_install_replaces_nothing(machine, site, capsys):
@@ -184,6 +254,7 @@ def test_a_source_folder_compiles_for_this_gpu_only(machine, tmp_path, capsys, m
         ("TorchVision", "never replaces torchvision"),
         ("https://example.org/torch-2.4.0%2Bcu121-cp311-none-any.whl", "never replaces torch"),
         ("torch @ git+https://example.org/fork.git", "never replaces torch"),
+        ("WHEEL_OR_FOLDER", "Replace WHEEL_OR_FOLDER with the path"),
         ("spas_sage_attn", "do not publish it on PyPI"),
         ("--index-url=https://example.org", "takes a wheel"),
         ("missing-1.0-py3-none-any.whl", "not a file or folder that exists"),
@@ -217,17 +288,14 @@ def test_the_compiler_must_match(tmp_path, monkeypatch, release, targets, obstac
     assert found is None if obstacle is None else obstacle in found
 
 
-def test_building_stops_at_its_time_limit(monkeypatch, capsys):
-    clock = SimpleNamespace(now=0.0)
+def test_a_worker_that_fails_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(build, "run_in_child", lambda *_, **__: Outcome(failure="did not finish"))
+    assert not build.build([RTX_4090])
+    assert "left for their first use: a worker did not finish" in capsys.readouterr().out
 
-    def slow_child(function, seconds, **_):
-        clock.now += min(seconds, 70)
-        return Outcome(failure="" if seconds >= 70 else "did not finish")
 
-    monkeypatch.setattr(build, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(build, "run_in_child", slow_child)
-    monkeypatch.setattr(build, "WORKERS", 1)
-    build.build([RTX_4090])
-    states = [line.rpartition(": ")[2] for line in capsys.readouterr().out.splitlines()[1:]]
-    assert states == ["built"] + ["left for its first use"] * 7
-    assert clock.now == 120
+@pytest.mark.parametrize("arch", ["4090", "sm75", "gfx1100"])
+def test_an_arch_without_kernels_is_refused(arch, capsys):
+    with pytest.raises(SystemExit):
+        command.main(["--arch", arch])
+    assert "is not sm80 or newer" in capsys.readouterr().err

@@ -2,20 +2,27 @@
 
 import shutil
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import stand_ins
 import torch
+from oracle import qkv
 from stand_ins import gpu, sage
 
+import attention_pilot as ap
 from attention_pilot.backend_loader import install_hints, loader, probe_cache
 from attention_pilot.backend_loader.backends.bundled import Triton
 from attention_pilot.backend_loader.backends.flash import Flash2, Flash4
+from attention_pilot.backend_loader.backends.kitchen import Kitchen
 from attention_pilot.backend_loader.backends.sage import Sage
 from attention_pilot.backend_loader.backends.sparge import Sparge
 from attention_pilot.core import cache, device
+from attention_pilot.core.call import checked_call
 from attention_pilot.core.problem import Kind, Problem, Unusable
+from attention_pilot.dispatch import auto, dispatcher, offer, timings
+from attention_pilot.installer import doctor
 
 RTX_4090 = gpu("sm89")
 
@@ -85,6 +92,30 @@ def test_a_build_that_ends_the_process_is_probed_once(site, children):
     assert (problem.kind, problem.detail) == (Kind.BROKEN, "its test ended the process with code 7")
     assert loader.diagnose(Sage, RTX_4090) == problem
     assert len(children) == 1
+
+
+@pytest.mark.parametrize("failure", ["raise TypeError('unexpected argument')", "os._exit(3)"])
+def test_a_capability_that_fails_costs_only_the_calls_that_need_it(site, monkeypatch, failure):
+    site.add("comfy_kitchen", f"{stand_ins.KITCHEN}\nimport os\ndef sol_attn(*_, **__): {failure}")
+    for module in (auto, dispatcher, offer, timings):
+        monkeypatch.setattr(module, "describe", lambda device: gpu("sm75"))
+    tensors, report = qkv(256, 256, 128, dtype=torch.float16), ap.Report()
+    ap.attention(*tensors, backend="kitchen", quality="high", report=report)
+    assert report.calls == {"Kitchen INT8": 1} and not report.fallbacks
+
+    kitchen = loader.load(Kitchen, gpu("sm75"))
+    sparse = replace(checked_call(*tensors), pattern=ap.patterns.TopK(0.5), binding=False)
+    assert kitchen.problem_with(sparse).kind is Kind.BROKEN
+    rows = doctor.tabulate(gpu("sm75"), {Kitchen: kitchen.partial_problem})["backends"]
+    (row,) = [row for row in rows if row["name"] == "Kitchen"]
+    assert row["state"] == "ready, but not for sparse calls"
+    assert ("Update Attention Pilot" in row["remedy"]) == ("TypeError" in failure)
+
+
+def test_upstream_sage_on_turing_has_no_kernel(site):
+    site.add("sageattention", sage("raise ValueError('Unsupported CUDA architecture: sm75')"))
+    problem = loader.load(Sage, gpu("sm75"))
+    assert problem.kind is Kind.NO_KERNEL and "woct0rdho" in problem.remedy
 
 
 def test_a_build_that_hangs(site, monkeypatch):
@@ -157,9 +188,7 @@ def test_an_old_triton_is_declined(monkeypatch, torch_version, advice):
     [("sm120", "3.2.0", True), ("sm120", "3.3.0a0", False), ("sm89", "3.2.0", False)],
 )
 def test_sage_is_not_blamed_for_a_triton_that_lacks_the_gpu(monkeypatch, arch, triton, blamed):
-    monkeypatch.setattr(
-        install_hints, "version_of", lambda names: triton if "triton" in names else None
-    )
+    monkeypatch.setattr(Triton, "version", lambda: triton)
     abort = Problem(Kind.BROKEN, "its test ended the process with code -6", traceback="LLVM ERROR")
     remedy = install_hints.for_failure(Sage, gpu(arch), abort)
     assert remedy.startswith(f"Triton {triton} cannot compile for this GPU") == blamed
@@ -175,7 +204,7 @@ def test_verdicts_are_kept_by_gpu_and_build(site, children):
     assert isinstance(loader.load(Sage, RTX_4090), Sage)
     assert loader.diagnose(Sage, RTX_4090) is None
     assert len(children) == 1
-    assert loader.diagnose(Sage, gpu("sm100")).kind is Kind.NO_KERNEL
+    assert loader.diagnose(Sage, gpu("sm86")) is None
     site.add("sageattention", sage("return q"))  # another build, under the same version
     assert loader.diagnose(Sage, RTX_4090).kind is Kind.WRONG
     assert len(children) == 3
@@ -247,6 +276,7 @@ def not_found(length):
         ("win32", "tcc: error: library 'python312' not found", "'include' and 'libs'"),
         ("win32", 'LNK1104: Datei "python312.lib" kann nicht ...', "'include' and 'libs'"),
         ("linux", "In file included from /usr/include/Python.h:12,", "another torch or GPU"),
+        ("win32", r"Input file 'C:\Users\??\Temp\a.ptx' could not be opened", "variable TEMP"),
         ("win32", not_found(270), "TRITON_CACHE_DIR"),
         ("win32", not_found(250), "another torch or GPU"),
         ("linux", "ModuleNotFoundError: No module named 'triton'", "It needs Triton. Run: "),

@@ -21,13 +21,14 @@ from attention_pilot.backend_loader import install_hints, loader
 from attention_pilot.backend_loader.backends.bundled import Triton
 from attention_pilot.backend_loader.backends.flash import Flash2, Flash4
 from attention_pilot.backend_loader.backends.kitchen import Kitchen
-from attention_pilot.backend_loader.backends.pytorch import Fused
+from attention_pilot.backend_loader.backends.pytorch import Cudnn, Fused
 from attention_pilot.backend_loader.backends.sage import Sage
 from attention_pilot.backend_loader.backends.sparge import Sparge
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.dispatch import dispatcher
+from attention_pilot.dispatch.order import order
 from attention_pilot.dispatch.request import HOST, Host, Request
 
 OPTIONAL = (Triton, Sparge, Sage, Flash4, Flash2, Kitchen)
@@ -88,6 +89,12 @@ def test_bfloat16_on_turing_goes_to_kitchen_or_to_comfyui(pretend, site, monkeyp
     assert all("RTX 30 series" in why.remedy for why in report.fallbacks)
 
 
+@pytest.mark.parametrize(("flash", "expected"), [(True, (Fused, Cudnn)), (False, (Cudnn, Fused))])
+def test_cudnn_leads_on_an_rtx_card_where_torch_lacks_flash(monkeypatch, flash, expected):
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: flash)
+    assert order.__wrapped__(Choice.PYTORCH, gpu("sm89"), False, True, True, True)[:2] == expected
+
+
 @pytest.mark.parametrize(
     ("platform", "arch", "usable"),
     [
@@ -96,7 +103,7 @@ def test_bfloat16_on_turing_goes_to_kitchen_or_to_comfyui(pretend, site, monkeyp
         ("win32", "xpu", []),
         ("win32", "zluda", []),
         ("linux", "sm61", []),
-        ("linux", "sm75", [Kitchen]),
+        ("linux", "sm75", [Sage, Kitchen]),
         ("linux", "gfx1030", [Sage, Flash2]),
         ("linux", "gfx1100", [Triton, Sage, Flash2, Kitchen]),
     ],

@@ -13,6 +13,7 @@ from attention_pilot.backend_loader.registry import BACKENDS, BY_TITLE
 from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.core.device import local_devices
+from attention_pilot.core.layout import Layout
 from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.patterns.fixed import Fixed
 
@@ -121,6 +122,23 @@ def test_a_density(backend):
     dense = replace(dense, q=dense.q * 0.5 + topic * 1.5, k=dense.k * 0.5 + topic)
     sparse = replace(dense, pattern=ap.patterns.TopK(0.25), binding=False)
     check(backend, sparse)
+
+
+@only("Kitchen")
+@pytest.mark.parametrize(("start", "stop"), [(300, 4100), (0, 3800), (100, 3900)])
+def test_sol_keeps_text_exact(backend, start, stop):
+    """Only the text has values, and its keys score low, so Sol would never pick it."""
+    dense, text = call(4100, 4100), torch.ones(4100, 1, dtype=torch.bool, device="cuda")
+    text[start:stop] = False
+    dense = replace(dense, q=dense.q + 0.2, k=dense.k - text.float().bfloat16(), v=dense.v * text)
+    sparse = replace(dense, pattern=ap.patterns.TopK(0.1), binding=False)
+    protected = replace(sparse, layout=Layout(start, stop))
+    if reason := next(backend.not_supported_reasons(protected), None):
+        pytest.skip(reason)
+    expected, rows = exact(dense.q, dense.k, dense.v, scale=0.07), text[:, 0]
+    out = backend.run(protected)
+    assert error(out[:, :, rows], expected[:, :, rows]) < 0.05
+    assert error(out, expected) < 0.5 * error(backend.run(sparse), expected)
 
 
 def test_a_warm_call_never_waits_for_the_gpu():

@@ -101,7 +101,7 @@ def detect(monkeypatch):
 def test_hopper_can_behave_as_an_rtx_card(detect):
     assert str(detect(9, 0, "")) == "GPU (sm90)" and "DISABLE_MMA_V3" not in os.environ
     forced = detect(9, 0, "sm89")
-    assert str(forced) == "GPU as an RTX card (sm89)" and device.is_forced(forced)
+    assert str(forced) == "GPU as an RTX card (sm89)" and forced.native_sm == 90
     assert os.environ["DISABLE_MMA_V3"] == "1"
     assert str(detect(8, 6, "sm120")) == "GPU (sm86)"
     with pytest.raises(ValueError, match=r"FORCE_ARCH is '4090'\. Unset it, or use sm86, sm89"):

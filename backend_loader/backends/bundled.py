@@ -16,6 +16,7 @@ from ...core.choices import Choice, Quality
 from ...core.device import Device
 from ...core.problem import Kind, Unusable
 from ...kernels.engines import ENGINES, Engine, TritonEngine
+from ...kernels.jit import private_triton
 from .. import constraints
 from ..base import Backend
 
@@ -49,6 +50,23 @@ class Bundled(Backend):
         self.engine = self.engine_type(device)
 
     @classmethod
+    def installed(cls) -> bool:
+        return cls.is_shared() or private_triton.version() is not None
+
+    @classmethod
+    def is_shared(cls) -> bool:
+        """Whether there is a Triton that other packages can import."""
+        return super().installed() and private_triton.version() is None
+
+    @classmethod
+    def version(cls) -> str | None:
+        return super().version() or private_triton.version()
+
+    @classmethod
+    def import_package(cls) -> ModuleType:
+        return private_triton.import_triton()
+
+    @classmethod
     def supports(cls, device: Device) -> bool:
         return cls.engine_type.supports(device)
 
@@ -58,8 +76,8 @@ class Bundled(Backend):
 
     @classmethod
     def requirement(cls, device: Device) -> str | None:
-        if device.is_amd or sys.platform not in ("linux", "win32"):
-            return None  # AMD's Triton comes with its torch
+        if sys.platform != "win32" and (device.is_amd or sys.platform != "linux"):
+            return None  # on Linux, AMD's Triton comes with its torch
         name = "triton-windows" if sys.platform == "win32" else "triton"
         try:
             needs = [Requirement(line) for line in importlib.metadata.requires("torch") or []]
@@ -70,6 +88,9 @@ class Bundled(Backend):
                 return f"triton{need.specifier}"
         release = Version(torch.__version__)
         minor = _TRITON_FOR_TORCH_2.get(release.minor) if release.major == 2 else None
+        if sys.platform == "win32" and release.release >= (2, 15):
+            # No build matches these yet. pip takes one as soon as it does, and else the newest.
+            return f"{name}>=3.8" + (f",<3.{minor + 1}" if minor else "")
         return None if minor is None else f"{name}==3.{minor}.*"
 
     def not_supported_reasons(self, call: Call) -> Iterator[str]:

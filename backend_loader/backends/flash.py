@@ -1,6 +1,7 @@
 """FlashAttention 2, 3 and 4 (Dao et al.)."""
 
 import importlib
+import inspect
 import sys
 from collections.abc import Container, Iterator
 from types import ModuleType
@@ -15,7 +16,6 @@ from ...core.device import Device
 from ...kernels.operands import aligned
 from .. import constraints
 from ..base import Backend, package_paths
-from ..versions import version_of
 
 
 class FlashBackend(Backend):
@@ -109,12 +109,13 @@ class Flash4(FlashBackend):
         if device.sm != 90:
             self.dims = range(8, 129, 8)
         self._block_size = (256, 128) if 100 <= device.sm < 120 else (128, 128)
+        self._takes_lists = "block_sparse_tensors" in inspect.signature(self._attend).parameters
 
     @classmethod
     def installed(cls) -> bool:
         # Version 2 carries an early draft in the same folder.
         present = any((path / "cute").is_dir() for path in package_paths(cls.module))
-        return present and (version_of(cls.distributions) is not None or not Flash2.installed())
+        return present and (cls.version() is not None or not Flash2.installed())
 
     @classmethod
     def beats_pytorch(cls, device: Device, exact: bool) -> bool:
@@ -125,7 +126,7 @@ class Flash4(FlashBackend):
         if sys.platform != "linux" or Flash2.installed():  # it would overwrite files of version 2
             return None
         extra = "[cu13]" if str(torch.version.cuda).startswith("13") else ""
-        return f"flash-attn-4{extra}>=4.0.0b1"
+        return f"flash-attn-4{extra}>=4.0.0b11"
 
     def not_supported_reasons(self, call: Call) -> Iterator[str]:
         yield from super().not_supported_reasons(call)
@@ -133,6 +134,8 @@ class Flash4(FlashBackend):
         yield from constraints.block_multiples(call, self._block_size)
         if call.pattern is not None and (call.causal or call.dim > 128):
             yield "skips blocks only without causality, at head dims to 128"
+        if call.pattern is not None and not self._takes_lists:
+            yield "skips blocks only from version 4.0.0b11 on"
 
     def run(self, call: Call, **options: Any) -> Tensor:
         if (blocks := call.arranged().blocks) is None:

@@ -1,11 +1,13 @@
 """comfy-kitchen, which ships with ComfyUI: INT8 attention and Sol-Attn."""
 
+import inspect
 from collections.abc import Iterator
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from ...core.blocks import cdiv
 from ...core.call import Call
 from ...core.choices import Choice, Quality
 from ...core.device import Device
@@ -13,6 +15,8 @@ from ...core.problem import Kind, Unusable
 from ...kernels.operands import aligned
 from .. import constraints, int32_limits
 from ..base import Backend
+
+_SOL_BLOCK = 64
 
 
 class Kitchen(Backend):
@@ -63,16 +67,21 @@ class Kitchen(Backend):
             return
         if call.binding:
             yield "picks its own blocks, and takes no pattern"
-        if call.protects:
-            yield "picks its own blocks, and could drop text"
-        # Asked at each call: ComfyUI switches these kernels off on some builds of torch.
-        available = getattr(self.package, "sol_attn_is_available", None)
-        if available is None or not available(call.q.device, call.dim):
+        if not self._has_sol(call):
             yield f"has no sparse kernel switched on for head dim {call.dim}"
         yield from constraints.dims_and_dtypes(call, [call.dim])
         yield from constraints.no_masks(call)
         if call.queries != call.keys:
             yield "skips blocks only with as many keys as queries"
+
+    def _has_sol(self, call: Call) -> bool:
+        """Asked at each call: ComfyUI switches these kernels off on some builds of torch."""
+        available = getattr(self.package, "sol_attn_is_available", None)
+        if available is None:
+            return False
+        if "head_dim" in inspect.signature(available).parameters:  # from 0.2.43 on
+            return bool(available(call.q.device, head_dim=call.dim))
+        return call.dim == 128 and bool(available(call.q.device))
 
     def run(self, call: Call) -> Tensor:
         return int32_limits.run(call, self._run)
@@ -83,9 +92,28 @@ class Kitchen(Backend):
             q, k, v = (aligned(x) for x in (call.q, call.k, call.v))
             out = self.package.int8_attention(q, k, v, scale=call.scale, attn_mask=call.mask)
             return out
+        sinks, shift = _sinks(call)
         q, k, v = (aligned(x).transpose(1, 2) for x in (call.q, *call.ungrouped()))
-        out = self.package.sol_attn(q, k, v, scale=call.scale, topk_ratio=call.pattern.density)
-        return out.transpose(1, 2)
+        if shift:
+            q, k, v = (x.roll(shift, 1) for x in (q, k, v))
+        out = self.package.sol_attn(
+            q, k, v, scale=call.scale, topk_ratio=call.pattern.density,
+            sink_blocks=sinks, sink_q=sinks,
+        )  # fmt: skip
+        return (out.roll(-shift, 1) if shift else out).transpose(1, 2)
 
     def label(self, call: Call) -> str:
         return "Kitchen INT8" if call.pattern is None else "Kitchen Sol"
+
+
+def _sinks(call: Call) -> tuple[list[int] | None, int]:
+    """The range of blocks that Sol must keep exact, and how far to roll the tokens beforehand.
+
+    It takes one range. So protected tokens on both sides of the picture are rolled together.
+    """
+    if call.layout is None or not call.protects:
+        return None, 0
+    before, after = call.layout.start, max(0, call.keys - call.layout.stop)
+    if not before:
+        return [call.layout.stop // _SOL_BLOCK, cdiv(call.keys, _SOL_BLOCK)], 0
+    return [0, cdiv(before + after, _SOL_BLOCK)], after

@@ -117,7 +117,7 @@ class Cudnn(Fused):
 
     @classmethod
     def supports(cls, device: Device) -> bool:
-        return device.sm >= 80
+        return device.sm >= 80 and not device.is_forced  # it would still run its Hopper kernel
 
 
 class Chunked(_Torch):

@@ -1,10 +1,13 @@
 """SageAttention 1, 2 and 3 (Zhang et al.)."""
 
 import contextlib
+import functools
 import importlib
-from collections.abc import Iterator
+import inspect
+from collections.abc import Container, Iterator
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from ...core.blocks import cdiv
@@ -17,8 +20,9 @@ from .. import constraints, int32_limits
 from ..base import Backend
 from ..fp16_rescaling import with_rescaled_v
 
-#: The extension that Sage 2 uses on each architecture. sm86 runs its Triton kernel instead.
-_EXTENSION = {80: 80, 86: None, 89: 89, 90: 90, 120: 89, 121: 89}
+#: The extension that every build of Sage 2 needs for an architecture. On the others, upstream and
+#: woct0rdho's fork differ, and the probe decides.
+_EXTENSION = {80: 80, 89: 89, 90: 90, 120: 89, 121: 89}
 
 
 class Sage(Backend):
@@ -29,7 +33,7 @@ class Sage(Backend):
     module = "sageattention"
     distributions = ("sageattention",)
     instructions = "https://github.com/thu-ml/SageAttention"
-    hardware = "an NVIDIA GPU from the RTX 30 series on; version 1 also runs on some AMD cards"
+    hardware = "an NVIDIA GPU from the RTX 20 series on; version 1 also runs on some AMD cards"
     always_quantises = True
     priority = 70
 
@@ -38,13 +42,15 @@ class Sage(Backend):
         self._attend = package.sageattn
         self._version = 2 if hasattr(package, "sageattn_qk_int8_pv_fp8_cuda") else 1
         self._fp8 = self._version == 2 and device.sm >= 89
+        if "sm_scale" not in inspect.signature(self._attend).parameters:
+            raise Unusable(Kind.NO_KERNEL, "this version would ignore the scale")
         if self._version == 1:
             return
-        if device.sm not in _EXTENSION:
+        if device.is_amd:
             raise Unusable(
                 Kind.NO_KERNEL, f"Sage 2 has none for {device}", "Choose another backend."
             )
-        extension = _EXTENSION[device.sm]
+        extension = _EXTENSION.get(device.sm)
         core = importlib.import_module(f"{self.module}.core")
         if extension and not getattr(core, f"SM{extension}_ENABLED", True):
             # Sage swallowed the error that tells a broken extension from a missing one.
@@ -56,7 +62,7 @@ class Sage(Backend):
 
     @classmethod
     def supports(cls, device: Device) -> bool:
-        return device.sm >= 80 or device.is_amd
+        return device.sm >= 75 or device.is_amd
 
     @classmethod
     def beats_pytorch(cls, device: Device, exact: bool) -> bool:
@@ -64,19 +70,31 @@ class Sage(Backend):
 
     @classmethod
     def requirement(cls, device: Device) -> str | None:
-        return "sageattention==1.0.6"  # the newest that PyPI has
+        return None if device.sm == 75 else "sageattention==1.0.6"  # the newest that PyPI has
+
+    @functools.cached_property
+    def _takes_wide_heads(self) -> bool:
+        """The fork pads head dims up to 256. Upstream raises, and has the same version number."""
+        x = torch.zeros(1, 1, 128, 256, dtype=torch.float16, device=self.device.where)
+        try:
+            self._attend(x, x, x, tensor_layout="HND")
+        except (ValueError, RuntimeError, AssertionError):
+            return False
+        return True
 
     def not_supported_reasons(self, call: Call) -> Iterator[str]:
         yield from constraints.accuracy(call, Quality.BALANCED if self._fp8 else Quality.HIGH)
-        yield from constraints.dims_and_dtypes(
-            call, (64, 96, 128) if self._version == 1 else range(129)
-        )
+        yield from constraints.no_graph_capture(call)
+        dims: Container[int] = (64, 96, 128)
+        if self._version == 2:
+            dims = range(257 if call.dim > 128 and self._takes_wide_heads else 129)
+        dtypes = (torch.float16,) if self.device.sm == 75 else constraints.HALF
+        yield from constraints.dims_and_dtypes(call, dims, dtypes)
         yield from constraints.no_masks(call)
         yield from constraints.no_patterns(call)
         yield from constraints.square_causal(call)
         yield from constraints.positive_scale(call)
         yield from int32_limits.not_supported_reasons(call)
-        yield from constraints.no_graph_capture(call)
         # Version 1 counts the padding of its last 64 keys as keys, which shrinks the output by
         # at most padding / keys.
         if self._version == 1 and not call.causal and -call.keys % 64 > 0.005 * call.keys:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...core.call import Arranged
+from ...core.device import describe
 from ..jit import driver, nvrtc
 from ..operands import bias_arguments, optional
 
@@ -23,7 +24,6 @@ class Variant:
     """One compilation of `csrc/<folder>/attention.cu`."""
 
     folder: str
-    arch: str
     threads: int
     shared_bytes: int
     defines: tuple[tuple[str, int], ...]
@@ -31,12 +31,14 @@ class Variant:
     def options(self) -> dict[str, int]:
         return {**dict(self.defines), "THREADS": self.threads, "SHARED_BYTES": self.shared_bytes}
 
+    def build(self, sm: int) -> bytes:
+        return nvrtc.cubin(self.folder, sm, self.options())
+
 
 @functools.cache
 def load(variant: Variant, device: torch.device) -> driver.Kernel:
-    """`device` must be current."""
-    image = nvrtc.cubin(variant.folder, variant.arch, variant.options())
-    return driver.Kernel(image, "attend", variant.threads, variant.shared_bytes)
+    image = variant.build(describe(device).native_sm)
+    return driver.Kernel(image, "attend", variant.threads, variant.shared_bytes, device)
 
 
 class Params(ctypes.Structure):  # mirrors csrc/common/params.cuh

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...core.blocks import cdiv
 from ...core.call import Arranged
 from ...core.device import Device
+from ..jit import dry_run
 from ..operands import padded_dim, strides
 from . import cuda
 from .base import Engine
@@ -26,14 +27,11 @@ class Inputs(ctypes.Structure):  # mirrors csrc/sm80/loader.cuh
     )  # fmt: skip
 
 
-def variant(
-    sm: int, dtype: torch.dtype, head_dim: int, block_m: int, extra_mmas: int = 0
-) -> cuda.Variant:
-    """sm121 runs sm120's machine code, and CUDA 12.8 could not compile its own."""
+def variant(dtype: torch.dtype, head_dim: int, block_m: int, extra_mmas: int = 0) -> cuda.Variant:
     defines = {"BF16": dtype == torch.bfloat16, "HEAD_DIM": head_dim, "BLOCK_M": block_m}
     defines["EXTRA_MMAS"] = extra_mmas
     stage = 2 * block_m * head_dim + 128 + 4 * block_m  # square tiles: K, V, scales and biases
-    return cuda.Variant("sm80", f"sm_{min(sm, 120)}", 2 * block_m, 2 * stage, (*defines.items(),))
+    return cuda.Variant("sm80", 2 * block_m, 2 * stage, (*defines.items(),))
 
 
 class Sm80Engine(Engine):
@@ -59,8 +57,8 @@ class Sm80Engine(Engine):
             call.q.data_ptr(), *strides(call.q)[:3], kv.k8.data_ptr(), kv.v8.data_ptr(),
             block_q, int(math.log2(listed // _RUN)),
         )  # fmt: skip
-        major, minor = torch.cuda.get_device_capability(out.device)  # the real one, even if forced
-        sm, head_dim = 10 * major + minor, padded_dim(call.dim)
-        kernel = variant(sm, out.dtype, head_dim, block_m, self.extra_mmas)
+        compiled_as = variant(out.dtype, padded_dim(call.dim), block_m, self.extra_mmas)
+        if dry_run.is_dry():
+            return dry_run.note(compiled_as)
         work_tiles = call.q.shape[0] * call.heads * cdiv(call.queries, block_m)
-        cuda.load(kernel, out.device).launch(work_tiles, params, inputs)
+        cuda.load(compiled_as, out.device).launch(work_tiles, params, inputs)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ...core.call import Arranged, Call
 from ...core.device import Device
+from ..jit.private_triton import import_triton
 from ..operands import aligned, padded_dim
 from ..tile_configs import MIN_BLOCK, configs_for
 from .base import Engine, launchable
@@ -41,15 +42,13 @@ class TritonEngine(Engine):
 
     def launch(self, work: Arranged, int8: bool, out: Tensor, wanted: Tensor | None = None) -> None:
         """A kernel that needs more shared memory than this card has is retried with less."""
-        from triton import OutOfResources
-
         from ..ops.attention import attend
 
         configs = self.configs
         while True:
             try:
                 attend(work, configs, int8, out, wanted)
-            except OutOfResources:
+            except import_triton().OutOfResources:
                 if (smaller := configs.with_a_stage_less(work.call.dim, int8)) is None:
                     raise
                 configs = smaller

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+_MAX_SHARED_BYTES_OPT_IN = 97  # CUdevice_attribute
+_BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # CU_LAUNCH_PARAM_*, the keys of a launch's `extra`
+_Extra: Any = ctypes.c_char_p * 5  # whose items take bytes and addresses alike
 _OUT_OF_MEMORY = 2  # CUresult
 _UNSIGNED_TYPE = {1: 0, 2: 1}  # CUtensorMapDataType, by element size
 _SWIZZLE = {64: 2, 128: 3}  # CUtensorMapSwizzle, by bytes in a row of the box
@@ -29,12 +32,23 @@ def _call(function: str, *arguments: Any) -> None:
         raise kind(f"{function}: {(text.value or b'unknown error').decode()}")
 
 
-class Kernel:
-    """A function loaded on the current device, where torch must have run something already."""
+def shared_memory_limit(device: torch.device) -> int:
+    """The bytes that one thread block may ask for."""
+    limit = ctypes.c_int()
+    _call("cuDeviceGetAttribute", byref(limit), _MAX_SHARED_BYTES_OPT_IN, device.index)
+    return limit.value
 
-    def __init__(self, image: bytes, name: str, threads: int, shared_bytes: int) -> None:
-        module, self._function = c_void_p(), c_void_p()
-        self._threads, self._shared_bytes = threads, shared_bytes
+
+class Kernel:
+    """A function loaded on a GPU, which must be torch's current one at each launch."""
+
+    def __init__(
+        self, image: bytes, name: str, threads: int, shared_bytes: int, device: torch.device
+    ) -> None:
+        module, self._function, self._context = c_void_p(), c_void_p(), c_void_p()
+        self._threads, self._shared_bytes, self._index = threads, shared_bytes, device.index
+        _call("cuDevicePrimaryCtxRetain", byref(self._context), device.index)
+        _call("cuCtxSetCurrent", self._context)
         _call("cuModuleLoadData", byref(module), image)
         _call("cuModuleGetFunction", byref(self._function), module, name.encode())
         _call("cuFuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
@@ -42,11 +56,22 @@ class Kernel:
     def launch(self, blocks: int, *arguments: Any) -> None:
         """Start on torch's current stream. Each argument is a tensor or a ctypes object."""
         values = [c_void_p(x.data_ptr()) if isinstance(x, Tensor) else x for x in arguments]
-        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-        stream = c_void_p(torch.cuda.current_stream().cuda_stream)
+        self._launch(blocks, (c_void_p * len(values))(*map(ctypes.addressof, values)), None)
+
+    def launch_packed(self, blocks: int, arguments: bytes) -> None:
+        """The same, with the arguments laid out as a C struct, which takes the CPU less time."""
+        size = ctypes.c_size_t(len(arguments))
+        extra = _Extra(_BUFFER_POINTER, arguments, _BUFFER_SIZE, ctypes.addressof(size), None)
+        self._launch(blocks, None, extra)
+
+    def _launch(self, blocks: int, pointers: Any, extra: Any) -> None:
+        if not blocks:
+            return
+        _call("cuCtxSetCurrent", self._context)  # a new thread has none until torch launches
+        stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._index))
         _call(
             "cuLaunchKernel", self._function, blocks, 1, 1, self._threads, 1, 1,
-            self._shared_bytes, stream, pointers, None,
+            self._shared_bytes, stream, pointers, extra,
         )  # fmt: skip
 
 

@@ -28,21 +28,23 @@ def _load(major: str) -> ctypes.CDLL:
     return ctypes.CDLL(name)
 
 
-def cubin(folder: str, arch: str, defines: dict[str, int]) -> bytes:
+def cubin(folder: str, sm: int, defines: dict[str, int]) -> bytes:
     """Machine code for `csrc/<folder>/attention.cu`, from the disk cache where possible."""
-    key = repr((arch, defines, torch.version.cuda, sources(folder)))
+    key = repr((sm, defines, torch.version.cuda, sources(folder)))
     image = cache.read("cubin", key)
     if image is None:
-        image, _ = build(folder, arch, defines)
+        image, _ = build(folder, sm, defines)
         cache.write("cubin", key, image)
     return image
 
 
-def build(folder: str, arch: str, defines: dict[str, int]) -> tuple[bytes, str]:
+def build(folder: str, sm: int, defines: dict[str, int]) -> tuple[bytes, str]:
     """Machine code, and the compiler's report on registers and spills."""
     nvrtc, program, files = library(), ctypes.c_void_p(), sources(folder)
     source = f"{folder}/attention.cu"
-    options = [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=-v"]
+    # wgmma needs the "a". sm121 runs sm120's code, and CUDA 12.8 could not compile its own.
+    arch = {90: "90a", 121: "120"}.get(sm, sm)
+    options = [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--ptxas-options=-v"]
     options += [f"-D{name}={value:d}" for name, value in defines.items()]
     # The headers go in as text: NVRTC cannot open every path that Python can.
     if nvrtc.nvrtcCreateProgram(

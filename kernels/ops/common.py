@@ -6,6 +6,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ..jit.triton_launch import UNALIGNED
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 #: Additive masks are clamped here, so that the dtype's lowest value stays finite in log2 units.
 LOWEST_BIAS = tl.constexpr(-1e38)
@@ -28,7 +30,7 @@ def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, without the recompilation that Triton does for special integer values."""
     hints = function.__annotations__
     integers = [name for name, hint in hints.items() if hint is tl.int32 or hint is tl.int64]
-    unaligned = [name for name in hints if name in ("mask", "kept", "gain")]
+    unaligned = [name for name in hints if name in UNALIGNED]
     return triton.jit(function, do_not_specialize=integers + unaligned)
 
 

@@ -32,7 +32,7 @@ class Checkup:
         findings: Findings = {}
         for backend in listed(device):
             if (known := loader.loaded(backend, device)) is not None:
-                findings[backend] = known if isinstance(known, Problem) else None
+                findings[backend] = known if isinstance(known, Problem) else known.partial_problem
             elif (backend, device) in self._results:
                 findings[backend] = self._results[backend, device]
             elif not loader.needs_probe(backend, device):

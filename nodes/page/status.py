@@ -7,7 +7,7 @@ from ...backend_loader.install_hints import installer_command
 from ...backend_loader.registry import BY_TITLE
 from ...core.choices import Choice, Quality
 from ...core.device import Device
-from ...core.problem import Kind
+from ...core.problem import Kind, is_fatal
 from ...dispatch.request import HOST
 from ...installer import doctor
 from .checkup import Checkup
@@ -33,7 +33,7 @@ def status(checkup: Checkup, devices: list[Device]) -> dict[str, Any]:
 
 def command_in(remedy: str) -> str | None:
     """The part of a remedy that is typed into a terminal."""
-    arguments = r""" (--install|--add ('[^']*'|"[^"]*"|\S+))"""
+    arguments = r"""( --install| --add ('[^']*'|"[^"]*"|\S+))?"""
     found = re.search(re.escape(installer_command()) + arguments, remedy)
     return found[0] if found else None
 
@@ -54,7 +54,7 @@ def outlook(
     problems = [findings.get(each) for each in doctor.listed(device) if each.choice is choice]
     if runs and runs.choice is choice:
         state, reason = "untested" if untested else "ready", None
-    elif None in problems:
+    elif not all(map(is_fatal, problems)):
         state, reason = "ruled out", "it quantises, which exact forbids"
     else:
         # An installed member of the family has more to say than an absent one.
