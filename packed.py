@@ -145,6 +145,8 @@ class _Samples:
         """FlashAttention takes no mask, but has windows of its own."""
         if self.choice is not Choice.FLASH or self.flash_raised:
             return None
+        if right >= call.keys:  # version 2 would cut it to that, and hide keys from early queries
+            return None
         device = describe(call.q.device)
         for kind in (kind for kind in backends_for(device) if kind.choice is Choice.FLASH):
             flash = loader.load(kind, device)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..backend_loader.backends.bundled import Bundled
+from ..backend_loader.backends.bundled import BUNDLED
 from ..backend_loader.backends.pytorch import Chunked
 from ..backend_loader.base import Backend
 from ..core.call import Call
@@ -60,8 +60,8 @@ def route(call: Call, request: Request) -> Route:
     def runners() -> Runners:
         backends = willing(call, field) if is_auto else _first_willing(call, field)
         # An engine is listed before those that it outruns, so they are not compiled to be timed.
-        slower = [backend for backend in backends if isinstance(backend, Bundled)][1:]
-        backends = [backend for backend in backends if backend not in slower]
+        slower = [kind for kind in BUNDLED.values() if kind in map(type, backends)][1:]
+        backends = [backend for backend in backends if type(backend) not in slower]
         found: Runners = {HOST: host.run} if host else {}
         found |= {backend.title: _runner(backend, request) for backend in backends}
         return found if host or len(found) > 1 else {}

@@ -120,5 +120,6 @@ def _recompute(backend: Bundled, call: Call) -> None:
     from ..kernels.ops.judging import heads_to_redo
 
     assert isinstance(backend.engine, TritonEngine)
-    norms = call.q.new_ones((2, call.heads, 1), dtype=torch.float64)
-    backend.engine.recompute(call, heads_to_redo(norms, 0, 1, 1, (0, 0)), call.empty_output())
+    for heads in (32, 64):  # each serves that many or fewer
+        marks = heads_to_redo(call.q.new_ones((2, heads, 1), dtype=torch.float64), 0, 1, 1, (0, 0))
+    backend.engine.recompute(call, marks, call.empty_output())

@@ -95,7 +95,8 @@ def flash_attn_func(q, k, v, softmax_scale=None, causal=False, window_size=None)
     if window_size is not None:
         assert min(window_size) >= 0 and WINDOWS, "no windows in this build"
         shift = k.shape[1] - q.shape[1]
-        mask = torch.ones(q.shape[1], k.shape[1]).tril(shift + window_size[1])
+        right = min(window_size[1], k.shape[1])  # as version 2 does
+        mask = torch.ones(q.shape[1], k.shape[1]).tril(shift + right)
         mask = mask.triu(shift - window_size[0]).bool()
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     out = attend(q, k, v, softmax_scale, causal, mask).transpose(1, 2)
@@ -121,6 +122,8 @@ def test_flash_is_asked_for_its_own_window_and_a_failure_is_made_up_for(
     assert error(out, expected_of(q, k, v, (-1, 8))) < 0.002
     assert report.calls["Flash 2 with a window"] == (4 if works is True else 0)
     assert told in report.summary()
+    out = ap.padded_attention(q, k, v, QUERIES, KEYS, **options | {"window": (30, None)})
+    assert error(out, expected_of(q, k, v, (30, -1))) < 0.002
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,13 @@ def test_triton_takes_over_if_the_kernel_does_not_load(report, monkeypatch):
     assert "Triton-sparse (RTX): raised OSError: libnvrtc" in report.summary()
 
 
+def test_auto_times_only_the_first_engine_that_takes_a_call(report, caplog):
+    with caplog.at_level("INFO", "attention_pilot"):
+        ap.attention(Q, K, V, quality="high", report=report)
+    (line,) = [line for line in caplog.messages if " timing " in line]
+    assert line.count("Triton-sparse") == line.count("Triton-sparse (RTX)") == 1
+
+
 @pytest.fixture
 def detect(monkeypatch):
     """`detect(9, 0, "sm89")`: what the pack makes of that GPU under that setting."""

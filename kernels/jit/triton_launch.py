@@ -4,12 +4,15 @@ Triton's own launcher is C that it compiles on the user's machine, against Pytho
 NVIDIA only its compiler is used, and the driver launches the cubin.
 """
 
+import functools
+import hashlib
 import json
 import os
 import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -71,6 +74,13 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
         _launchers[tuple(key)] = lambda count, values: compiled[(count, 1, 1)](*values, *constants)
 
 
+@functools.cache
+def _source_digest() -> str:
+    """Triton's own key for a kernel varies with the kernels that the process has met before."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
 @dataclass(frozen=True)
 class Specialisation:
     """All that decides a kernel's machine code."""
@@ -110,7 +120,7 @@ class Specialisation:
         """What a launch must know, and the cubin; from the disk cache where possible."""
         compiler = (triton.__version__, sm, os.environ.get("DISABLE_MMA_V3"))
         settings = (self.signature, self.constants, self.aligned, self.options)
-        key = repr((compiler, self.kernel.cache_key, settings))
+        key = repr((compiler, _source_digest(), self.kernel.__name__, settings))
         if (stored := cache.read("cubin", key)) is None:
             compiled = self.compile(GPUTarget("cuda", sm, 32))
             metadata = compiled.metadata
