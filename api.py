@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from .core.call import Call, Pattern, checked_call
 from .core.choices import Choice, Quality, parse
+from .core.inputs import AttentionInputs, Pattern, validated_inputs
 from .core.layout import Layout
 from .dispatch import dispatcher
+from .dispatch.context import DispatchContext, Watch
 from .dispatch.memory import Memory
 from .dispatch.report import Report
-from .dispatch.request import Request, Watch
 from .patterns.fixed import Fixed
 
 #: Stands in when the caller passes no report, so that a backend that raises is not tried forever.
@@ -47,7 +47,7 @@ def attention(
     attention, which would wait for the GPU, and so stays dense. `report` counts what ran.
     """
     choice, level = parse(Choice, backend), parse(Quality, quality)
-    call = checked_call(
+    call = validated_inputs(
         q, k, v, quality=level, mask=mask, scale=scale, causal=causal, layout=layout
     )
     if pattern is not None and not isinstance(pattern, Pattern):
@@ -76,17 +76,21 @@ def block_sparse_attention(
     (bq, bk). A row with no block gives zeros.
     """
     choice, level = parse(Choice, backend), parse(Quality, quality)
-    call = checked_call(q, k, v, quality=level, scale=scale)
+    call = validated_inputs(q, k, v, quality=level, scale=scale)
     return _run(replace(call, pattern=Fixed(call, block_mask, block_size)), choice, report, check)
 
 
 def _run(
-    call: Call, choice: Choice, report: Report | None, check: bool, memory: Memory | None = None
+    call: AttentionInputs,
+    choice: Choice,
+    report: Report | None,
+    check: bool,
+    memory: Memory | None = None,
 ) -> Tensor:
     has_ceiling = call.quality is not Quality.EXACT and call.pattern is None
     watch = Watch.NONE if not check else Watch.ALL if has_ceiling else Watch.OPTIONAL_PACKAGES
-    long = min(call.queries, call.keys) >= _SPARSE_FROM
-    request = Request(choice, report or _unread, watch, may_thin=long)
+    long = min(call.seqlen_q, call.seqlen_k) >= _SPARSE_FROM
+    request = DispatchContext(choice, report or _unread, watch, may_sparsify=long)
     out = dispatcher.attend(call, request, memory or Memory()).out
     assert out is not None
     return out

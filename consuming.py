@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import api
-from .core.call import Call, Pattern, checked_call
+from .core.inputs import AttentionInputs, Pattern, validated_inputs
 from .core.layout import Layout
 from .core.scratch import head_groups
 from .dispatch.report import Report
@@ -40,7 +40,7 @@ def attention_consuming(
     """
     if not isinstance(qkv, list) or len(qkv) != 3:
         raise ValueError("qkv must be a list of the three tensors q, k and v.")
-    call = checked_call(*qkv, mask=mask, scale=scale, causal=causal, layout=layout)
+    call = validated_inputs(*qkv, mask=mask, scale=scale, causal=causal, layout=layout)
     if block_mask is not None:
         if pattern is not None:
             raise ValueError("Give either a block_mask or a pattern, not both.")
@@ -61,7 +61,7 @@ def attention_consuming(
     return out
 
 
-def _may_overwrite_q(call: Call) -> bool:
+def _may_overwrite_q(call: AttentionInputs) -> bool:
     """A result inside the memory of k or v would corrupt them, or keep them from being freed."""
     q, k, v = (x.untyped_storage().data_ptr() for x in (call.q, call.k, call.v))
     return (

@@ -12,9 +12,9 @@ from . import api
 from .backend_loader import loader
 from .backend_loader.backends.flash import FlashBackend
 from .backend_loader.registry import backends_for
-from .core.call import Call, checked_call
 from .core.choices import Choice, Quality, parse
 from .core.device import describe, on_device
+from .core.inputs import AttentionInputs, validated_inputs
 from .dispatch import guard
 from .dispatch.report import Report
 from .patterns.checks import is_count
@@ -50,10 +50,12 @@ def packed_attention(
             found = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
             raise ValueError(f"{name} must be a tensor [tokens, heads, dim], not {found}.")
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    call = checked_call(q, k, v, quality=parse(Quality, quality), scale=scale)
+    call = validated_inputs(q, k, v, quality=parse(Quality, quality), scale=scale)
     samples = _Samples(parse(Choice, backend), *_reach(window, causal), report, check)
-    rows = _spans("cu_seqlens_q", cu_seqlens_q, call.queries)
-    keys = _spans("cu_seqlens_k", cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, call.keys)
+    rows = _spans("cu_seqlens_q", cu_seqlens_q, call.seqlen_q)
+    keys = _spans(
+        "cu_seqlens_k", cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, call.seqlen_k
+    )
     if len(rows) != len(keys):
         raise ValueError(f"cu_seqlens_q has {len(rows)} samples, and cu_seqlens_k {len(keys)}.")
     out = replace(call, tokens_first=True).empty_output().zero_()
@@ -86,10 +88,10 @@ def padded_attention(
     that many keys before and after its own; -1 or None is no limit. `causal` makes `right` 0. As in
     FlashAttention, and unlike in `attention`, a sample's last query owns its last key.
     """
-    call = checked_call(q, k, v, quality=parse(Quality, quality), scale=scale)
+    call = validated_inputs(q, k, v, quality=parse(Quality, quality), scale=scale)
     samples = _Samples(parse(Choice, backend), *_reach(window, causal), report, check)
-    rows = _lengths("q_lengths", q_lengths, len(q), call.queries)
-    keys = _lengths("k_lengths", k_lengths, len(q), call.keys)
+    rows = _lengths("q_lengths", q_lengths, len(q), call.seqlen_q)
+    keys = _lengths("k_lengths", k_lengths, len(q), call.seqlen_k)
     out = call.empty_output().zero_()
     for run, (queries, live) in _runs(list(zip(rows, keys, strict=True))):
         part = replace(call, q=q[run, :, :queries], k=k[run, :, :live], v=v[run, :, :live])
@@ -108,32 +110,32 @@ class _Samples:
     check: bool
     flash_raised: bool = False
 
-    def fill(self, out: Tensor, call: Call) -> None:
+    def fill(self, out: Tensor, call: AttentionInputs) -> None:
         """Write the rows of `out` that see a key."""
-        if not call.q.numel() or not call.keys:
+        if not call.q.numel() or not call.seqlen_k:
             return
         if self.right is not None:
-            blind = max(0, call.queries - call.keys - self.right)
+            blind = max(0, call.seqlen_q - call.seqlen_k - self.right)
             out, call = out[:, :, blind:], replace(call, q=call.q[:, :, blind:])
-        widest = (call.keys - 1, call.queries - 1)
+        widest = (call.seqlen_k - 1, call.seqlen_q - 1)
         left, right = (
             most if side is None else min(side, most)
             for side, most in zip((self.left, self.right), widest, strict=True)
         )
         if (left, right) == widest:
             out.copy_(self._attend(call))
-        elif (left, right) == (widest[0], 0) and call.queries == call.keys:
+        elif (left, right) == (widest[0], 0) and call.seqlen_q == call.seqlen_k:
             out.copy_(self._attend(call, causal=True))
         elif (native := self._on_flash(call, left, right)) is not None:
             out.copy_(native)
         else:
             self._fill_by_bands(out, call, left, right)
 
-    def _fill_by_bands(self, out: Tensor, call: Call, left: int, right: int) -> None:
-        shift, device = call.keys - call.queries, call.q.device
-        for first in range(0, call.queries, _BAND):
-            last = min(first + _BAND, call.queries)
-            low, high = max(0, first + shift - left), min(call.keys, last + shift + right)
+    def _fill_by_bands(self, out: Tensor, call: AttentionInputs, left: int, right: int) -> None:
+        shift, device = call.seqlen_k - call.seqlen_q, call.q.device
+        for first in range(0, call.seqlen_q, _BAND):
+            last = min(first + _BAND, call.seqlen_q)
+            low, high = max(0, first + shift - left), min(call.seqlen_k, last + shift + right)
             own = torch.arange(first + shift, last + shift, device=device)[:, None]
             keys = torch.arange(low, high, device=device)
             k, v = call.k[:, :, low:high], call.v[:, :, low:high]
@@ -141,11 +143,13 @@ class _Samples:
             mask = (keys >= own - left) & (keys <= own + right)
             out[:, :, first:last] = self._attend(band, mask=mask)
 
-    def _on_flash(self, call: Call, left: int, right: int) -> Tensor | None:
+    def _on_flash(self, call: AttentionInputs, left: int, right: int) -> Tensor | None:
         """FlashAttention takes no mask, but has windows of its own."""
         if self.choice is not Choice.FLASH or self.flash_raised:
             return None
-        if right >= call.keys:  # version 2 would cut it to that, and hide keys from early queries
+        if (
+            right >= call.seqlen_k
+        ):  # version 2 would cut it to that, and hide keys from early queries
             return None
         device = describe(call.q.device)
         for kind in (kind for kind in backends_for(device) if kind.choice is Choice.FLASH):
@@ -170,7 +174,7 @@ class _Samples:
             return out
         return None
 
-    def _attend(self, call: Call, **options: Any) -> Tensor:
+    def _attend(self, call: AttentionInputs, **options: Any) -> Tensor:
         return api.attention(
             call.q, call.k, call.v, backend=self.choice.value, quality=call.quality.value,
             scale=call.scale, report=self.report, check=self.check, **options,

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
-from ..core.call import Call
 from ..core.choices import Choice
 from ..core.device import Device
+from ..core.inputs import AttentionInputs
 from ..core.problem import Kind, Problem, Unusable
 
 if TYPE_CHECKING:
@@ -96,30 +96,30 @@ class Backend(ABC):
         return Unusable(Kind.NO_KERNEL, str(device), remedy)
 
     @abstractmethod
-    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+    def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         """Why this backend cannot run the call as it stands, as phrases: "ignores masks"."""
 
-    def problem_with(self, call: Call) -> Problem | None:
+    def problem_with(self, call: AttentionInputs) -> Problem | None:
         """The probe's finding, if the call needs a capability that failed."""
         problem = self.partial_problem
         return problem if problem and capabilities_for(call) & set(problem.only) else None
 
     @abstractmethod
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: AttentionInputs) -> Tensor:
         """Compute a supported call, leaving its tensors as they are."""
 
-    def label(self, call: Call) -> str:
+    def label(self, call: AttentionInputs) -> str:
         """How reports name what ran."""
         return self.title
 
 
-def capabilities_for(call: Call) -> set[str]:
+def capabilities_for(call: AttentionInputs) -> set[str]:
     """What the call needs beyond dense attention. A backend may fail at one and serve the rest."""
     needs = {
         "sparse": call.pattern is not None,
         "masked": call.mask is not None,
         "causal": call.causal,
-        "wide-head": call.dim > 128,
+        "wide-head": call.head_dim > 128,
     }
     return {name for name, needed in needs.items() if needed}
 

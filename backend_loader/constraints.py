@@ -4,25 +4,25 @@ from collections.abc import Container, Iterator
 
 import torch
 
-from ..core.call import Call
 from ..core.choices import Quality
+from ..core.inputs import AttentionInputs
 
 HALF = (torch.float16, torch.bfloat16)
 
 
 def dims_and_dtypes(
-    call: Call, dims: Container[int], dtypes: Container[torch.dtype] = HALF
+    call: AttentionInputs, dims: Container[int], dtypes: Container[torch.dtype] = HALF
 ) -> Iterator[str]:
     """The limits of every inference kernel."""
     if call.q.dtype not in dtypes:
         yield f"has no kernel for {str(call.q.dtype).removeprefix('torch.')}"
-    if call.dim not in dims:
-        yield f"has no kernel for head dim {call.dim}"
+    if call.head_dim not in dims:
+        yield f"has no kernel for head dim {call.head_dim}"
     if call.needs_grad:
         yield "computes no gradients"
 
 
-def accuracy(call: Call, quality: Quality) -> Iterator[str]:
+def accuracy(call: AttentionInputs, quality: Quality) -> Iterator[str]:
     """For a backend whose arithmetic is just accurate enough for `quality`."""
     if call.quality is Quality.EXACT:
         yield "quantises, and the call must be exact"
@@ -30,46 +30,46 @@ def accuracy(call: Call, quality: Quality) -> Iterator[str]:
         yield f"is not accurate enough for quality '{call.quality.value}'"
 
 
-def no_masks(call: Call) -> Iterator[str]:
+def no_masks(call: AttentionInputs) -> Iterator[str]:
     if call.mask is not None:
         yield "cannot apply a mask"
 
 
-def no_patterns(call: Call) -> Iterator[str]:
+def no_patterns(call: AttentionInputs) -> Iterator[str]:
     if call.pattern is not None:
         yield "cannot skip blocks"
 
 
-def no_reordering(call: Call) -> Iterator[str]:
+def no_reordering(call: AttentionInputs) -> Iterator[str]:
     if call.pattern is not None and call.pattern.reorders:
         yield "cannot add summaries of skipped blocks"
 
 
-def no_causal(call: Call) -> Iterator[str]:
+def no_causal(call: AttentionInputs) -> Iterator[str]:
     if call.causal:
         yield "has no causal mode"
 
 
-def square_causal(call: Call) -> Iterator[str]:
+def square_causal(call: AttentionInputs) -> Iterator[str]:
     """Kernels disagree on where the diagonal starts when the matrix is not square."""
-    if call.causal and call.queries != call.keys:
+    if call.causal and call.seqlen_q != call.seqlen_k:
         yield "is causal only with as many keys as queries"
 
 
-def positive_scale(call: Call) -> Iterator[str]:
+def positive_scale(call: AttentionInputs) -> Iterator[str]:
     """Most kernels find the highest score before they scale it."""
     if call.scale <= 0:
         yield "needs a positive scale"
 
 
-def block_multiples(call: Call, size: tuple[int, int]) -> Iterator[str]:
+def block_multiples(call: AttentionInputs, size: tuple[int, int]) -> Iterator[str]:
     if call.pattern and (
         call.pattern.block_size[0] % size[0] or call.pattern.block_size[1] % size[1]
     ):
         yield f"needs block sides that are multiples of {size[0]} and {size[1]}"
 
 
-def no_graph_capture(call: Call) -> Iterator[str]:
+def no_graph_capture(call: AttentionInputs) -> Iterator[str]:
     """For kernels that launch on the default stream, whichever one is current."""
     if call.is_captured:
         yield "cannot be captured in a CUDA graph"

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..core.call import Call
+from ..core.inputs import AttentionInputs
 from ..core.scratch import head_slices
 from ..kernels.operands import padded_dim
 
@@ -17,20 +17,22 @@ _COPIED_AT_ONCE = 1 << 28
 _PADDING = 256
 
 
-def not_supported_reasons(call: Call, columns: int = 0) -> Iterator[str]:
+def not_supported_reasons(call: AttentionInputs, columns: int = 0) -> Iterator[str]:
     """`columns` is the width of a buffer of the kernel's own that is wider than a head."""
     mask_is_too_large = call.mask is not None and _span(call.mask) >= _INT32_LIMIT
-    if mask_is_too_large or call.group * _head_size(call, columns) >= _INT32_LIMIT:
+    if mask_is_too_large or call.gqa_ratio * _head_size(call, columns) >= _INT32_LIMIT:
         yield "cannot address tensors this large"
 
 
-def run(call: Call, attend: Callable[[Call], Tensor], columns: int = 0) -> Tensor:
+def run(
+    call: AttentionInputs, attend: Callable[[AttentionInputs], Tensor], columns: int = 0
+) -> Tensor:
     """`attend(call)`, on compact copies of a few heads at a time if the whole is too large."""
     head_size = _head_size(call, columns)
     if max(call.heads * head_size, *map(_span, (call.q, call.k, call.v))) < _INT32_LIMIT:
         return attend(call)
     out = call.empty_output()
-    step = max(1, _COPIED_AT_ONCE // (call.group * head_size)) * call.group
+    step = max(1, _COPIED_AT_ONCE // (call.gqa_ratio * head_size)) * call.gqa_ratio
     for heads in head_slices(call, step):
         part = call.part(heads)
         q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (part.q, part.k, part.v))
@@ -38,10 +40,10 @@ def run(call: Call, attend: Callable[[Call], Tensor], columns: int = 0) -> Tenso
     return out
 
 
-def _head_size(call: Call, columns: int) -> int:
+def _head_size(call: AttentionInputs, columns: int) -> int:
     """The elements of the largest buffer that a kernel makes for one query head."""
-    tokens = max(call.queries, call.keys) + _PADDING
-    return call.q.shape[0] * tokens * max(padded_dim(call.dim), columns)
+    tokens = max(call.seqlen_q, call.seqlen_k) + _PADDING
+    return call.q.shape[0] * tokens * max(padded_dim(call.head_dim), columns)
 
 
 def _span(x: Tensor) -> int:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ..core.blocks import BlockMask, cdiv
-from ..core.call import Arranged, Call, Pattern, checked_call
 from ..core.choices import Quality
 from ..core.device import Device, on_device
+from ..core.inputs import AttentionInputs, Pattern, PreparedInputs, validated_inputs
 from ..core.problem import Kind, Problem, Unusable, one_line
 from ..kernels import reference
 from .base import Backend, capabilities_for
@@ -25,11 +25,11 @@ class _Stripes(Pattern):
 
     block_size, density = (256, 128), None
 
-    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
-        shape = (1, 1, cdiv(call.queries, 256), cdiv(call.keys, 128))
+    def arrange(self, call: AttentionInputs, heads: slice, fused: bool) -> PreparedInputs:
+        shape = (1, 1, cdiv(call.seqlen_q, 256), cdiv(call.seqlen_k, 128))
         kept = call.q.new_zeros(shape, dtype=torch.bool)
         kept[:, :, ::2, ::2] = True
-        return Arranged(call.for_heads(heads), BlockMask(kept, self.block_size))
+        return PreparedInputs(call.for_heads(heads), BlockMask(kept, self.block_size))
 
 
 class _Nearly(Pattern):
@@ -37,10 +37,10 @@ class _Nearly(Pattern):
 
     block_size, density = (128, 128), 0.999
 
-    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
-        shape = (1, 1, cdiv(call.queries, 128), cdiv(call.keys, 128))
+    def arrange(self, call: AttentionInputs, heads: slice, fused: bool) -> PreparedInputs:
+        shape = (1, 1, cdiv(call.seqlen_q, 128), cdiv(call.seqlen_k, 128))
         kept = call.q.new_ones(shape, dtype=torch.bool)
-        return Arranged(call.for_heads(heads), BlockMask(kept, self.block_size))
+        return PreparedInputs(call.for_heads(heads), BlockMask(kept, self.block_size))
 
 
 def probe(title: str, device: dict[str, str], skipped: list[str]) -> dict[str, Any] | None:
@@ -56,7 +56,7 @@ def probe(title: str, device: dict[str, str], skipped: list[str]) -> dict[str, A
     return None
 
 
-def calls_for(backend: Backend) -> Iterator[Call]:
+def calls_for(backend: Backend) -> Iterator[AttentionInputs]:
     """Every call that the probe would run on it."""
     for _, call in _cases(backend.device):
         yield from _in_each_precision(backend, call)
@@ -77,13 +77,13 @@ def _check(backend: Backend, skipped: set[str]) -> None:
         raise Unusable(Kind.NO_KERNEL, "it declines every test call", "Choose another backend.")
 
 
-def _in_each_precision(backend: Backend, case: Call) -> Iterator[Call]:
+def _in_each_precision(backend: Backend, case: AttentionInputs) -> Iterator[AttentionInputs]:
     calls = [replace(case, quality=quality) for quality in (Quality.FAST, Quality.EXACT)]
     taken = [call for call in calls if not any(backend.not_supported_reasons(call))]
     yield from {backend.label(call): call for call in taken}.values()
 
 
-def _compare(backend: Backend, call: Call, name: str, tolerance: float) -> None:
+def _compare(backend: Backend, call: AttentionInputs, name: str, tolerance: float) -> None:
     inputs = (call.q, call.k, call.v)
     before = [x.clone() for x in inputs]
     expected = reference.attend(call)
@@ -97,16 +97,18 @@ def _compare(backend: Backend, call: Call, name: str, tolerance: float) -> None:
         raise Unusable(Kind.WRONG, f"error {error:.2f} on {name}")
 
 
-def _cases(device: Device) -> Iterator[tuple[str, Call]]:
+def _cases(device: Device) -> Iterator[tuple[str, AttentionInputs]]:
     """Ragged lengths, views into one fused projection, and a scale that is not the default."""
     generator = torch.Generator().manual_seed(0)
 
-    def call(dtype: torch.dtype, dim: int, queries: int, keys: int, kv_heads: int) -> Call:
+    def call(
+        dtype: torch.dtype, dim: int, queries: int, keys: int, kv_heads: int
+    ) -> AttentionInputs:
         fused = torch.randn(2, max(queries, keys), 3, 4, dim, generator=generator)
         fused[:, :, 0] *= 2
         q, k, v = fused.to(device.where, dtype).permute(2, 0, 3, 1, 4)
         k, v = k[:, :kv_heads, :keys], v[:, :kv_heads, :keys]
-        return checked_call(q[:, :, :queries], k, v, scale=0.5 * dim**-0.5)
+        return validated_inputs(q[:, :, :queries], k, v, scale=0.5 * dim**-0.5)
 
     for dtype, dim, kv_heads in ((torch.float16, 64, 4), (torch.bfloat16, 128, 2)):
         kind = f"{str(dtype).removeprefix('torch.')}, head dim {dim}"

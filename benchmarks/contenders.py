@@ -25,9 +25,9 @@ from ..backend_loader.backends.pytorch import Cudnn
 from ..backend_loader.backends.sage import Sage
 from ..backend_loader.backends.sparge import Sparge
 from ..backend_loader.base import Backend
-from ..core.call import checked_call
 from ..core.choices import Quality
 from ..core.device import describe
+from ..core.inputs import validated_inputs
 from ..dispatch.memory import Memory
 from ..dispatch.report import Report
 from ..patterns import Grouped, TopK
@@ -69,7 +69,7 @@ def ours(q: Tensor, k: Tensor, v: Tensor, kept: Tensor | None = None) -> dict[st
     for name, quality in PRECISIONS.items():
         served = any(quality is Quality.HIGH or not kind.always_quantises for kind in cuda)
         if served and isinstance(triton := loader.load(Triton, device), Backend):
-            call = checked_call(q, k, v, quality=quality)
+            call = validated_inputs(q, k, v, quality=quality)
             if kept is not None:
                 call = replace(call, pattern=Fixed(call, kept, (128, 128)))
             found[f"Triton kernel {name}"] = partial(triton.run, call)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention
 
-from ..core.call import Call
+from ..core.inputs import AttentionInputs
 from ..core.problem import one_line
 from ..patterns import SlidingTile, VideoSparse
 from ..patterns.checks import blocks_to_keep
@@ -19,7 +19,7 @@ from .timing import Contender
 TILED = "already tiled"
 
 
-def fastvideo(call: Call, bare: Call, tiling: Tiling) -> dict[str, Contender]:
+def fastvideo(call: AttentionInputs, bare: AttentionInputs, tiling: Tiling) -> dict[str, Contender]:
     """It takes tokens in tile order. Where it is charged for that, it gets our own reordering."""
     try:
         package = importlib.import_module("fastvideo_kernel")
@@ -49,12 +49,14 @@ def fastvideo(call: Call, bare: Call, tiling: Tiling) -> dict[str, Contender]:
     return {"fastvideo-kernel": whole, f"fastvideo-kernel, {TILED}": partial(run, *ready)}
 
 
-def flex(bare: Call) -> Contender:
+def flex(bare: AttentionInputs) -> Contender:
     blocks = bare.arranged().blocks
     assert blocks is not None
     side = blocks.block_size[0]
     live = (
-        bare.k.new_ones(bare.keys, dtype=torch.bool) if bare.mask is None else bare.mask.flatten()
+        bare.k.new_ones(bare.seqlen_k, dtype=torch.bool)
+        if bare.mask is None
+        else bare.mask.flatten()
     )
     full = live.view(-1, side).all(1)
     lists = [

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..core.blocks import cdiv
-from ..core.call import Call, Pattern, checked_call
 from ..core.choices import Quality
+from ..core.inputs import AttentionInputs, Pattern, validated_inputs
 from ..core.layout import Layout
 from ..kernels import reference
 from ..patterns import ChunkAware, FlashVSR, SlidingTile, Sparge, SparseLinear, VideoSparse
@@ -30,12 +30,12 @@ class Video:
     dim: int = 128
     device: str = "cuda"
 
-    def call(self) -> Call:
+    def call(self) -> AttentionInputs:
         torch.manual_seed(0)
         tokens = math.prod(self.grid)
         shape = (1, self.heads, tokens + self.text, self.dim)
         q, k, v = (torch.randn(shape, device=self.device, dtype=torch.bfloat16) for _ in "qkv")
-        return checked_call(q, k, v, layout=Layout(0, tokens) if self.text else None)
+        return validated_inputs(q, k, v, layout=Layout(0, tokens) if self.text else None)
 
 
 LARGE = Video(40, (21, 45, 80))  # Wan 14B at 720p
@@ -70,11 +70,13 @@ def peers(sta: Video = HUNYUAN, vsa: Video = LARGE) -> Iterator[Table]:
     yield _beside_peers(f"VSA at 10% on {vsa.grid}, with its coarse branch", call, gated)
 
 
-def _cases(call: Call, grid: Triple) -> Iterator[tuple[str, Call, Pattern, Pattern | None]]:
+def _cases(
+    call: AttentionInputs, grid: Triple
+) -> Iterator[tuple[str, AttentionInputs, Pattern, Pattern | None]]:
     """A title, the tensors, a method, and the same with its trained branch."""
     yield "STA", call, SlidingTile(grid), None
     yield "VSA", call, VideoSparse(grid), VideoSparse(grid, gate=torch.randn_like(call.q))
-    projection = (call.q.new_empty((call.dim, call.dim)).normal_(0, 0.1), None)
+    projection = (call.q.new_empty((call.head_dim, call.head_dim)).normal_(0, 0.1), None)
     yield "SLA", call, SparseLinear(), SparseLinear(projection=projection)
     frame = grid[1] * grid[2]
     last_chunk = replace(call, q=call.q[:, :, -3 * frame :])
@@ -85,7 +87,7 @@ def _cases(call: Call, grid: Triple) -> Iterator[tuple[str, Call, Pattern, Patte
     yield "FlashVSR", call, FlashVSR(grid), None
 
 
-def _beside_peers(title: str, call: Call, pattern: Tiled) -> Table:
+def _beside_peers(title: str, call: AttentionInputs, pattern: Tiled) -> Table:
     call = replace(call, pattern=pattern)
     tiling = pattern.tilings(call)[0].to(call.q.device)
     field: dict[str, Contender] = {
@@ -105,12 +107,12 @@ def _beside_peers(title: str, call: Call, pattern: Tiled) -> Table:
     return Table(title, race(field, errors_of), call.q.nbytes)
 
 
-def _bare(call: Call) -> Call:
+def _bare(call: AttentionInputs) -> AttentionInputs:
     """What a method hands the kernel, with its mask already made."""
     assert call.pattern is not None
     parts = []
 
-    def note(part: Call) -> Tensor:
+    def note(part: AttentionInputs) -> Tensor:
         parts.append(part.arranged())
         return part.empty_output().zero_()
 
@@ -122,24 +124,24 @@ def _bare(call: Call) -> Call:
     )
 
 
-def _random(call: Call, block_size: tuple[int, int], density: float) -> Call:
-    shape = (1, call.heads, cdiv(call.queries, block_size[0]), cdiv(call.keys, block_size[1]))
+def _random(call: AttentionInputs, block_size: tuple[int, int], density: float) -> AttentionInputs:
+    shape = (1, call.heads, cdiv(call.seqlen_q, block_size[0]), cdiv(call.seqlen_k, block_size[1]))
     scores = torch.rand(shape, device=call.q.device)
     return _fixed(call, reference.keep_highest(scores, round(density * shape[3])), block_size)
 
 
-def _fixed(call: Call, kept: Tensor, block_size: tuple[int, int]) -> Call:
+def _fixed(call: AttentionInputs, kept: Tensor, block_size: tuple[int, int]) -> AttentionInputs:
     pattern: Pattern = Fixed(call, kept, block_size)
     pattern.density = int(kept.count_nonzero()) / kept.numel()
     return replace(call, pattern=pattern, layout=None)
 
 
-def _ours(call: Call, quality: Quality) -> Contender:
+def _ours(call: AttentionInputs, quality: Quality) -> Contender:
     options = {"pattern": call.pattern, "mask": call.mask, "layout": call.layout}
     return partial(contenders.bundled, call.q, call.k, call.v, quality, **options)
 
 
-def _first_head(call: Call) -> Tensor:
+def _first_head(call: AttentionInputs) -> Tensor:
     """The same method in fp32, so the error that is reported is that of arithmetic alone."""
     head = call.part(slice(0, 1))
     head = replace(head, q=head.q.float(), k=head.k.float(), v=head.v.float())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.blocks import cdiv
-from ..core.call import checked_call
+from ..core.inputs import validated_inputs
 from ..kernels import reference
 from ..patterns.fixed import Fixed
 from . import contenders
@@ -164,7 +164,7 @@ def judge_for(
     picked = torch.linspace(0, cdiv(q.shape[2], 128) - 1, bands, device=q.device).long()
     rows = (picked[:, None] * 128 + torch.arange(128, device=q.device)).flatten()
     rows = rows[rows < q.shape[2]]
-    call = checked_call(
+    call = validated_inputs(
         *(x.float() for x in (q[:, :heads, rows], k[:, :heads], v[:, :heads])), mask=mask
     )
     if kept is not None:

@@ -13,7 +13,7 @@ class Clock:
     """Adds up the stretches that it is asked to time. Several threads may share it."""
 
     def __init__(self) -> None:
-        self._laps: list[float] = []
+        self._spans: list[float] = []
         self._queued: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     @contextlib.contextmanager
@@ -23,7 +23,7 @@ class Clock:
             started = time.perf_counter()
             yield
             wait_for(device)
-            self._laps.append(time.perf_counter() - started)
+            self._spans.append(time.perf_counter() - started)
             return
         stream = torch.cuda.current_stream(device)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -37,5 +37,5 @@ class Clock:
         while self._queued:
             start, end = self._queued.pop()
             end.synchronize()
-            self._laps.append(start.elapsed_time(end) / 1000)
-        return sum(self._laps)
+            self._spans.append(start.elapsed_time(end) / 1000)
+        return sum(self._spans)

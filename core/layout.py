@@ -26,4 +26,4 @@ class Layout:
 
 
 #: For a call with no picture tokens on one side, such as one of audio or of text alone.
-NO_PICTURE = Layout(0, 0)
+NO_VISUAL_TOKENS = Layout(0, 0)

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 from .blocks import cdiv
-from .call import Call
+from .inputs import AttentionInputs
 
 
-def head_groups(call: Call, parts: int) -> Iterator[slice]:
+def head_groups(call: AttentionInputs, parts: int) -> Iterator[slice]:
     """The query heads in about this many equal slices, none of which splits a key head."""
-    return head_slices(call, cdiv(call.k.shape[1], max(1, parts)) * call.group)
+    return head_slices(call, cdiv(call.k.shape[1], max(1, parts)) * call.gqa_ratio)
 
 
-def head_slices(call: Call, step: int) -> Iterator[slice]:
+def head_slices(call: AttentionInputs, step: int) -> Iterator[slice]:
     """The query heads, `step` at a time."""
     for first in range(0, call.heads, step):
         yield slice(first, min(first + step, call.heads))

@@ -22,28 +22,28 @@ def falloff(density: float) -> float:
 _RISING = [-falloff(density) for density in LADDER]
 
 
-def hardness_of(error: float, density: float) -> float:
+def sensitivity_of(error: float, density: float) -> float:
     return error / falloff(density) * (5 if error > _NOISE_LIKE else 1)
 
 
-def density_for(hardness: float, error: float) -> float:
+def density_for(sensitivity: float, error: float) -> float:
     """The lowest density at which a head is expected to stay within `error`."""
-    return LADDER[bisect_left(_RISING, -error / max(hardness, 1e-9))]
+    return LADDER[bisect_left(_RISING, -error / max(sensitivity, 1e-9))]
 
 
-def allocate(hardness: Sequence[float], total: float, most: float) -> list[float]:
+def allocate(sensitivity: Sequence[float], total: float, most: float) -> list[float]:
     """Densities whose expected errors sum to `total` or less, with none above `most`.
 
     Harder heads gain less from each block, so they get a larger share of the error. Heads that
     cannot use all of their share come first, and leave the rest to the others.
     """
-    densities = [1.0] * len(hardness)
-    weights = [each**0.5 + 1e-9 for each in hardness]
+    densities = [1.0] * len(sensitivity)
+    weights = [each**0.5 + 1e-9 for each in sensitivity]
     weight_left = sum(weights)
-    limits = [min(most, each * -_RISING[0]) for each in hardness]
-    for head in sorted(range(len(hardness)), key=lambda head: limits[head] / weights[head]):
+    limits = [min(most, each * -_RISING[0]) for each in sensitivity]
+    for head in sorted(range(len(sensitivity)), key=lambda head: limits[head] / weights[head]):
         share = max(0.0, total) * weights[head] / weight_left
-        densities[head] = density_for(hardness[head], min(share, most))
-        total -= hardness[head] * falloff(densities[head])
+        densities[head] = density_for(sensitivity[head], min(share, most))
+        total -= sensitivity[head] * falloff(densities[head])
         weight_left -= weights[head]
     return densities

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+from .estimator import ErrorEstimate
 from .memory import Memory
-from .sample import Reading
 
 #: A layer's check is put off only while its last one used no more than this share of the limits.
 _AT_EASE = 0.75
@@ -21,19 +21,19 @@ class Check:
     most_mean: float
     most_head: float
 
-    def passes(self, reading: Reading) -> bool:
+    def passes(self, estimate: ErrorEstimate) -> bool:
         """Also tells the layer's memory whether its next check may wait."""
-        mean, worst = reading.mean + reading.doubt, max(reading.errors)
+        mean, worst = estimate.mean + estimate.stderr, max(estimate.errors)
         strain = max(mean / self.most_mean, worst / self.most_head)
-        self.memory.note_ease(self.key, reading.usable and strain <= _AT_EASE)
-        return reading.usable and strain <= 1
+        self.memory.note_ease(self.key, estimate.usable and strain <= _AT_EASE)
+        return estimate.usable and strain <= 1
 
 
 @dataclass(frozen=True)
 class Deferred:
     check: Check
     #: This waits for the GPU.
-    read: Callable[[], Reading]
+    read: Callable[[], ErrorEstimate]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, field
 
-from .sample import Reading
+from .estimator import ErrorEstimate
 
 _log = logging.getLogger("attention_pilot")
 
@@ -31,11 +31,11 @@ class Errors:
     worst_call: float = 0.0
     worst_head: float = 0.0
 
-    def add(self, reading: Reading) -> None:
+    def add(self, estimate: ErrorEstimate) -> None:
         self.checked_calls += 1
-        self.mean += (reading.mean - self.mean) / self.checked_calls
-        self.worst_call = max(self.worst_call, reading.mean)
-        self.worst_head = max(self.worst_head, *reading.errors)
+        self.mean += (estimate.mean - self.mean) / self.checked_calls
+        self.worst_call = max(self.worst_call, estimate.mean)
+        self.worst_head = max(self.worst_head, *estimate.errors)
 
 
 #: What the console has been told in this process.
@@ -62,12 +62,16 @@ class Report:
         self._lock = threading.Lock()
 
     def count(
-        self, ran: str, fallbacks: list[Fallback], reading: Reading | None = None, calls: int = 1
+        self,
+        ran: str,
+        fallbacks: list[Fallback],
+        estimate: ErrorEstimate | None = None,
+        calls: int = 1,
     ) -> None:
         with self._lock:
             self.calls[ran] += calls
-            if reading is not None and reading.usable:
-                self.errors.add(reading)
+            if estimate is not None and estimate.usable:
+                self.errors.add(estimate)
             for fallback in fallbacks:
                 self.fallbacks[fallback] += calls
                 if fallback not in _logged:

@@ -12,10 +12,10 @@ import torch
 from ..backend_loader.probe_cache import fingerprint
 from ..backend_loader.registry import BACKENDS
 from ..core import cache
-from ..core.call import Call
 from ..core.device import describe
-from .race import Runners, race
-from .request import Request
+from ..core.inputs import AttentionInputs
+from .benchmark import Runners, benchmark
+from .context import DispatchContext
 
 #: Raise this when stored timings no longer mean what they did.
 _FORMAT = 3
@@ -26,23 +26,25 @@ _log = logging.getLogger("attention_pilot")
 
 def rates(
     purpose: str,
-    call: Call,
-    request: Request,
+    call: AttentionInputs,
+    context: DispatchContext,
     runners: Callable[[], Runners],
     limit: float,
     floor: float = 0.0,
-    finals: bool = False,
+    sustained: bool = False,
 ) -> dict[str, float]:
     """Seconds for each unit of work, by runner. It is empty if the call cannot be timed now."""
     device = describe(call.q.device)
-    key = (purpose, device.name, device.arch, request.choice.value, _shape_class(call))
+    key = (purpose, device.name, device.arch, context.choice.value, _shape_class(call))
     if (known := _known.get(key)) is not None:
         return known
     if call.is_captured or call.needs_grad or call.q.is_meta:
         return {}
     with _lock:
         if key not in _known:
-            _known[key] = _recall_or_time(repr(key), call, request, runners(), limit, floor, finals)
+            _known[key] = _recall_or_time(
+                repr(key), call, context, runners(), limit, floor, sustained
+            )
         return _known[key]
 
 
@@ -54,12 +56,12 @@ def forget() -> None:
 
 def _recall_or_time(
     key: str,
-    call: Call,
-    request: Request,
+    call: AttentionInputs,
+    context: DispatchContext,
     runners: Runners,
     limit: float,
     floor: float,
-    finals: bool,
+    sustained: bool,
 ) -> dict[str, float]:
     if not runners:
         return {}
@@ -70,23 +72,23 @@ def _recall_or_time(
     if (stored := cache.read("timings", key)) is not None:
         return dict(json.loads(stored))
 
-    shape = " x ".join(map(str, (*call.q.shape[:3], call.keys, call.dim)))
+    shape = " x ".join(map(str, (*call.q.shape[:3], call.seqlen_k, call.head_dim)))
     _log.info("Attention Pilot: timing %s on %s, once.", ", ".join(runners), shape)
     start = time.perf_counter()
-    with request.measuring() as progress:
-        results = race(call, runners, limit, floor, finals, progress)
-    request.report.measuring_seconds += time.perf_counter() - start
+    with context.measuring() as progress:
+        results = benchmark(call, runners, limit, floor, sustained, progress)
+    context.report.measuring_seconds += time.perf_counter() - start
     for name, failure in results.failures.items():
-        request.report.note(f"{name} could not be timed: it raised {failure}.")
+        context.report.note(f"{name} could not be timed: it raised {failure}.")
     # The cause of either, such as a full or busy GPU, may be gone after a restart.
     if not (results.failures or results.ran_out_of_time):
         cache.write("timings", key, json.dumps(results.rates).encode())
     return results.rates
 
 
-def _shape_class(call: Call) -> Hashable:
+def _shape_class(call: AttentionInputs) -> Hashable:
     """Calls that one timing speaks for. Sizes count in steps of half an octave."""
-    sizes = (call.q.shape[0] * call.heads, call.queries, call.keys)
+    sizes = (call.q.shape[0] * call.heads, call.seqlen_q, call.seqlen_k)
     mask = None if call.mask is None else (call.masks_keys_only, str(call.mask.dtype))
     pattern = call.pattern and (
         type(call.pattern).__name__,
@@ -94,7 +96,7 @@ def _shape_class(call: Call) -> Hashable:
         call.pattern.density and _step(call.pattern.density),
         call.binding,
     )
-    kind = (str(call.q.dtype), call.dim, call.group > 1, call.causal, call.quality.value)
+    kind = (str(call.q.dtype), call.head_dim, call.gqa_ratio > 1, call.causal, call.quality.value)
     return tuple(map(_step, sizes)), kind, mask, pattern
 
 

@@ -15,9 +15,9 @@ import torch
 from ..backend_loader import probe
 from ..backend_loader.backends.bundled import BUNDLED, Bundled, Triton
 from ..backend_loader.child import run_in_child
-from ..core.call import Call, checked_call
 from ..core.choices import Quality
 from ..core.device import Device, on_device
+from ..core.inputs import AttentionInputs, validated_inputs
 from ..core.problem import one_line
 from ..kernels.engines import TritonEngine
 from ..kernels.jit.dry_run import dry_run
@@ -98,12 +98,12 @@ def _likely_calls(device: Device) -> Iterator[Callable[[], object]]:
     for backend in backends:
         yield from (partial(backend.run, call) for call in probe.calls_for(backend))
 
-    def run(call: Call) -> None:
+    def run(call: AttentionInputs) -> None:
         next(each for each in backends if not any(each.not_supported_reasons(call))).run(call)
 
-    def zeros(tokens: int, dim: int, dtype: torch.dtype) -> Call:
+    def zeros(tokens: int, dim: int, dtype: torch.dtype) -> AttentionInputs:
         x = torch.zeros(1, 1, tokens, dim, dtype=dtype, device=device.where)
-        return checked_call(x, x, x, quality=Quality.HIGH)
+        return validated_inputs(x, x, x, quality=Quality.HIGH)
 
     for dim, dtype in _DIMS_AND_DTYPES:
         short = zeros(_SHORT, dim, dtype)
@@ -116,10 +116,12 @@ def _likely_calls(device: Device) -> Iterator[Callable[[], object]]:
         yield partial(run, replace(zeros(_SHORT, dim, dtype), pattern=TopK(0.5)))
 
 
-def _recompute(backend: Bundled, call: Call) -> None:
-    from ..kernels.ops.judging import heads_to_redo
+def _recompute(backend: Bundled, call: AttentionInputs) -> None:
+    from ..kernels.ops.judging import heads_to_recompute
 
     assert isinstance(backend.engine, TritonEngine)
     for heads in (32, 64):  # each serves that many or fewer
-        marks = heads_to_redo(call.q.new_ones((2, heads, 1), dtype=torch.float64), 0, 1, 1, (0, 0))
+        marks = heads_to_recompute(
+            call.q.new_ones((2, heads, 1), dtype=torch.float64), 0, 1, 1, (0, 0)
+        )
     backend.engine.recompute(call, marks, call.empty_output())

@@ -15,8 +15,8 @@ from ..backend_loader.registry import backends_for
 from ..core.choices import Choice, Quality
 from ..core.device import Device, local_devices
 from ..core.problem import Problem, is_fatal
-from ..dispatch.order import contenders, order
-from ..dispatch.request import HOST
+from ..dispatch.context import HOST
+from ..dispatch.priority import candidates, order
 
 #: Each child process holds a copy of torch and a GPU context.
 WORKERS = min(4, os.cpu_count() or 1)
@@ -92,7 +92,7 @@ def tabulate(device: Device, findings: Findings) -> dict[str, Any]:
         }
 
     usual = order(Choice.AUTO, device, False, True, False, True)
-    field = contenders(usual, device, False, Quality.FAST)
+    field = candidates(usual, device, False, Quality.FAST)
     timed = [each.title for each in field if not is_fatal(findings.get(each))]
     return {
         "device": device.where,

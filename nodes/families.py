@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .token_order import CachedOrder, Grid, Order, PackedOrder, UNetOrder
+from .sequence_layout import CachedLayout, Grid, PackedLayout, SequenceLayout, UNetLayout
 
 Inputs = Mapping[str, Any]
 Patch = int | Sequence[int]
@@ -38,28 +38,30 @@ def _text(inputs: Inputs) -> int:
     return _size(inputs, "c_crossattn", 1)
 
 
-def _unet(model: Any, inputs: Inputs) -> Order:
-    return UNetOrder(_picture(inputs, 1), apart=(_text(inputs),))
+def _unet(model: Any, inputs: Inputs) -> SequenceLayout:
+    return UNetLayout(_picture(inputs, 1), apart=(_text(inputs),))
 
 
-def _sd3(model: Any, inputs: Inputs) -> Order:
+def _sd3(model: Any, inputs: Inputs) -> SequenceLayout:
     """Text, image. SD 3.5 Medium also attends the image alone."""
-    return Order(_picture(inputs, model.patch_size), before=None)
+    return SequenceLayout(_picture(inputs, model.patch_size), before=None)
 
 
-def _chroma(model: Any, inputs: Inputs) -> Order:
+def _chroma(model: Any, inputs: Inputs) -> SequenceLayout:
     """Text, image. References reach the model, which ignores them."""
-    return Order(_picture(inputs, model.patch_size), before=_text(inputs))
+    return SequenceLayout(_picture(inputs, model.patch_size), before=_text(inputs))
 
 
-def _flux(model: Any, inputs: Inputs) -> Order:
+def _flux(model: Any, inputs: Inputs) -> SequenceLayout:
     """Text, image, references. A `post_input` patch may put style tokens in front of the text."""
     patched = "post_input" in inputs["transformer_options"].get("patches", {})
     references = _tokens(inputs.get("ref_latents"), model.patch_size)
-    return Order(_picture(inputs, model.patch_size), None if patched else _text(inputs), references)
+    return SequenceLayout(
+        _picture(inputs, model.patch_size), None if patched else _text(inputs), references
+    )
 
 
-def _z_image(model: Any, inputs: Inputs) -> Order:
+def _z_image(model: Any, inputs: Inputs) -> SequenceLayout:
     """Captions, SigLIP features, references, image, padding. The refiners take the first two
     each alone, and the rest together."""
     multiple = model.pad_tokens_multiple or 1
@@ -75,7 +77,7 @@ def _z_image(model: Any, inputs: Inputs) -> Order:
         features = (inputs.get("siglip_feats") or ())[:references]
         apart.append(padded([x.shape[1] * x.shape[2] for x in features], references + 1))
     grid = _picture(inputs, model.patch_size)
-    return Order(grid, None, -math.prod(grid) % multiple, tuple(apart))
+    return SequenceLayout(grid, None, -math.prod(grid) % multiple, tuple(apart))
 
 
 def _wan_contexts(inputs: Inputs) -> tuple[int, ...]:
@@ -83,81 +85,83 @@ def _wan_contexts(inputs: Inputs) -> tuple[int, ...]:
     return text, image, text + image
 
 
-def _wan(model: Any, inputs: Inputs) -> Order:
+def _wan(model: Any, inputs: Inputs) -> SequenceLayout:
     """Fun Control's reference, video, and then the references and motion of the other variants."""
     before = 0
     if getattr(model, "ref_conv", None) is not None and inputs.get("reference_latent") is not None:
         before = _tokens([inputs["reference_latent"]], model.patch_size)
-    return Order(_picture(inputs, model.patch_size), before, None, _wan_contexts(inputs))
+    return SequenceLayout(_picture(inputs, model.patch_size), before, None, _wan_contexts(inputs))
 
 
-def _wan_led_by_reference(model: Any, inputs: Inputs) -> Order:
+def _wan_led_by_reference(model: Any, inputs: Inputs) -> SequenceLayout:
     """The nodes for Animate and VACE make the reference the latent's first frame. VACE's is
     optional, but no shape shows whether it is there."""
     return _wan(model, inputs).with_given_frames(1)
 
 
-def _wan_scail(model: Any, inputs: Inputs) -> Order:
+def _wan_scail(model: Any, inputs: Inputs) -> SequenceLayout:
     """References, video, poses."""
     before = _tokens([inputs.get("reference_latent")], model.patch_size)
-    return Order(_picture(inputs, model.patch_size), before, None, _wan_contexts(inputs))
+    return SequenceLayout(_picture(inputs, model.patch_size), before, None, _wan_contexts(inputs))
 
 
-def _wan_cached(model: Any, inputs: Inputs) -> Order:
-    return CachedOrder(_picture(inputs, model.patch_size), apart=_wan_contexts(inputs))
+def _wan_cached(model: Any, inputs: Inputs) -> SequenceLayout:
+    return CachedLayout(_picture(inputs, model.patch_size), apart=_wan_contexts(inputs))
 
 
-def _hunyuan(model: Any, inputs: Inputs) -> Order:
+def _hunyuan(model: Any, inputs: Inputs) -> SequenceLayout:
     """Text of up to three kinds, reference, video. Before ComfyUI 0.13 the text came last."""
     grid, apart = _picture(inputs, model.patch_size), (_text(inputs),)
     if getattr(model.double_blocks[0], "flipped_img_txt", False):
-        order = Order(grid, _tokens([inputs.get("ref_latent")], model.patch_size), None, apart)
+        order = SequenceLayout(
+            grid, _tokens([inputs.get("ref_latent")], model.patch_size), None, apart
+        )
     else:
-        order = Order(grid, None, 0, apart)
+        order = SequenceLayout(grid, None, 0, apart)
     return order.with_given_frames(0 if inputs.get("guiding_frame_index") is None else 1)
 
 
-def _ltx(model: Any, inputs: Inputs) -> Order:
+def _ltx(model: Any, inputs: Inputs) -> SequenceLayout:
     """Video, guides. The guides are the latent's last frames, less the tokens that the model
     drops. Audio has calls of its own."""
     frames, rows, columns = _picture(inputs, 1)
     guides = math.ceil(_size(inputs, "keyframe_idxs", 2) / (rows * columns))
     audio = sum(shape[2] for shape in (inputs.get("latent_shapes") or ())[1:])
     audio += _size(inputs.get("ref_audio") or {}, "tokens", 1)
-    return Order((frames - guides, rows, columns), 0, None, (_text(inputs), audio))
+    return SequenceLayout((frames - guides, rows, columns), 0, None, (_text(inputs), audio))
 
 
-def _minimax_h3(model: Any, inputs: Inputs) -> Order:
+def _minimax_h3(model: Any, inputs: Inputs) -> SequenceLayout:
     """Text, keyframes and references, audio, video."""
-    order = PackedOrder(_picture(inputs, model.patch_size), None, 0, (_text(inputs),))
+    order = PackedLayout(_picture(inputs, model.patch_size), None, 0, (_text(inputs),))
     return order.following((inputs.get("minimax_payload") or {}).get("layout"))
 
 
-def _kandinsky(model: Any, inputs: Inputs) -> Order:
+def _kandinsky(model: Any, inputs: Inputs) -> SequenceLayout:
     """Video, whose first frames a start image may replace."""
-    order = Order(_picture(inputs, model.patch_size), apart=(_text(inputs),))
+    order = SequenceLayout(_picture(inputs, model.patch_size), apart=(_text(inputs),))
     return order.with_given_frames(_size(inputs, "time_dim_replace", 2))
 
 
-def _cosmos(model: Any, inputs: Inputs) -> Order:
+def _cosmos(model: Any, inputs: Inputs) -> SequenceLayout:
     patch = (model.patch_temporal, model.patch_spatial, model.patch_spatial)
-    return Order(_picture(inputs, patch), apart=(_text(inputs),))
+    return SequenceLayout(_picture(inputs, patch), apart=(_text(inputs),))
 
 
-def _cogvideo(model: Any, inputs: Inputs) -> Order:
+def _cogvideo(model: Any, inputs: Inputs) -> SequenceLayout:
     """Text, video."""
     patch = (model.patch_size_t or 1, model.patch_size, model.patch_size)
-    return Order(_picture(inputs, patch), before=_text(inputs))
+    return SequenceLayout(_picture(inputs, patch), before=_text(inputs))
 
 
-def _pan2(model: Any, inputs: Inputs) -> Order:
+def _pan2(model: Any, inputs: Inputs) -> SequenceLayout:
     """Video, text."""
-    return Order(_picture(inputs, model.patch_size), 0, _text(inputs), (_text(inputs),))
+    return SequenceLayout(_picture(inputs, model.patch_size), 0, _text(inputs), (_text(inputs),))
 
 
 #: By the diffusion model's class under `comfy.ldm`. A subclass may order its tokens in any way,
 #: so it is unknown until it is listed.
-FAMILIES: dict[str, Callable[[Any, Inputs], Order]] = {
+FAMILIES: dict[str, Callable[[Any, Inputs], SequenceLayout]] = {
     "modules.diffusionmodules.openaimodel.UNetModel": _unet,
     "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper": _sd3,
     "flux.model.Flux": _flux,
@@ -189,7 +193,7 @@ FAMILIES: dict[str, Callable[[Any, Inputs], Order]] = {
 }
 
 
-def read_order(model: Any, inputs: Inputs) -> Order | None:
+def read_sequence_layout(model: Any, inputs: Inputs) -> SequenceLayout | None:
     """The order of this forward pass, or None if the family is unknown."""
     model = getattr(model, "_orig_mod", model)  # torch.compile wraps the model
     name = f"{type(model).__module__}.{type(model).__name__}"

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.call import Call, checked_call
 from ..core.choices import Quality
+from ..core.inputs import AttentionInputs, validated_inputs
 
 #: The key of `transformer_options` that holds the one attention override.
 SLOT = "optimized_attention_override"
@@ -15,7 +15,7 @@ SLOT = "optimized_attention_override"
 
 @dataclass(frozen=True)
 class HookCall:
-    call: Call
+    call: AttentionInputs
     #: False if the model forbids quantising or skipping anything in this call.
     may_approximate: bool
     keeps_heads: bool
@@ -57,7 +57,7 @@ def read_call(
         mask = mask[:, None]  # here the first axis is the batch, where PyTorch would see heads
     precise = options.get("low_precision_attention") is False or attn_precision == torch.float32
     quality = Quality.EXACT if precise else quality
-    call = checked_call(q, k, v, quality=quality, mask=mask, scale=options.get("scale"))
+    call = validated_inputs(q, k, v, quality=quality, mask=mask, scale=options.get("scale"))
     if not skip_output_reshape:
         call = replace(call, tokens_first=True)
     return HookCall(call, not precise, skip_output_reshape)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.call import Call
-from ..dispatch.request import Host, Progress
+from ..core.inputs import AttentionInputs
+from ..dispatch.context import Host, Progress
 
 #: With `--use-sage-attention` and the like, ComfyUI's function quantises and is not among these.
 _EXACT = {
@@ -21,7 +21,7 @@ _EXACT = {
 def as_host(func: Callable[..., Tensor], kwargs: dict[str, Any], is_next: bool) -> Host:
     """`is_next` is false when another pack's override stands between this one and `func`."""
 
-    def run(call: Call) -> Tensor:
+    def run(call: AttentionInputs) -> Tensor:
         layout = {"skip_reshape": True, "skip_output_reshape": not call.tokens_first}
         rest = {name: kwargs[name] for name in kwargs.keys() - {"q", "k", "v", "heads"}}
         return func(call.q, call.k, call.v, call.heads, **rest | layout | {"mask": call.mask})

@@ -4,10 +4,10 @@ import logging
 import threading
 from typing import Any
 
-from ..core.call import Call
+from ..core.inputs import AttentionInputs
 from ..core.layout import Layout
-from .families import read_order
-from .token_order import Order
+from .families import read_sequence_layout
+from .sequence_layout import SequenceLayout
 from .wrappers import NODE_KEY, set_wrapper
 
 _POSITIONAL = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
@@ -17,7 +17,7 @@ _log = logging.getLogger("attention_pilot")
 class _Pass(threading.local):
     """The forward pass that this thread is in."""
 
-    order: Order | None = None
+    order: SequenceLayout | None = None
 
 
 class Layouts:
@@ -34,7 +34,7 @@ class Layouts:
         # Every family runs the wrappers of `apply_model`, and runs them outside torch.compile.
         set_wrapper(model_patcher, "apply_model", NODE_KEY, self._around_pass)
 
-    def find(self, call: Call, options: dict[str, Any]) -> Layout | None:
+    def find(self, call: AttentionInputs, options: dict[str, Any]) -> Layout | None:
         """The call's layout, or None if that is unknown. `options` is its `transformer_options`."""
         order = self._pass.order
         try:
@@ -46,7 +46,7 @@ class Layouts:
     def _around_pass(self, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             inputs = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-            order = read_order(executor.class_obj.diffusion_model, inputs)
+            order = read_sequence_layout(executor.class_obj.diffusion_model, inputs)
         except Exception:
             _log.debug("The token order of a forward pass is unknown.", exc_info=True)
             order = None

@@ -8,10 +8,10 @@ from typing import Any
 
 from ..core.choices import Choice
 from ..core.clock import Clock
-from ..dispatch.offer import Served
+from ..dispatch.context import HOST
+from ..dispatch.estimator import ErrorEstimate
+from ..dispatch.loop import DispatchResult
 from ..dispatch.report import Report
-from ..dispatch.request import HOST
-from ..dispatch.sample import Reading
 from .sorts import Shape, Sort
 
 _NEVER_CALLED = (
@@ -45,9 +45,14 @@ class Ledger:
         return set() if self._sparse_steps else {sort.why_dense for sort in self.sorts.values()}
 
     def add(
-        self, served: Served, sort: Sort, cell: tuple[int, int], why_dense: str | None, timed: bool
+        self,
+        served: DispatchResult,
+        sort: Sort,
+        cell: tuple[int, int],
+        why_dense: str | None,
+        timed: bool,
     ) -> None:
-        reading = served.reading
+        reading = served.estimate
         error = reading.mean if reading is not None and reading.usable else None
         with self._lock:
             self._count_repeats(sort)
@@ -67,7 +72,7 @@ class Ledger:
                 self._fill(cell, sort, served.density, error)
 
     def add_reading(
-        self, sort: Sort, cell: tuple[int, int], density: float | None, reading: Reading
+        self, sort: Sort, cell: tuple[int, int], density: float | None, reading: ErrorEstimate
     ) -> None:
         """For a call that was added before its check was read."""
         with self._lock:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ..core.call import Call, Pattern
+from ..core.inputs import AttentionInputs, Pattern
 
 #: The socket's type.
 METHOD = "ATTENTION_PATTERN"
@@ -42,5 +42,5 @@ class Method(ABC):
         return []
 
     @abstractmethod
-    def pattern(self, call: Call, place: Place) -> Pattern | str:
+    def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
         """The pattern for this call, or a short phrase that says why it stays dense."""

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from ..core.call import Call
 from ..core.choices import Choice, Quality, parse
-from ..dispatch.order import thins
+from ..core.inputs import AttentionInputs
+from ..dispatch.priority import sparsifies
 from ..patterns import TopK
 from .method import Method, Place
 from .settings import Settings, parse_layers
@@ -14,8 +14,8 @@ OUTSIDE_THE_WINDOW = "outside the sparse steps"
 
 @dataclass(frozen=True)
 class Ruling:
-    call: Call
-    may_thin: bool = False
+    call: AttentionInputs
+    may_sparsify: bool = False
     why_dense: str | None = None
 
 
@@ -25,7 +25,7 @@ class Policy:
         self.quality = parse(Quality, settings.quality)
         self._method = method
         self._fixed = TopK(settings.density) if 0 < settings.density < 1 else None
-        self._budgets = settings.density == 0 and thins(self.choice, self.quality)
+        self._budgets = settings.density == 0 and sparsifies(self.choice, self.quality)
         self._scheduled = method is None or method.scheduled
         self._min_tokens = settings.min_tokens if self._scheduled else 0
         self._dense_layers = parse_layers(settings.dense_layers)
@@ -35,13 +35,15 @@ class Policy:
         """Whether the user has, so that the ceiling does not bound the error."""
         return self._method is not None or self._fixed is not None
 
-    def is_long(self, call: Call) -> bool:
-        return min(call.queries, call.keys) >= self._min_tokens
+    def is_long(self, call: AttentionInputs) -> bool:
+        return min(call.seqlen_q, call.seqlen_k) >= self._min_tokens
 
-    def may_ever_be_sparse(self, call: Call) -> bool:
+    def may_ever_be_sparse(self, call: AttentionInputs) -> bool:
         return (self.sets_sparsity or self._budgets) and self.is_long(call)
 
-    def rule(self, call: Call, place: Place, in_window: bool, may_approximate: bool) -> Ruling:
+    def rule(
+        self, call: AttentionInputs, place: Place, in_window: bool, may_approximate: bool
+    ) -> Ruling:
         if not (self.sets_sparsity or self._budgets):
             return Ruling(call)
         if not self.is_long(call):
@@ -61,4 +63,4 @@ class Policy:
             return Ruling(replace(call, pattern=pattern))
         if self._fixed is not None:
             return Ruling(replace(call, pattern=self._fixed, binding=False))
-        return Ruling(call, may_thin=True)
+        return Ruling(call, may_sparsify=True)

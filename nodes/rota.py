@@ -10,12 +10,12 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..dispatch.deferred import Check, Deferred
+from ..dispatch.estimator import ErrorEstimate, checksum
 from ..dispatch.guard import BAD_INPUTS, NOT_FINITE
 from ..dispatch.report import Fallback, Report
-from ..dispatch.sample import Reading, checksum
 from .script import Script
 
-Record = Callable[[Reading], None]
+Record = Callable[[ErrorEstimate], None]
 
 
 class Rota:
@@ -76,7 +76,7 @@ class Rota:
             self._blame(*failed[0])
         return outs
 
-    def _blame(self, check: Check, reading: Reading) -> None:
+    def _blame(self, check: Check, reading: ErrorEstimate) -> None:
         """For a fault that did not recur. The redo has shown whether the inputs were sound."""
         if reading.exact_is_finite and not reading.finite and BAD_INPUTS not in self._report.events:
             self._report.put_aside(check.key, Fallback(check.title, NOT_FINITE))

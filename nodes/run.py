@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ..core.choices import Choice
 from ..dispatch import dispatcher, guard
+from ..dispatch.context import HOST, PERMUTATION_LIFETIME, DispatchContext, Watch
 from ..dispatch.deferred import Glance
 from ..dispatch.memory import Memory
 from ..dispatch.report import Fallback
-from ..dispatch.request import HOST, ORDER_LIFETIME, Request, Watch
 from .hook import read_call
 from .host import as_host, measuring
 from .layouts import Layouts
@@ -52,9 +52,9 @@ class Run:
         self._ledger = Ledger(policy.choice, policy.quality.value, ceiling, schedule.steps)
         self.report = self._ledger.report
         # The fewer the steps, the further the tokens move in each.
-        lifetime = min(ORDER_LIFETIME, schedule.steps // 3)
-        self._request = Request(
-            policy.choice, self.report, measuring=measuring, order_lifetime=lifetime
+        lifetime = min(PERMUTATION_LIFETIME, schedule.steps // 3)
+        self._request = DispatchContext(
+            policy.choice, self.report, measuring=measuring, permutation_lifetime=lifetime
         )
         self._passes = Passes(schedule)
         self._script = Script(self._passes)
@@ -107,7 +107,7 @@ class Run:
             return host(*args, **kwargs)
 
         call = hooked.call
-        is_large = min(call.queries, call.keys) >= _ALWAYS_CHECKED_FROM
+        is_large = min(call.seqlen_q, call.seqlen_k) >= _ALWAYS_CHECKED_FROM
         timed = (is_large or self._policy.may_ever_be_sparse(call)) and not call.is_captured
         measured = self.report.measuring_seconds
         clock = self._ledger.attention_clock
@@ -192,7 +192,7 @@ class Run:
 
         watch = Watch.ALL if arrival.due else Watch.NONE
         later = self._rota.room_for_later()
-        request = replace(request, watch=watch, may_thin=ruling.may_thin, later=later)
+        request = replace(request, watch=watch, may_sparsify=ruling.may_sparsify, later=later)
         memory = self._memory(sort, number, options)
         served = dispatcher.attend(ruling.call, request, memory)
         if served.refined:
@@ -201,9 +201,9 @@ class Run:
         self._ledger.add(served, sort, cell, ruling.why_dense or served.why_dense, arrival.timed)
         if later:
             record = functools.partial(self._ledger.add_reading, sort, cell, served.density)
-            self._rota.expect(later, record if served.reading is None else None)
+            self._rota.expect(later, record if served.estimate is None else None)
         sort.is_at_ease &= memory.is_at_ease
-        sort.needs_dispatch |= arrival.timed or bool(memory.finer)
+        sort.needs_dispatch |= arrival.timed or bool(memory.precision)
         sort.clear_the_way(
             arrival, served, host.competes and policy.choice is Choice.AUTO, self.report
         )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backend_loader.base import Backend
-from ..core.call import Call
+from ..core.inputs import AttentionInputs
 from ..dispatch import guard
 from ..dispatch.deferred import Glance
 from ..dispatch.report import Report
@@ -54,7 +54,7 @@ class Shortcut:
         if not self._fits(args, kwargs):
             return None
         q, k, v = (x.as_strided(*view) for x, view in zip(args, self._views, strict=False))
-        call = Call(q, k, v, *self._settings, tokens_first=self._tokens_first)
+        call = AttentionInputs(q, k, v, *self._settings, tokens_first=self._tokens_first)
         try:
             out: Tensor | None
             if glance is None:

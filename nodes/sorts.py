@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.call import Call
 from ..core.device import on_device
-from ..dispatch import auto
-from ..dispatch.offer import Served
+from ..core.inputs import AttentionInputs
+from ..dispatch import autotune
+from ..dispatch.context import HOST, DispatchContext
+from ..dispatch.loop import DispatchResult
 from ..dispatch.report import Report
-from ..dispatch.request import HOST, Request
 from .hook import HookCall
 from .passes import Spot
 from .shortcut import Shortcut
@@ -63,22 +63,24 @@ class Sort:
     is_at_ease: bool = True
     #: How many are in the ledger, how the last was served, and how many have since gone that way.
     calls: int = 0
-    last: Served = field(default=Served(None, HOST, []))
+    last: DispatchResult = field(default=DispatchResult(None, HOST, []))
     repeats: int = 0
     why_dense: str | None = None
 
     @classmethod
-    def of(cls, call: Call, request: Request, is_long: bool, is_timed: bool) -> "Sort":
+    def of(
+        cls, call: AttentionInputs, request: DispatchContext, is_long: bool, is_timed: bool
+    ) -> "Sort":
         if not call.work:
             return cls(0, 0.0, 0.0, is_long, is_timed)
         with on_device(call.q.device):
-            rates = auto.route(call, request).rates
+            rates = autotune.route(call, request).rates
         seconds = {name: rate * call.work for name, rate in rates.items() if rate < math.inf}
         host = seconds.pop(HOST, None)
         return cls(call.work, host, min(seconds.values(), default=None), is_long, is_timed)
 
     def clear_the_way(
-        self, arrival: Arrival, served: Served, to_host: bool, report: Report
+        self, arrival: Arrival, served: DispatchResult, to_host: bool, report: Report
     ) -> None:
         """Let the next calls go where this one went. `to_host` says that Auto may pick the host."""
         hooked, args, kwargs = arrival.hooked, arrival.args, arrival.kwargs
@@ -107,4 +109,4 @@ def hand_on_if_little_is_gained(sorts: Collection[Sort], tries: int) -> None:
         gain += sort.calls / tries * (sort.host_seconds - sort.own_seconds)
     if gain < _WORTH_SERVING_SECONDS:
         for sort in served:
-            sort.is_handed_on, sort.last = True, Served(None, HOST, [])
+            sort.is_handed_on, sort.last = True, DispatchResult(None, HOST, [])

@@ -1,6 +1,6 @@
 """Patterns decide which blocks of the attention matrix matter."""
 
-from ..core.call import Pattern
+from ..core.inputs import Pattern
 from .chunk_aware import ChunkAware
 from .flash_vsr import FlashVSR
 from .grouped import Grouped

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.blocks import cdiv
-from ..core.call import Call
 from ..core.device import upload, without_autocast
+from ..core.inputs import AttentionInputs
 from .checks import blocks_within, check_count, check_density, checked_block_size
 from .composed import Attend, Chosen, Composed
 from .scores import products, scores_of_means
@@ -55,12 +55,12 @@ class ChunkAware(Composed):
             )
         object.__setattr__(self, "block_size", checked_block_size(self.block_size))
 
-    def objection(self, call: Call) -> str | None:
+    def objection(self, call: AttentionInputs) -> str | None:
         return "cannot align causality with a key cache" if call.causal else super().objection(call)
 
-    def compute(self, call: Call, attend: Attend) -> Tensor:
+    def compute(self, call: AttentionInputs, attend: Attend) -> Tensor:
         chunk, cached = self._frames_of(call)
-        blocks = cdiv(call.keys, self.block_size[1])
+        blocks = cdiv(call.seqlen_k, self.block_size[1])
         past = cached if self.past_frames is None else self.past_frames
         count = blocks_within(self._density_at(past + chunk, chunk), blocks)
         if not cached or (count == blocks and cached <= self.keep_frames):
@@ -81,17 +81,19 @@ class ChunkAware(Composed):
         chosen = Chosen.at_once(kept, self.block_size, round(count / blocks, 4))
         return attend(replace(call, pattern=chosen))
 
-    def _frames_of(self, call: Call) -> tuple[int, int]:
+    def _frames_of(self, call: AttentionInputs) -> tuple[int, int]:
         """The frames of the chunk, and the cached ones before them."""
         size = self.frame_tokens
-        if call.queries % size or call.keys % size or call.keys < call.queries:
+        if call.seqlen_q % size or call.seqlen_k % size or call.seqlen_k < call.seqlen_q:
             raise ValueError(
                 f"Queries and keys must be whole frames of {size} tokens, and the keys must "
-                f"include the queries' own, but there are {call.queries} and {call.keys}."
+                f"include the queries' own, but there are {call.seqlen_q} and {call.seqlen_k}."
             )
-        if call.keys // size > self.frames:
-            raise ValueError(f"The keys hold {call.keys // size} frames, of only {self.frames}.")
-        return call.queries // size, (call.keys - call.queries) // size
+        if call.seqlen_k // size > self.frames:
+            raise ValueError(
+                f"The keys hold {call.seqlen_k // size} frames, of only {self.frames}."
+            )
+        return call.seqlen_q // size, (call.seqlen_k - call.seqlen_q) // size
 
     def _density_at(self, frames_so_far: int, chunk: int) -> float:
         ends = list(range(2 * chunk, self.frames + 1, chunk)) or [frames_so_far]
@@ -101,7 +103,7 @@ class ChunkAware(Composed):
         return float(min(1, max(0, self.base_density + slope / frames_so_far**0.5)))
 
     def _eligible_frames(
-        self, call: Call, q_means: Tensor, k_means: Tensor, helpers: ModuleType
+        self, call: AttentionInputs, q_means: Tensor, k_means: Tensor, helpers: ModuleType
     ) -> Tensor:
         """bool [batch, heads, query blocks, frames of keys]."""
         chunk, cached = self._frames_of(call)

@@ -9,24 +9,24 @@ from types import ModuleType
 from torch import Tensor
 
 from ..core.blocks import BlockMask, heads_of
-from ..core.call import Arranged, Call, Pattern
-from .protect import protection_objection
+from ..core.inputs import AttentionInputs, Pattern, PreparedInputs
+from .protect import no_visual_tokens
 from .scores import helpers_for
 
-Attend = Callable[[Call], Tensor]
+Attend = Callable[[AttentionInputs], Tensor]
 
 
 class Composed(Pattern):
     """A method that no backend is handed. It hands them the calls that it is made of."""
 
-    def objection(self, call: Call) -> str | None:
-        return protection_objection(call)
+    def objection(self, call: AttentionInputs) -> str | None:
+        return no_visual_tokens(call)
 
-    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
+    def arrange(self, call: AttentionInputs, heads: slice, fused: bool) -> PreparedInputs:
         raise TypeError(f"{type(self).__name__} is more than a block mask: call its `compute`.")
 
     @abstractmethod
-    def compute(self, call: Call, attend: Attend) -> Tensor: ...
+    def compute(self, call: AttentionInputs, attend: Attend) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Chosen(Pattern):
     """The blocks that a function keeps. It is asked for as few heads as the backend takes."""
 
     #: From the dense call of some heads, their numbers and `helpers_for`, to `BlockMask.kept`.
-    choose: Callable[[Call, slice, ModuleType], Tensor]
+    choose: Callable[[AttentionInputs, slice, ModuleType], Tensor]
     block_size: tuple[int, int]
     density: float | None
     #: The number that `choose` knows this call's head 0 by.
@@ -51,8 +51,8 @@ class Chosen(Pattern):
     def for_heads(self, heads: slice) -> "Chosen":
         return replace(self, first=self.first + heads.start)
 
-    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
+    def arrange(self, call: AttentionInputs, heads: slice, fused: bool) -> PreparedInputs:
         part = call.for_heads(heads)
         numbers = slice(self.first + heads.start, self.first + heads.stop)
         kept = self.choose(part, numbers, helpers_for(fused))
-        return Arranged(part, BlockMask(kept, self.block_size))
+        return PreparedInputs(part, BlockMask(kept, self.block_size))

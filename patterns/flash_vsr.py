@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ..core.call import Call
+from ..core.inputs import AttentionInputs
 from .checks import check_count, checked_triple, is_number
 from .tiled import Tiled, Tiles
 from .tiling import Tiling, Triple, tile_counts, tiling
@@ -45,14 +45,14 @@ class FlashVSR(Tiled):
         if self.windowed and not whole:
             raise ValueError(f"windowed needs a grid of whole 2 x 8 x 8 windows, not {self.grid}.")
 
-    def tilings(self, call: Call) -> tuple[Tiling, Tiling]:
+    def tilings(self, call: AttentionInputs) -> tuple[Tiling, Tiling]:
         frames, rows, columns = self.grid
         margins = self.margins(call)
-        pairs, rest = divmod(call.keys - call.queries, 2 * rows * columns)
+        pairs, rest = divmod(call.seqlen_k - call.seqlen_q, 2 * rows * columns)
         if pairs < 0 or rest:
             raise ValueError(
                 f"The keys must be whole pairs of cached frames, of {2 * rows * columns} tokens "
-                f"each, and then those of the {call.queries} queries, not {call.keys} in all."
+                f"each, and then those of the {call.seqlen_q} queries, not {call.seqlen_k} in all."
             )
 
         def of(frames: int) -> Tiling:
@@ -62,10 +62,12 @@ class FlashVSR(Tiled):
 
         return of(frames), of(frames + 2 * pairs)
 
-    def choose(self, tiles: Tiles, call: Call, heads: slice, helpers: ModuleType) -> Tensor:
+    def choose(
+        self, tiles: Tiles, call: AttentionInputs, heads: slice, helpers: ModuleType
+    ) -> Tensor:
         pairs, rows, columns = tile_counts(self.grid, self.tile)
         windows = rows * columns
-        scores = tiles.scores(call, helpers)[:, :, : tiles.queries.picture, : tiles.keys.picture]
+        scores = tiles.scores(call, helpers)[:, :, : tiles.queries.visual, : tiles.keys.visual]
         far = self._far(rows, columns, scores.device).repeat(pairs, scores.shape[3] // windows)
         shares = scores.masked_fill(far, -torch.inf).softmax(3).nan_to_num_()
         shares = shares.view(*scores.shape[:2], pairs, -1)

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 
 from ..core.blocks import BlockMask, cdiv
-from ..core.call import Arranged, Call
 from ..core.device import without_autocast
+from ..core.inputs import AttentionInputs, PreparedInputs
 from ..kernels import reference
 from ..kernels.reference import grouping as grouping_reference
 from ..kernels.reference.grouping import BLOCK, RUN
-from .orders import Orders
-from .protect import masks_picture, picture_of, with_protected
+from .permutations import PermutationCache
+from .protect import masks_visual_tokens, visual_part, with_dense_tokens
 from .ranked import Ranked
 
 
@@ -28,46 +28,48 @@ class Grouped(Ranked):
 
     block_size = (BLOCK, BLOCK)
     reorders = True
-    _orders: Orders | None = field(default=None, kw_only=True, repr=False, compare=False)
+    _permutations: PermutationCache | None = field(
+        default=None, kw_only=True, repr=False, compare=False
+    )
 
-    def carrying(self, orders: Orders | None) -> "Grouped":
+    def carrying(self, orders: PermutationCache | None) -> "Grouped":
         """This pattern, reusing the orders that are kept there."""
-        return replace(self, _orders=orders)
+        return replace(self, _permutations=orders)
 
     def for_heads(self, heads: slice) -> Ranked:
         return Ranked.for_heads(self.carrying(None), heads)
 
-    def objection(self, call: Call) -> str | None:
-        if call.causal or masks_picture(call):
+    def objection(self, call: AttentionInputs) -> str | None:
+        if call.causal or masks_visual_tokens(call):
             return "cannot reorder the tokens of a masked or causal call"
         if call.needs_grad:
             return "computes no gradients"
         return super().objection(call)
 
-    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
+    def arrange(self, call: AttentionInputs, heads: slice, fused: bool) -> PreparedInputs:
         grouping: ModuleType = grouping_reference
         selection: ModuleType = reference
         if fused:
             from ..kernels.ops import grouping, selection
         whole = call.for_heads(heads)
-        part = picture_of(whole)
+        part = visual_part(whole)
         k, v = part.ungrouped()  # each query head groups the keys its own way
         with without_autocast(k):
-            carried = self._orders and self._orders.recall(part, heads.start)
+            carried = self._permutations and self._permutations.recall(part, heads.start)
             q_side, k_side = grouping.sides(part.q, k, means_only=bool(carried))
             q_order, k_order = carried or grouping.orders(q_side, k_side)
-            if self._orders and not carried:
-                self._orders.keep(part, heads.start, (q_order, k_order))
+            if self._permutations and not carried:
+                self._permutations.keep(part, heads.start, (q_order, k_order))
             tilt = q_side.mean * call.scale
             queries = grouping.gather_queries(part.q, q_order)
             keys = grouping.gather_keys(k, v, k_order, tilt)
             errors = grouping.block_errors(queries, keys, tilt, k_side.mean, call.scale)
-        blocks = cdiv(part.keys, BLOCK)
+        blocks = cdiv(part.seqlen_k, BLOCK)
         kept = selection.keep_highest(errors, self.counts(heads, blocks, k.device))
         # A block that is computed exactly must not count again through its summaries.
         entropies = keys.entropies.unflatten(2, (1, -1, BLOCK // RUN))
         bias = torch.where(kept[..., None], -torch.inf, entropies).flatten(3)
         kept = F.pad(kept[..., :blocks], (bias.shape[3] // BLOCK, 0), value=True)
         grouped = replace(part, q=queries.q, k=keys.k, v=keys.v)
-        picture = Arranged(grouped, BlockMask(kept, self.block_size, bias), q_order)
-        return with_protected(picture, whole)
+        visual = PreparedInputs(grouped, BlockMask(kept, self.block_size, bias), q_order)
+        return with_dense_tokens(visual, whole)

@@ -7,28 +7,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.blocks import BlockMask, cdiv
-from ..core.call import Arranged, Call
+from ..core.inputs import AttentionInputs, PreparedInputs
 from ..kernels.reference import OUT_OF_REACH, additive
 
 
-def keep_protected(kept: Tensor, call: Call, block_size: tuple[int, int]) -> Tensor:
+def keep_dense_tokens(kept: Tensor, call: AttentionInputs, block_size: tuple[int, int]) -> Tensor:
     """A mask over tokens in their own order, with every block that holds a protected one added."""
-    if call.layout is None or not call.protects:
+    if call.layout is None or not call.has_dense_tokens:
         return kept
     rows, columns = (kept.new_ones(blocks) for blocks in kept.shape[2:])
     for marks, size in zip((rows, columns), block_size, strict=True):
-        last = len(marks) if call.layout.stop >= call.keys else call.layout.stop // size
+        last = len(marks) if call.layout.stop >= call.seqlen_k else call.layout.stop // size
         marks[cdiv(call.layout.start, size) : last] = False
     return kept | rows[:, None] | columns
 
 
-def protection_objection(call: Call) -> str | None:
+def no_visual_tokens(call: AttentionInputs) -> str | None:
     if call.layout is not None and not call.layout.tokens:
         return "has only protected tokens in this call"
     return None
 
 
-def masks_picture(call: Call) -> bool:
+def masks_visual_tokens(call: AttentionInputs) -> bool:
     """Whether the mask does more than hide or bias protected keys. This may wait for the GPU."""
     if call.mask is None:
         return False
@@ -37,25 +37,25 @@ def masks_picture(call: Call) -> bool:
     return bool(additive(call.mask[..., call.layout.start : call.layout.stop]).any())
 
 
-def picture_of(call: Call) -> Call:
+def visual_part(call: AttentionInputs) -> AttentionInputs:
     """The call among the picture's tokens alone, which the mask must leave untouched."""
     span = slice(None) if call.layout is None else slice(call.layout.start, call.layout.stop)
     q, k, v = (x[:, :, span] for x in (call.q, call.k, call.v))
     return replace(call, q=q, k=k, v=v, mask=None, layout=None)
 
 
-def with_protected(picture: Arranged, call: Call) -> Arranged:
+def with_dense_tokens(visual: PreparedInputs, call: AttentionInputs) -> PreparedInputs:
     """Extend a reordered `picture_of(call)`, whose leading keys are summaries, to the whole call.
 
     Protected queries go last, in blocks that attend every real key and no summary. Protected keys
     go first, in whole blocks whose bias carries the mask.
     """
-    if call.layout is None or not call.protects:
-        return picture
-    blocks, start, tokens = picture.blocks, call.layout.start, call.layout.tokens
-    assert blocks is not None and blocks.bias is not None and picture.order is not None
+    if call.layout is None or not call.has_dense_tokens:
+        return visual
+    blocks, start, tokens = visual.blocks, call.layout.start, call.layout.tokens
+    assert blocks is not None and blocks.bias is not None and visual.order is not None
     block_q, block_k = blocks.block_size
-    count = call.keys - tokens
+    count = call.seqlen_k - tokens
     slots = torch.arange(cdiv(count, block_k) * block_k, device=call.q.device, dtype=torch.int32)
     places = slots.clamp_max(count - 1)
     places = torch.where(places < start, places, places + tokens)
@@ -67,21 +67,21 @@ def with_protected(picture: Arranged, call: Call) -> Arranged:
         key_bias = key_bias.masked_fill(key_bias < -OUT_OF_REACH, -torch.inf)
         # Padding may hold anything, and would set the quantisation steps of its neighbours.
         hidden = key_bias.mT == -torch.inf
-        k = torch.where(hidden, picture.call.k[:, :, -1:], k)
-        v = torch.where(hidden, picture.call.v[:, :, -1:], v)
+        k = torch.where(hidden, visual.call.k[:, :, -1:], k)
+        v = torch.where(hidden, visual.call.v[:, :, -1:], v)
 
     sparse_rows = tokens // block_q
-    dense_rows = cdiv(call.queries, block_q) - sparse_rows
+    dense_rows = cdiv(call.seqlen_q, block_q) - sparse_rows
     leading = len(slots) // block_k
     kept = F.pad(blocks.kept[:, :, :sparse_rows], (leading, 0, 0, dense_rows), value=True)
     bias = F.pad(blocks.bias[:, :, :sparse_rows], (0, 0, 0, dense_rows), value=-torch.inf)
     bias = torch.cat([key_bias.expand(*bias.shape[:3], -1), bias], 3).contiguous()
     whole = replace(
-        picture.call,
-        q=torch.cat([picture.call.q, call.q.index_select(2, places[:count])], 2),
-        k=torch.cat([k, picture.call.k], 2),
-        v=torch.cat([v, picture.call.v], 2),
+        visual.call,
+        q=torch.cat([visual.call.q, call.q.index_select(2, places[:count])], 2),
+        k=torch.cat([k, visual.call.k], 2),
+        v=torch.cat([v, visual.call.v], 2),
     )
-    homes = places[:count].to(picture.order.dtype).expand(*picture.order.shape[:2], -1)
-    order = torch.cat([picture.order + start, homes], 2)
-    return Arranged(whole, BlockMask(kept, blocks.block_size, bias), order)
+    homes = places[:count].to(visual.order.dtype).expand(*visual.order.shape[:2], -1)
+    order = torch.cat([visual.order + start, homes], 2)
+    return PreparedInputs(whole, BlockMask(kept, blocks.block_size, bias), order)

@@ -7,10 +7,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from ..core.call import Call, Pattern
 from ..core.device import upload
+from ..core.inputs import AttentionInputs, Pattern
 from .checks import blocks_to_keep, check_density
-from .protect import protection_objection
+from .protect import no_visual_tokens
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Ranked(Pattern):
     def for_heads(self, heads: slice) -> "Ranked":
         return self.by_head(self._by_head[heads]) if self._by_head else self
 
-    def objection(self, call: Call) -> str | None:
-        return protection_objection(call)
+    def objection(self, call: AttentionInputs) -> str | None:
+        return no_visual_tokens(call)
 
     def counts(self, heads: slice, blocks: int, device: torch.device) -> int | Tensor:
         """How many of `blocks` a row keeps: one number, or one for each of these heads."""

@@ -4,8 +4,8 @@ from types import ModuleType
 
 from torch import Tensor
 
-from ..core.call import Call
 from ..core.device import without_autocast
+from ..core.inputs import AttentionInputs
 from ..kernels import reference
 
 
@@ -25,14 +25,16 @@ def products(left: Tensor, right: Tensor) -> Tensor:
     return grouped.view(*left.shape[:3], -1)
 
 
-def scores_of_means(call: Call, q: Tensor, k: Tensor, block_size: tuple[int, int]) -> Tensor:
+def scores_of_means(
+    call: AttentionInputs, q: Tensor, k: Tensor, block_size: tuple[int, int]
+) -> Tensor:
     """The scaled products of block means, plus the most that the mask adds inside each block."""
     scores = products(q * call.scale, k.mT)
     bias = reference.block_bias(call, block_size)
     return scores if bias is None else scores.add_(bias.detach())
 
 
-def block_scores(call: Call, block_size: tuple[int, int], helpers: ModuleType) -> Tensor:
+def block_scores(call: AttentionInputs, block_size: tuple[int, int], helpers: ModuleType) -> Tensor:
     """fp32 [batch, heads, query blocks, key blocks].
 
     Some methods centre the keys first. That shifts all scores of a row alike, which changes
@@ -48,7 +50,7 @@ def live_keys(mask: Tensor) -> Tensor:
     return (reference.additive(mask) > -reference.OUT_OF_REACH).mT
 
 
-def mask_objection(call: Call) -> str | None:
+def mask_objection(call: AttentionInputs) -> str | None:
     """For methods that move or pool keys, and can take along only a mask of padding."""
     if call.causal or (call.mask is not None and call.mask.shape[1:3] != (1, 1)):
         return "takes neither causality nor a mask that differs between queries or heads"

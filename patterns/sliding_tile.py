@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..core.blocks import heads_of
-from ..core.call import Call
 from ..core.device import upload
+from ..core.inputs import AttentionInputs
 from .checks import check_heads, checked_triple
 from .composed import Attend
 from .tiled import Tiled, Tiles, block_for
@@ -66,14 +66,16 @@ class SlidingTile(Tiled):
     def for_heads(self, heads: slice) -> "SlidingTile":
         return replace(self, window=self._windows[heads]) if self._by_head else self
 
-    def compute(self, call: Call, attend: Attend) -> Tensor:
+    def compute(self, call: AttentionInputs, attend: Attend) -> Tensor:
         check_heads(self, call.heads)
         if self.density < 1:
             return super().compute(call, attend)
         self.tilings(call)  # a call that does not fit is refused all the same
         return attend(replace(call, pattern=None))
 
-    def choose(self, tiles: Tiles, call: Call, heads: slice, helpers: ModuleType) -> Tensor:
+    def choose(
+        self, tiles: Tiles, call: AttentionInputs, heads: slice, helpers: ModuleType
+    ) -> Tensor:
         if not tiles.static:
             tiles.static.append(self._mask(tiles.queries.places))
         return heads_of(tiles.static[0], heads)

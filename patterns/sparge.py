@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..core.blocks import BlockMask, cdiv
-from ..core.call import Arranged, Call, Pattern
 from ..core.device import upload
+from ..core.inputs import AttentionInputs, Pattern, PreparedInputs
 from .checks import blocks_within, check_heads, checked_block_size, is_number
 from .composed import Attend
-from .protect import keep_protected
+from .protect import keep_dense_tokens
 from .scores import block_scores, helpers_for
 
 #: One value for every head, or one for each query head.
@@ -63,19 +63,19 @@ class Sparge(Pattern):
     def for_heads(self, heads: slice) -> "Sparge":
         return replace(self, **{name: values[heads] for name, values in self._by_head().items()})
 
-    def compute(self, call: Call, attend: Attend) -> Tensor:
+    def compute(self, call: AttentionInputs, attend: Attend) -> Tensor:
         check_heads(self, call.heads)
         return attend(call)
 
-    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
+    def arrange(self, call: AttentionInputs, heads: slice, fused: bool) -> PreparedInputs:
         part = call.for_heads(heads)
         kept = self.for_heads(heads)._kept(part, helpers_for(fused))
         if self.sink:
             kept[..., 0].fill_(True)
-        kept = keep_protected(kept, call, self.block_size)
-        return Arranged(part, BlockMask(kept, self.block_size))
+        kept = keep_dense_tokens(kept, call, self.block_size)
+        return PreparedInputs(part, BlockMask(kept, self.block_size))
 
-    def _kept(self, call: Call, helpers: ModuleType) -> Tensor:
+    def _kept(self, call: AttentionInputs, helpers: ModuleType) -> Tensor:
         def column(values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
             return upload(torch.tensor(values, dtype=dtype), call.q.device)[:, None, None]
 
@@ -98,7 +98,7 @@ class Sparge(Pattern):
 
 
 def self_similarities(
-    call: Call, block_size: tuple[int, int], helpers: ModuleType | None
+    call: AttentionInputs, block_size: tuple[int, int], helpers: ModuleType | None
 ) -> tuple[Tensor, Tensor]:
     """Each block's mean pairwise cosine: [batch, heads, blocks, 1] for the queries, and
     [batch, heads, 1, blocks] for the centred keys. Without `helpers`, 1 stands in for it.
@@ -118,7 +118,7 @@ def self_similarities(
         cosines[:, :, x.shape[2] // block :].fill_(-1)
         return cosines
 
-    of_keys = of(call.k.detach(), block_size[1], centred=True).repeat_interleave(call.group, 1)
+    of_keys = of(call.k.detach(), block_size[1], centred=True).repeat_interleave(call.gqa_ratio, 1)
     return of(call.q.detach(), block_size[0], centred=False), of_keys.mT
 
 

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.call import Call
 from ..core.device import without_autocast
+from ..core.inputs import AttentionInputs
 from ..kernels import reference
 from .checks import checked_block_size, is_number
 from .composed import Attend, Composed
-from .protect import keep_protected
+from .protect import keep_dense_tokens
 from .scores import block_scores
 from .sparge import Sparge, self_similarities, within_cdf
 
@@ -57,10 +57,10 @@ class SpargeTuner(Composed):
     def for_heads(self, heads: slice) -> "SpargeTuner":
         return replace(self, _first=self._first + heads.start)
 
-    def objection(self, call: Call) -> str | None:
+    def objection(self, call: AttentionInputs) -> str | None:
         return "does not tune on causal calls" if call.causal else super().objection(call)
 
-    def compute(self, call: Call, attend: Attend) -> Tensor:
+    def compute(self, call: AttentionInputs, attend: Attend) -> Tensor:
         with torch.no_grad(), without_autocast(call.q):
             for head in range(call.heads):
                 errors, densities = (x.cpu() for x in self._trials(call.picking([head])))
@@ -78,41 +78,43 @@ class SpargeTuner(Composed):
         row, column = divmod(int(trial), len(_CDFS))
         return _SIMILARITIES[row], _CDFS[column]
 
-    def _trials(self, call: Call) -> tuple[Tensor, Tensor]:
+    def _trials(self, call: AttentionInputs) -> tuple[Tensor, Tensor]:
         """For a call of one head: the error and the density of every pair of thresholds."""
         device = call.q.device
         scores = block_scores(call, self.block_size, reference)
         picked = _spread(scores.shape[2], _BLOCKS, device)
-        forced = keep_protected(torch.zeros_like(scores, dtype=torch.bool), call, self.block_size)
+        forced = keep_dense_tokens(
+            torch.zeros_like(scores, dtype=torch.bool), call, self.block_size
+        )
         forced[..., 0] = True
         of_queries, of_keys = self_similarities(call, self.block_size, reference)
         # From here on: [batch, blocks of queries, trials or rows, ...]
         scores, forced, of_queries = (x[:, 0, picked, None] for x in (scores, forced, of_queries))
         weights, values = self._parts(call, picked)
-        exact = values.sum(2, keepdim=True).unflatten(3, (-1, call.dim))
+        exact = values.sum(2, keepdim=True).unflatten(3, (-1, call.head_dim))
         cdfs = torch.tensor(_CDFS, device=device)[:, None]
         errors, densities = [], []
         for limit in _SIMILARITIES:
             kept = within_cdf(scores.masked_fill(of_keys <= limit, -torch.inf), cdfs)
             kept = (kept | forced | (of_queries <= limit) | (of_keys <= limit)).float()
-            out = (kept @ values).unflatten(3, (-1, call.dim))
+            out = (kept @ values).unflatten(3, (-1, call.head_dim))
             out /= (kept @ weights).clamp_min(1e-37)[..., None]
             errors.append((out - exact).abs().sum((1, 3, 4)))
             densities.append(kept.mean((0, 1, 3)))
         relative = torch.cat(errors, 1) / exact.abs().sum((1, 3, 4)).clamp_min(1e-37)
         return relative.amax(0), torch.cat(densities)
 
-    def _parts(self, call: Call, picked: Tensor) -> tuple[Tensor, Tensor]:
+    def _parts(self, call: AttentionInputs, picked: Tensor) -> tuple[Tensor, Tensor]:
         """What each key block adds to the softmax and to the output of some rows of each picked
         block: [batch, picked, key blocks, rows] and [batch, picked, key blocks, rows * dim]."""
         block_q, block_k = self.block_size
         within = _spread(block_q, _QUERIES // len(picked), picked.device)
         rows = (picked[:, None] * block_q + within).flatten()
-        inside, rows = rows < call.queries, rows.clamp_max(call.queries - 1)
+        inside, rows = rows < call.seqlen_q, rows.clamp_max(call.seqlen_q - 1)
         scores = call.q[:, 0, rows].float() @ call.k[:, 0].float().mT * call.scale
         if call.mask is not None:
-            scores += reference.additive(call.mask.expand(-1, -1, call.queries, -1)[:, 0, rows])
-        spare = -call.keys % block_k
+            scores += reference.additive(call.mask.expand(-1, -1, call.seqlen_q, -1)[:, 0, rows])
+        spare = -call.seqlen_k % block_k
         weights = F.pad(scores.softmax(2).nan_to_num_() * inside[:, None], (0, spare))
         weights = weights.unflatten(2, (-1, block_k)).unflatten(1, (len(picked), -1))
         v = F.pad(call.v[:, 0].float(), (0, 0, 0, spare)).unflatten(1, (-1, block_k))

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.blocks import cdiv
-from ..core.call import Call
 from ..core.device import upload, without_autocast
+from ..core.inputs import AttentionInputs
 from ..core.scratch import head_groups
 from ..kernels.reference import additive
 from .checks import blocks_within, check_density, checked_block_size
 from .composed import Attend, Chosen, Composed
-from .protect import keep_protected
+from .protect import keep_dense_tokens
 from .scores import block_scores, live_keys, mask_objection, products
 
 FEATURES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -58,37 +58,37 @@ class SparseLinear(Composed):
         blocks = cdiv(keys, self.block_size[1])
         return 1 - blocks_within(self.density, blocks) / blocks
 
-    def objection(self, call: Call) -> str | None:
+    def objection(self, call: AttentionInputs) -> str | None:
         return super().objection(call) or (mask_objection(call) if self.projection else None)
 
-    def compute(self, call: Call, attend: Attend) -> Tensor:
+    def compute(self, call: AttentionInputs, attend: Attend) -> Tensor:
         projection = self._projection_for(call)
 
-        def choose(part: Call, heads: slice, helpers: ModuleType) -> Tensor:
+        def choose(part: AttentionInputs, heads: slice, helpers: ModuleType) -> Tensor:
             scores = block_scores(part, self.block_size, helpers)
             kept = helpers.keep_highest(scores, blocks_within(self.density, scores.shape[3]))
-            return keep_protected(kept, call, self.block_size)
+            return keep_dense_tokens(kept, call, self.block_size)
 
-        reached = round(1 - self.sparsity(call.keys), 4)
+        reached = round(1 - self.sparsity(call.seqlen_k), 4)
         out = attend(replace(call, pattern=Chosen(choose, self.block_size, reached)))
         if projection is not None:
             for heads in head_groups(call, cdiv(call.q.nbytes, _SCRATCH)):
                 out[:, heads] += self._linear(call.for_heads(heads), *projection)
         return out
 
-    def _projection_for(self, call: Call) -> tuple[Tensor, Tensor] | None:
+    def _projection_for(self, call: AttentionInputs) -> tuple[Tensor, Tensor] | None:
         if self.projection is None:
             return None
         weight, bias = self.projection
-        bias = weight.new_zeros(call.dim) if bias is None else bias
-        if (weight.shape, bias.shape) != ((call.dim, call.dim), (call.dim,)):
+        bias = weight.new_zeros(call.head_dim) if bias is None else bias
+        if (weight.shape, bias.shape) != ((call.head_dim, call.head_dim), (call.head_dim,)):
             raise ValueError(
                 f"proj_l has a weight of {list(weight.shape)} and a bias of {list(bias.shape)}, "
-                f"but the head dim is {call.dim}."
+                f"but the head dim is {call.head_dim}."
             )
         return upload(weight, call.q.device), upload(bias, call.q.device)
 
-    def _linear(self, call: Call, weight: Tensor, bias: Tensor) -> Tensor:
+    def _linear(self, call: AttentionInputs, weight: Tensor, bias: Tensor) -> Tensor:
         # Sums over all keys overflow fp16. The authors use bf16 too.
         dtype = torch.bfloat16 if call.q.dtype == torch.float16 else call.q.dtype
         wide = torch.promote_types(dtype, torch.float32)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.blocks import cdiv
-from ..core.call import Call
+from ..core.inputs import AttentionInputs
 from ..core.scratch import head_groups
 from .composed import Attend, Chosen, Composed
 from .scores import live_keys, mask_objection, scores_of_means
@@ -31,7 +31,7 @@ class Tiles:
     #: Where a mask that does not depend on the data is kept from one group of heads to the next.
     static: list[Tensor] = field(default_factory=list)
 
-    def scores(self, call: Call, helpers: ModuleType) -> Tensor:
+    def scores(self, call: AttentionInputs, helpers: ModuleType) -> Tensor:
         """As `block_scores`, with means over the live tokens only."""
         block = self.queries.block
         q = helpers.block_means(call.q, block) * (block / self.queries.sizes[:, None])
@@ -39,7 +39,7 @@ class Tiles:
         scored = call if self.masked else replace(call, mask=None)
         return scores_of_means(scored, q, k, (block, block))
 
-    def key_means(self, call: Call, x: Tensor, helpers: ModuleType) -> Tensor:
+    def key_means(self, call: AttentionInputs, x: Tensor, helpers: ModuleType) -> Tensor:
         """The mean of the call's k or v over the live keys of each block."""
         block, sizes = self.keys.block, self.keys.sizes[:, None]
         if self.masked and call.mask is not None:
@@ -56,40 +56,42 @@ class Tiled(Composed):
     tile: Triple
 
     @abstractmethod
-    def choose(self, tiles: Tiles, call: Call, heads: slice, helpers: ModuleType) -> Tensor:
+    def choose(
+        self, tiles: Tiles, call: AttentionInputs, heads: slice, helpers: ModuleType
+    ) -> Tensor:
         """`BlockMask.kept` among the picture's blocks, for a call in tile order."""
 
-    def add_branch(self, tiles: Tiles, call: Call, heads: slice, out: Tensor) -> None:
+    def add_branch(self, tiles: Tiles, call: AttentionInputs, heads: slice, out: Tensor) -> None:
         """Add to `out`, which is in raster order, what the method computes besides attention."""
 
-    def objection(self, call: Call) -> str | None:
+    def objection(self, call: AttentionInputs) -> str | None:
         return super().objection(call) or mask_objection(call)
 
-    def tilings(self, call: Call) -> tuple[Tiling, Tiling]:
+    def tilings(self, call: AttentionInputs) -> tuple[Tiling, Tiling]:
         """Of the queries and of the keys. A ValueError says why the call does not fit."""
-        if call.queries != call.keys:
+        if call.seqlen_q != call.seqlen_k:
             raise ValueError(
                 f"{type(self).__name__} needs as many keys as queries, "
-                f"not {call.keys} and {call.queries}."
+                f"not {call.seqlen_k} and {call.seqlen_q}."
             )
         both = tiling(self.grid, self.tile, self.block_size[0], *self.margins(call))
         return both, both
 
-    def margins(self, call: Call) -> tuple[int, int]:
+    def margins(self, call: AttentionInputs) -> tuple[int, int]:
         """How many queries come before the picture, and how many after it."""
         tokens, layout = math.prod(self.grid), call.layout
-        if layout is None and tokens != call.queries:
+        if layout is None and tokens != call.seqlen_q:
             raise ValueError(
-                f"The grid {self.grid} has {tokens} tokens, but there are {call.queries} queries. "
+                f"The grid {self.grid} has {tokens} tokens, but there are {call.seqlen_q} queries. "
                 "If the others are text, say where the video lies: layout=Layout(start, stop)."
             )
         if layout is None:
             return 0, 0
         if layout.tokens != tokens or tuple(layout.grid or self.grid) != self.grid:
             raise ValueError(f"The grid {self.grid}, of {tokens} tokens, does not fit {layout}.")
-        return layout.start, call.queries - layout.stop
+        return layout.start, call.seqlen_q - layout.stop
 
-    def compute(self, call: Call, attend: Attend) -> Tensor:
+    def compute(self, call: AttentionInputs, attend: Attend) -> Tensor:
         of_queries, of_keys = self.tilings(call)
         queries = of_queries.to(call.q.device)
         keys = queries if of_keys is of_queries else of_keys.to(call.q.device)
@@ -116,10 +118,12 @@ class Tiled(Composed):
             attend_heads(heads, out[:, heads])
         return out
 
-    def _kept(self, tiles: Tiles, call: Call, heads: slice, helpers: ModuleType) -> Tensor:
+    def _kept(
+        self, tiles: Tiles, call: AttentionInputs, heads: slice, helpers: ModuleType
+    ) -> Tensor:
         call = replace(call, q=call.q.detach(), k=call.k.detach())
         kept = self.choose(tiles, call, heads, helpers)
-        protected = len(tiles.queries.sizes) - tiles.queries.picture
+        protected = len(tiles.queries.sizes) - tiles.queries.visual
         return F.pad(kept, (0, protected, 0, protected), value=True) if protected else kept
 
 

@@ -23,7 +23,7 @@ class Tiling:
 
     block: int
     #: How many blocks the picture takes.
-    picture: int
+    visual: int
     #: Whether every token is in its slot already, and no slot is empty.
     in_order: bool
     sources: Tensor  # [slots]: the token in each slot; 0 in an empty one
@@ -84,7 +84,7 @@ def tiling(grid: Triple, tile: Triple, block: int, before: int = 0, after: int =
         places = places.repeat_interleave(blocks[:tiles], 0)
         return Tiling(
             block,
-            picture=len(places),
+            visual=len(places),
             in_order=torch.equal(sources, tokens),
             sources=sources.clamp_min(0),
             slots=slots,

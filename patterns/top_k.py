@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ..core.blocks import BlockMask
-from ..core.call import Arranged, Call
+from ..core.inputs import AttentionInputs, PreparedInputs
 from .checks import checked_block_size
-from .protect import keep_protected
+from .protect import keep_dense_tokens
 from .ranked import Ranked
 from .scores import block_scores, helpers_for
 
@@ -24,9 +24,9 @@ class TopK(Ranked):
         super().__post_init__()
         object.__setattr__(self, "block_size", checked_block_size(self.block_size))
 
-    def arrange(self, call: Call, heads: slice, fused: bool) -> Arranged:
+    def arrange(self, call: AttentionInputs, heads: slice, fused: bool) -> PreparedInputs:
         helpers, part = helpers_for(fused), call.for_heads(heads)
         scores = block_scores(part, self.block_size, helpers)
         kept = helpers.keep_highest(scores, self.counts(heads, scores.shape[3], scores.device))
-        kept = keep_protected(kept, call, self.block_size)
-        return Arranged(part, BlockMask(kept, self.block_size))
+        kept = keep_dense_tokens(kept, call, self.block_size)
+        return PreparedInputs(part, BlockMask(kept, self.block_size))

@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ..core.call import Call
+from ..core.inputs import AttentionInputs
 from ..kernels import reference
 from .checks import blocks_to_keep, check_density, checked_triple
 from .composed import Attend
@@ -46,7 +46,7 @@ class VideoSparse(Tiled):
     def for_heads(self, heads: slice) -> "VideoSparse":
         return self if self.gate is None else replace(self, gate=self.gate[:, heads])
 
-    def compute(self, call: Call, attend: Attend) -> Tensor:
+    def compute(self, call: AttentionInputs, attend: Attend) -> Tensor:
         gate, q = self.gate, call.q
         if gate is not None and (gate.shape, gate.device) != (q.shape, q.device):
             raise ValueError(
@@ -55,13 +55,15 @@ class VideoSparse(Tiled):
             )
         return super().compute(call, attend)
 
-    def choose(self, tiles: Tiles, call: Call, heads: slice, helpers: ModuleType) -> Tensor:
-        count = tiles.keys.picture
+    def choose(
+        self, tiles: Tiles, call: AttentionInputs, heads: slice, helpers: ModuleType
+    ) -> Tensor:
+        count = tiles.keys.visual
         scores = tiles.scores(call, helpers)[:, :, :count, :count]
         kept: Tensor = helpers.keep_highest(scores, blocks_to_keep(self.density, count))
         return kept
 
-    def add_branch(self, tiles: Tiles, call: Call, heads: slice, out: Tensor) -> None:
+    def add_branch(self, tiles: Tiles, call: AttentionInputs, heads: slice, out: Tensor) -> None:
         if self.gate is None:
             return
         weights = tiles.scores(call, reference).softmax(3)

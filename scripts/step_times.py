@@ -40,8 +40,10 @@ def overridden(model: Any, override: Callable[..., Any]) -> Any:
 
 def first_kernel(call: Any, backend: str) -> Any:
     """The first of the backend's kernels, or of their fallbacks, that takes the call."""
-    kinds = ours("dispatch.auto").fixed_order(call, ours("core.choices").Choice(backend), False)
-    return ours("dispatch.offer").willing(call, kinds)[0]
+    kinds = ours("dispatch.autotune").priority_for(
+        call, ours("core.choices").Choice(backend), False
+    )
+    return ours("dispatch.loop").supported(call, kinds)[0]
 
 
 def bare(model: Any, backend: str) -> Any:
@@ -52,7 +54,7 @@ def bare(model: Any, backend: str) -> Any:
     def override(_: Any, *args: Any, **kwargs: Any) -> Any:
         hooked = read_call(high, *args, **kwargs)
         call = hooked.call
-        if (shape := (call.q.shape, call.keys)) not in kernels:
+        if (shape := (call.q.shape, call.seqlen_k)) not in kernels:
             kernels[shape] = first_kernel(call, backend)
         return hooked.result(kernels[shape].run(call))
 

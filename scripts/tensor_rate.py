@@ -57,7 +57,9 @@ def main() -> None:
         high, judge = ours("core.choices").Quality.HIGH, suites.judge_for(q, k, v)
         rounds = 2 * heads * tokens**2 * dim // (MMA_PRODUCTS * 32 * warps)
         field = {
-            "call": partial(engine.attend, ours("core.call").checked_call(q, k, v, quality=high)),
+            "call": partial(
+                engine.attend, ours("core.inputs").validated_inputs(q, k, v, quality=high)
+            ),
             "peak": mmas_alone(engine.extra_mmas, rounds),
         }
         race = ours("benchmarks.timing").race

@@ -59,12 +59,12 @@ def gpu(arch):
 
 def attend(arch, name, dim, int8, queries=300, keys=300, density=0.5, mask=None, kind="TopK"):
     from attention_pilot import patterns
-    from attention_pilot.core.call import checked_call
     from attention_pilot.core.choices import Quality
+    from attention_pilot.core.inputs import validated_inputs
     from attention_pilot.kernels.engines import TritonEngine
 
     q, k = (torch.zeros(1, 2, length, dim, dtype=torch.bfloat16) for length in (queries, keys))
-    call = checked_call(q, k, k, quality=Quality.HIGH if int8 else Quality.EXACT, mask=mask)
+    call = validated_inputs(q, k, k, quality=Quality.HIGH if int8 else Quality.EXACT, mask=mask)
     pattern = getattr(patterns, kind)(density) if density else None
     if kind == "Grouped":  # as the error budget uses it
         pattern = pattern.by_head([density, 1.0])
@@ -88,13 +88,13 @@ def table(arch):
 
 
 def mend(arch):
-    from attention_pilot.core.call import checked_call
+    from attention_pilot.core.inputs import validated_inputs
     from attention_pilot.kernels.engines import TritonEngine
     from attention_pilot.kernels.ops import judging
 
     x = torch.zeros(1, 2, 300, 128, dtype=torch.bfloat16)
-    marks = judging.heads_to_redo(torch.ones(2, 2, 9).double(), 0.5, 0.1, 0.2, (0.5, 1.5))
-    TritonEngine(gpu(arch)).recompute(checked_call(x, x, x), marks, x)
+    marks = judging.heads_to_recompute(torch.ones(2, 2, 9).double(), 0.5, 0.1, 0.2, (0.5, 1.5))
+    TritonEngine(gpu(arch)).recompute(validated_inputs(x, x, x), marks, x)
     needed_by("mending")
 
 
@@ -108,7 +108,7 @@ def cramped(arch):
     """One call on a card with 64 KiB, where the engine must find settings that fit."""
     from unittest import mock
 
-    from attention_pilot.core.call import checked_call
+    from attention_pilot.core.inputs import validated_inputs
     from attention_pilot.kernels.engines import TritonEngine
     from attention_pilot.kernels.jit import driver, triton_launch
 
@@ -121,7 +121,7 @@ def cramped(arch):
     for limit in (1 << 20, 65_536):
         driver.shared_memory_limit = mock.Mock(return_value=limit)
         triton_launch._launchers.clear()
-        TritonEngine(gpu(arch)).attend(checked_call(x, x, x))
+        TritonEngine(gpu(arch)).attend(validated_inputs(x, x, x))
     return tries
 
 

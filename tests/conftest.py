@@ -14,7 +14,7 @@ from attention_pilot.backend_loader import loader
 from attention_pilot.backend_loader.backends.bundled import Bundled, Triton
 from attention_pilot.backend_loader.backends.pytorch import Cudnn
 from attention_pilot.core.problem import Kind, Problem
-from attention_pilot.dispatch import auto, dispatcher, offer, report, timings
+from attention_pilot.dispatch import autotune, dispatcher, loop, report, timings
 
 
 def pytest_runtest_setup(item):
@@ -124,7 +124,7 @@ def pretend(site, monkeypatch):
             absent = backend is Cudnn or (is_cuda and not emulated)
             return Problem(Kind.NO_KERNEL, "pretended") if absent else None
 
-        for module in (auto, dispatcher, offer, timings):
+        for module in (autotune, dispatcher, loop, timings):
             monkeypatch.setattr(module, "describe", lambda device: gpu(arch))
         if emulated:
             cuda_emulator.install(monkeypatch)

@@ -10,8 +10,8 @@ from stand_ins import flash, gpu, sage, sparge
 
 from attention_pilot.backend_loader import int32_limits
 from attention_pilot.backend_loader.registry import BY_TITLE
-from attention_pilot.core.call import Call, checked_call
 from attention_pilot.core.choices import Quality
+from attention_pilot.core.inputs import AttentionInputs, validated_inputs
 from attention_pilot.core.layout import Layout
 from attention_pilot.patterns import TopK
 from attention_pilot.patterns.fixed import Fixed
@@ -48,7 +48,7 @@ def load(site):
 
 def call(queries=320, keys=320, dtype=torch.bfloat16, **options):
     q, k, v = qkv(queries, keys, heads=4, kv_heads=2, batch=2, dtype=dtype)
-    return checked_call(q, k + 1, v, **{"quality": Quality.FAST, "scale": 0.07, **options})
+    return validated_inputs(q, k + 1, v, **{"quality": Quality.FAST, "scale": 0.07, **options})
 
 
 def serves(backend, call, blocks=None):
@@ -112,7 +112,7 @@ def test_kitchen_keeps_text_exact_through_its_sinks(site, before, after):
 @pytest.mark.parametrize(("widest", "arch"), [(128, "sm89"), (256, "sm89"), (256, "sm87")])
 def test_sage_gets_the_head_dims_that_its_build_takes(site, widest, arch):
     site.add("sageattention", sage(widest=widest))
-    wide = checked_call(*qkv(70, 70, 160, dtype=torch.bfloat16), quality=Quality.FAST)
+    wide = validated_inputs(*qkv(70, 70, 160, dtype=torch.bfloat16), quality=Quality.FAST)
     assert serves(BY_TITLE["Sage"].load(gpu(arch)), wide) == (widest == 256)
 
 
@@ -133,7 +133,7 @@ def test_quality_limits_the_arithmetic(load, name, strictest):
 
 @pytest.mark.parametrize("name", ["Sage 1", "Sage 2", "Sage 3", "Sparge"])
 def test_kernels_that_launch_on_the_default_stream_stay_out_of_cuda_graphs(load, name, monkeypatch):
-    monkeypatch.setattr(Call, "is_captured", True)
+    monkeypatch.setattr(AttentionInputs, "is_captured", True)
     assert list(load(name).not_supported_reasons(call())) == ["cannot be captured in a CUDA graph"]
 
 
@@ -175,7 +175,7 @@ def test_32_bit_kernels_get_a_large_call_in_parts_that_they_can_address(load, na
         return torch.empty_like(q)
 
     backend._attend = backend.package.int8_attention = kernel
-    large = checked_call(*tensors, quality=Quality.FAST)
+    large = validated_inputs(*tensors, quality=Quality.FAST)
     assert not any(backend.not_supported_reasons(large))
     assert backend.run(large).shape == large.q.shape and sum(heads) == large.heads
 
@@ -195,7 +195,7 @@ def test_the_parts_of_a_large_call_keep_their_own_keys_masks_and_blocks(load, na
 @pytest.mark.parametrize("name", NARROW)
 def test_32_bit_kernels_decline_what_no_split_brings_within_reach(load, name):
     backend, reason = load(name), "cannot address tensors this large"
-    one_head = checked_call(*[weightless(64, 1, 2**18, 128)] * 3, quality=Quality.FAST)
+    one_head = validated_inputs(*[weightless(64, 1, 2**18, 128)] * 3, quality=Quality.FAST)
     assert list(backend.not_supported_reasons(one_head)) == [reason]
-    masked = checked_call(*[weightless(1, 1, 2**16, 128)] * 3, mask=weightless(2**16, 2**16))
+    masked = validated_inputs(*[weightless(1, 1, 2**16, 128)] * 3, mask=weightless(2**16, 2**16))
     assert reason in backend.not_supported_reasons(masked)

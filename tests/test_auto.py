@@ -15,10 +15,10 @@ from attention_pilot.backend_loader.backends.kitchen import Kitchen
 from attention_pilot.backend_loader.backends.pytorch import Fused
 from attention_pilot.backend_loader.backends.sage import Sage
 from attention_pilot.core import clock
-from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Choice, Quality
-from attention_pilot.dispatch import auto, dispatcher, race, timings
-from attention_pilot.dispatch.request import Host, Request, Watch
+from attention_pilot.core.inputs import validated_inputs
+from attention_pilot.dispatch import autotune, benchmark, dispatcher, timings
+from attention_pilot.dispatch.context import DispatchContext, Host, Watch
 
 TENSORS = qkv(256, 256, heads=4, dtype=torch.float16)
 WORK = 4 * 256 * 256 * 64
@@ -49,7 +49,9 @@ class Track:
 
     def request(self, competes=None, **options):
         host = Host("stock", lambda call: self.run("host", call), bool(competes))
-        return Request(Choice.AUTO, ap.Report(), host=None if competes is None else host, **options)
+        return DispatchContext(
+            Choice.AUTO, ap.Report(), host=None if competes is None else host, **options
+        )
 
 
 @pytest.fixture
@@ -85,7 +87,7 @@ def test_on_a_long_call_the_winner_is_the_fastest_under_a_lasting_load(track, sc
     track.seconds = {name: seconds * scale for name, seconds in track.seconds.items()}
     track.seconds |= {"PyTorch": throttled("PyTorch", 0.0035)}
     track.seconds |= {"Kitchen": throttled("Kitchen", 0.0037)}
-    assert winner() == fastest and track.now <= auto._RACE_LIMIT
+    assert winner() == fastest and track.now <= autotune._BACKEND_LIMIT
 
 
 def test_a_leader_that_raises_under_load_does_not_win(track):
@@ -132,13 +134,16 @@ def test_it_measures_again_when_something_changed(track, site, pretend, tmp_path
 
 @pytest.mark.parametrize("slowdown", [1, 100, 2000])
 def test_measuring_is_bounded_and_leaves_compiling_aside(track, monkeypatch, slowdown):
-    monkeypatch.setitem(race._FIRST_WORK, False, WORK // 64)
+    monkeypatch.setitem(benchmark._FIRST_WORK, False, WORK // 64)
     compiling = iter([60.0])
     track.seconds = {name: seconds * slowdown for name, seconds in track.seconds.items()}
     track.seconds["Kitchen"] = lambda call: 0.003 * slowdown + next(compiling, 0) * WORK / call.work
     q, k, v = qkv(4096, 16, heads=4, dtype=torch.float16)
-    route = auto.route(checked_call(q, k, v, quality=Quality.FAST), track.request())
-    assert track.now - 60 <= auto._RACE_LIMIT and auto._RACE_LIMIT + auto._SPARSITY_LIMIT < 3
+    route = autotune.route(validated_inputs(q, k, v, quality=Quality.FAST), track.request())
+    assert (
+        track.now - 60 <= autotune._BACKEND_LIMIT
+        and autotune._BACKEND_LIMIT + autotune._SPARSITY_LIMIT < 3
+    )
     assert route.kinds[:4] == (Kitchen, Sage, Triton, Fused)
 
 
@@ -146,7 +151,9 @@ def test_progress_is_shown(track):
     shown = []
     measuring = lambda: contextlib.nullcontext(lambda *state: shown.append(state))  # noqa: E731
     for _ in range(2):
-        auto.route(checked_call(*TENSORS, quality=Quality.FAST), track.request(measuring=measuring))
+        autotune.route(
+            validated_inputs(*TENSORS, quality=Quality.FAST), track.request(measuring=measuring)
+        )
     assert shown == [(done, 4) for done in range(5)]
 
 
@@ -166,7 +173,7 @@ def test_a_backend_that_raises_while_timed_is_reported_and_tried_after_a_restart
 )
 def test_the_hosts_function_is_a_rival_if_it_is_exact(track, host_seconds, competes, goes_to_host):
     track.seconds["host"] = host_seconds
-    call = checked_call(*TENSORS, quality=Quality.BALANCED)
+    call = validated_inputs(*TENSORS, quality=Quality.BALANCED)
     assert (
         dispatcher.attend(call, track.request(competes), ap.Memory()).out is None
     ) == goes_to_host
@@ -174,7 +181,9 @@ def test_the_hosts_function_is_a_rival_if_it_is_exact(track, host_seconds, compe
 
 def test_nothing_is_compiled_for_a_call_that_the_host_does_in_no_time(track):
     track.seconds["host"] = 50e-6
-    assert dispatcher.attend(checked_call(*TENSORS), track.request(True), ap.Memory()).out is None
+    assert (
+        dispatcher.attend(validated_inputs(*TENSORS), track.request(True), ap.Memory()).out is None
+    )
     assert set(track.runs) == {"host"}
 
 
@@ -187,16 +196,16 @@ def sparse_costs(overhead):
 )
 def test_the_density_up_to_which_sparsity_pays(track, overhead, layout, expected):
     track.seconds["Triton-sparse"] = sparse_costs(overhead)
-    call = checked_call(*TENSORS, quality=Quality.FAST, layout=layout and ap.Layout(*layout))
-    found = auto.break_even(call, track.request(), (Sage,), (Triton,), ap.patterns.Grouped())
+    call = validated_inputs(*TENSORS, quality=Quality.FAST, layout=layout and ap.Layout(*layout))
+    found = autotune.break_even(call, track.request(), (Sage,), (Triton,), ap.patterns.Grouped())
     assert found == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("overhead", "sparse"), [(0.2, True), (2.0, False)])
 def test_a_slow_sparse_kernel_is_not_used(track, overhead, sparse):
     track.seconds["Triton-sparse"] = sparse_costs(overhead)
-    call = checked_call(*TENSORS, quality=Quality.FAST)
-    served = dispatcher.attend(call, track.request(watch=Watch.ALL, may_thin=True), ap.Memory())
+    call = validated_inputs(*TENSORS, quality=Quality.FAST)
+    served = dispatcher.attend(call, track.request(watch=Watch.ALL, may_sparsify=True), ap.Memory())
     assert (served.density < 1) == sparse
     assert served.why_dense == (None if sparse else "sparsity would not pay")
 

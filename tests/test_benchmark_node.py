@@ -44,7 +44,7 @@ class Halves(Method):
     title, scheduled = "Halves", False
 
     def pattern(self, call, place):
-        return TopK(0.5) if call.queries == call.keys else "cross-attention"
+        return TopK(0.5) if call.seqlen_q == call.seqlen_k else "cross-attention"
 
 
 def test_each_setting_is_compared_with_stock_from_the_same_noise(benchmark, comfy, wan):

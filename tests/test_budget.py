@@ -9,9 +9,9 @@ from stand_ins import gpu, sage, sparge
 import attention_pilot as ap
 from attention_pilot import api
 from attention_pilot.backend_loader.backends.pytorch import Chunked
-from attention_pilot.core.call import checked_call
-from attention_pilot.dispatch import allocation, auto, sample
-from attention_pilot.dispatch.sample import Sample
+from attention_pilot.core.inputs import validated_inputs
+from attention_pilot.dispatch import allocation, autotune, estimator
+from attention_pilot.dispatch.estimator import ErrorEstimator
 from attention_pilot.kernels.reference import grouping as grouping_reference
 
 CEILINGS = {"high": 0.02, "balanced": 0.05, "fast": 0.10}
@@ -42,7 +42,7 @@ def assert_within(quality, out, *tensors, **options):
 def tries(monkeypatch, fresh):
     """Takes sparsity to pay below 80%, and lists each sparse try's densities."""
     monkeypatch.setattr(api, "_SPARSE_FROM", 0)
-    monkeypatch.setattr(auto, "break_even", lambda *_: 0.8)
+    monkeypatch.setattr(autotune, "break_even", lambda *_: 0.8)
     seen, run = [], Chunked.run
 
     def spy(self, call):
@@ -189,22 +189,22 @@ def test_the_bundled_kernel_is_held_to_high(pretend):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("mask", [None, "keys", "bool", "additive"])
 @pytest.mark.parametrize("arch", ["sm89", "gfx1100"])  # PyTorch's kernel, and the plain version
-@pytest.mark.parametrize("look", [sample.Look.BRIEF, sample.Look.USUAL])
+@pytest.mark.parametrize("look", [estimator.Look.BRIEF, estimator.Look.USUAL])
 def test_a_sample_reads_the_error_that_is_there(monkeypatch, look, arch, mask, causal):
-    monkeypatch.setattr(sample, "describe", lambda device: gpu(arch))
+    monkeypatch.setattr(estimator, "describe", lambda device: gpu(arch))
     q, k, v = qkv(900, 700, 16, heads=4, kv_heads=2, batch=2)
     masks = {"keys": torch.rand(2, 1, 1, 700) < 0.8, "additive": torch.randn(900, 700)}
     options = {"mask": (masks | {"bool": masks["additive"] > 0}).get(mask), "causal": causal}
     out = exact(q, k, v, scale=0.4, **options).float()
     out *= 1 + torch.tensor([0, 0.01, 0.1, 0.5])[:, None, None]
-    reading = Sample(checked_call(q, k, v, scale=0.4, **options), 3, look).read(out)
+    reading = ErrorEstimator(validated_inputs(q, k, v, scale=0.4, **options), 3, look).read(out)
     assert reading.errors == pytest.approx([0, 0.01, 0.1, 0.5], abs=1e-5)
 
 
 @pytest.mark.parametrize("queries", [1, 64, 65, 250, 1024, 32_760])
 def test_a_brief_look_takes_enough_rows_and_always_the_last(queries):
     for turn in range(40):
-        rows = range(queries)[sample._even_rows(queries, turn)]
+        rows = range(queries)[estimator._even_rows(queries, turn)]
         assert min(queries, 22) <= len(rows) <= 64 and rows[-1] == queries - 1
 
 
@@ -242,7 +242,10 @@ def test_a_row_of_padding_is_not_held_against_a_backend():
     q, k, v = qkv(20, 20, 16)
     hidden = torch.where(torch.arange(20) < 15, 0, torch.finfo(torch.float32).min)
     mask = hidden + hidden[:, None]  # as HunyuanVideo builds it for its text
-    out, look = exact(q, k, v, mask).float(), Sample(checked_call(q, k, v, mask=mask), 0)
+    out, look = (
+        exact(q, k, v, mask).float(),
+        ErrorEstimator(validated_inputs(q, k, v, mask=mask), 0),
+    )
     out[:, :, 15:] = 0
     assert look.read(out).mean < 1e-5
     out[:, :, 14] = 0
@@ -252,15 +255,15 @@ def test_a_row_of_padding_is_not_held_against_a_backend():
 def test_a_samples_doubt_is_the_scatter_between_samples():
     q, k, v = qkv(4000, 100, 16, heads=3)
     out = exact(q, k, v).float() + torch.randn(q.shape) * torch.rand(4000, 1) ** 4 * 0.05
-    readings = [Sample(checked_call(q, k, v), turn).read(out) for turn in range(60)]
-    means, doubts = torch.tensor([(each.mean, each.doubt) for each in readings]).T
-    assert doubts.mean().item() == pytest.approx(means.std().item(), rel=0.3)
+    readings = [ErrorEstimator(validated_inputs(q, k, v), turn).read(out) for turn in range(60)]
+    means, stderrs = torch.tensor([(each.mean, each.stderr) for each in readings]).T
+    assert stderrs.mean().item() == pytest.approx(means.std().item(), rel=0.3)
 
 
 def test_an_allocation_spends_the_budget_and_no_more():
-    hardness = [0.001, 0.03, 0.06, 0.2]
-    densities = allocation.allocate(hardness, total=0.16, most=0.065)
-    errors = [each * allocation.falloff(d) for each, d in zip(hardness, densities, strict=True)]
+    sensitivity = [0.001, 0.03, 0.06, 0.2]
+    densities = allocation.allocate(sensitivity, total=0.16, most=0.065)
+    errors = [each * allocation.falloff(d) for each, d in zip(sensitivity, densities, strict=True)]
     assert 0.15 < sum(errors) <= 0.16 and max(errors) <= 0.065
     assert densities == sorted(set(densities))
 

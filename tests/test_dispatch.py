@@ -12,12 +12,12 @@ import attention_pilot as ap
 from attention_pilot.backend_loader import loader
 from attention_pilot.backend_loader.backends.bundled import BUNDLED, Bundled, Triton
 from attention_pilot.backend_loader.backends.pytorch import Fused
-from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Choice, Quality
+from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.dispatch import dispatcher
-from attention_pilot.dispatch.order import order
-from attention_pilot.dispatch.request import Host, Request
+from attention_pilot.dispatch.context import DispatchContext, Host
+from attention_pilot.dispatch.priority import order
 from attention_pilot.kernels.engines.sm90 import Sm90Engine
 
 Q, K, V = qkv(128, 256, heads=1, dtype=torch.float16)
@@ -40,7 +40,7 @@ def run(report, backend, quality="balanced", **options):
 
 def with_host(call, choice, report):
     host = Host("slow", lambda call: exact(call.q, call.k, call.v), competes=False)
-    return dispatcher.attend(call, Request(choice, report, host=host), ap.Memory()).out
+    return dispatcher.attend(call, DispatchContext(choice, report, host=host), ap.Memory()).out
 
 
 def reasons(report):
@@ -73,7 +73,7 @@ def test_then_to_the_best_dense_backend_with_one_message_each(report, monkeypatc
 def test_then_to_the_host(report, monkeypatch):
     without_triton(monkeypatch)
     monkeypatch.setattr(Fused, "run", lambda self, call: 1 / 0)
-    assert with_host(checked_call(Q, K, V), Choice.SPARGE, report) is None
+    assert with_host(validated_inputs(Q, K, V), Choice.SPARGE, report) is None
     assert report.calls == {"ComfyUI's own function": 1}
     assert "PyTorch: raised ZeroDivisionError: division by zero" in reasons(report)
 
@@ -122,7 +122,7 @@ def test_head_dims_beyond_a_kernel_cost_one_message_each_and_a_count(report, sit
 )
 def test_a_kitchen_whose_kernels_are_off_gives_way_to_triton(report, site, switch, reason):
     site.add("comfy_kitchen", f"{KITCHEN}\n{switch} = lambda *_: False")
-    call = checked_call(K, K, V, quality=Quality.FAST)
+    call = validated_inputs(K, K, V, quality=Quality.FAST)
     with_host(replace(call, pattern=ap.patterns.TopK(0.5), binding=False), Choice.KITCHEN, report)
     assert report.calls == {"Triton-sparse 8-bit at 50% density": 1}
     assert reason in report.summary()
@@ -174,7 +174,7 @@ def test_a_pattern_survives_the_loss_of_every_kernel(report, monkeypatch):
 
 def test_a_mere_density_gives_way_to_dense(report, monkeypatch):
     without_triton(monkeypatch)
-    call = replace(checked_call(Q, K, V), pattern=ap.patterns.TopK(0.5), binding=False)
+    call = replace(validated_inputs(Q, K, V), pattern=ap.patterns.TopK(0.5), binding=False)
     assert error(with_host(call, Choice.AUTO, report), exact(Q, K, V)) < 0.001
     assert report.calls == {"PyTorch": 1}
     assert "density: no backend here can skip blocks in such a call" in reasons(report)

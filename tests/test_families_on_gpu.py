@@ -118,7 +118,7 @@ class Render:
 
     def check(self, bound):
         summary = self.report["summary"]
-        errors = [(error, list(call.q.shape), call.keys) for call, error in self.calls]
+        errors = [(error, list(call.q.shape), call.seqlen_k) for call, error in self.calls]
         assert not [each for each in errors if not each[0] < bound], summary
         assert self.served_by("") == len(self.calls) > 0, summary
         assert not any(word in summary for word in ("raised", "set aside", "cannot read")), summary
@@ -151,8 +151,8 @@ def render(comfy_device, offered):
 
 
 def fits_every_backend(call):
-    is_plain = call.mask is None and call.q.element_size() == 2 and call.dim in (64, 128)
-    return is_plain and call.queries == call.keys >= 128
+    is_plain = call.mask is None and call.q.element_size() == 2 and call.head_dim in (64, 128)
+    return is_plain and call.seqlen_q == call.seqlen_k >= 128
 
 
 @pytest.mark.parametrize("quality", ["exact", "fast"])

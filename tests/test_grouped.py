@@ -8,11 +8,11 @@ from oracle import DEVICE, error, exact, qkv
 from test_kernels import kernel  # noqa: F401 (a fixture)
 
 import attention_pilot as ap
-from attention_pilot.core.call import checked_call
+from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.kernels.ops import grouping
 from attention_pilot.kernels.reference import grouping as grouping_reference
 from attention_pilot.patterns import Grouped, TopK
-from attention_pilot.patterns.orders import Orders
+from attention_pilot.patterns.permutations import PermutationCache
 
 SIZES = [(300, 700), (1, 1), (129, 31), (513, 128)]
 
@@ -61,7 +61,7 @@ def expected_for(call, fused):
 @pytest.mark.parametrize(("queries", "keys"), SIZES)
 def test_the_plain_version_equals_the_definition(queries, keys):
     q, k, v = clustered(queries, keys, 20, 4, torch.float32, "cpu", kv_heads=2, batch=2)
-    call = replace(checked_call(q, k, v, scale=0.3), pattern=Grouped(0.5))
+    call = replace(validated_inputs(q, k, v, scale=0.3), pattern=Grouped(0.5))
     out = ap.attention(q, k, v, scale=0.3, pattern=Grouped(0.5))
     assert error(out, expected_for(call, fused=False)) < 1e-5
 
@@ -70,7 +70,7 @@ def test_the_plain_version_equals_the_definition(queries, keys):
 def test_the_kernels_equal_the_definition(kernel, queries, keys):  # noqa: F811
     q, k, v = clustered(queries, keys, 40, kv_heads=1, batch=2 if DEVICE == "cuda" else 1)
     q = q.transpose(1, 2).contiguous().transpose(1, 2)
-    call = replace(checked_call(q, k, v, quality=kernel.quality), pattern=Grouped(0.5))
+    call = replace(validated_inputs(q, k, v, quality=kernel.quality), pattern=Grouped(0.5))
     out = kernel.engine.attend(call)
     # Summaries are rounded to the dtype of k, whose offset makes that the largest error in 16 bits.
     bound = 0.005 if kernel.quality.value == "exact" else 0.02
@@ -169,7 +169,7 @@ def test_the_means_need_no_bases():
 
 @pytest.mark.parametrize("queries", [300, 301, 303])
 def test_carried_orders_come_back_whole_and_aligned(queries):
-    call, orders = checked_call(*qkv(queries, 200, 16, device=DEVICE)), Orders()
+    call, orders = validated_inputs(*qkv(queries, 200, 16, device=DEVICE)), PermutationCache()
     made = [torch.rand(x.shape[:3], device=DEVICE).argsort().int() for x in (call.q, call.k)]
     orders.keep(call, 0, made)
     for before, after in zip(made, orders.recall(call, 0), strict=True):

@@ -12,9 +12,9 @@ import torch
 from oracle import DEVICE, error, exact, qkv, random_blocks
 from stand_ins import gpu
 
-from attention_pilot.core.call import Call, checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.core.device import local_devices
+from attention_pilot.core.inputs import AttentionInputs, validated_inputs
 from attention_pilot.patterns import TopK
 from attention_pilot.patterns.fixed import Fixed
 
@@ -63,7 +63,7 @@ class Kernel:
             pytest.skip("another engine takes these calls")
 
     def __call__(self, q, k, v, blocks=None, block_size=(128, 128), **options):
-        call = checked_call(q, k, v, quality=self.quality, **options)
+        call = validated_inputs(q, k, v, quality=self.quality, **options)
         if blocks is not None:
             call = replace(call, pattern=Fixed(call, blocks, block_size))
         return self.engine.attend(call)
@@ -88,8 +88,8 @@ def kernel(request, monkeypatch):
         cuda_emulator.install(monkeypatch)
     elif name == "rtx" and not ARCH.startswith("sm"):
         pytest.skip("not an NVIDIA GPU")
-    empty = Call.empty_output  # poisoned, so that an unwritten element shows
-    monkeypatch.setattr(Call, "empty_output", lambda c: empty(c).fill_(torch.nan))
+    empty = AttentionInputs.empty_output  # poisoned, so that an unwritten element shows
+    monkeypatch.setattr(AttentionInputs, "empty_output", lambda c: empty(c).fill_(torch.nan))
     return Kernel(name, quality)
 
 
@@ -181,7 +181,7 @@ def test_finite_padding_is_skipped_only_beside_a_real_key(kernel, hidden):
     q, k, v = inputs(70, 256, batch=2)
     mask = torch.full((2, 1, 1, 256), hidden, device=DEVICE)
     mask[0, :, :, :128] = 0
-    call = checked_call(q, k, v, mask=mask)
+    call = validated_inputs(q, k, v, mask=mask)
     assert tile_list(call, None, key_bias(call, None, 128), 128, 128).counts.tolist() == [
         [[[1, 0]]],
         [[[0, 2]]],
@@ -248,7 +248,7 @@ def test_hidden_tiles_are_not_visited():
     q, k, v = inputs(384, 384)
     mask = torch.ones(384, 384, dtype=torch.bool, device=DEVICE)
     mask[256:, :128] = False
-    tiles = tile_list(checked_call(q, k, v, mask=mask, causal=True), None, None, 128, 128)
+    tiles = tile_list(validated_inputs(q, k, v, mask=mask, causal=True), None, None, 128, 128)
     assert tiles.counts.tolist() == [[[[0, 1], [1, 1], [1, 1]]]]
     assert tiles.indices[0, 0, 2, [0, -1]].tolist() == [1, 2]
 
@@ -328,7 +328,7 @@ def test_keep_highest(width, count):
 
 def test_top_k_is_the_same_fused(kernel):
     q, k, v = inputs(260, 500, heads=4, kv_heads=2)
-    call = replace(checked_call(q, k, v, quality=kernel.quality), pattern=TopK(0.5))
+    call = replace(validated_inputs(q, k, v, quality=kernel.quality), pattern=TopK(0.5))
     expected = exact(q, k, v, blocks=call.arranged().blocks.kept)
     assert error(kernel.engine.attend(call), expected) < 0.02
 
@@ -362,7 +362,7 @@ def test_a_call_can_be_captured_in_a_cuda_graph(kernel):
     """Capturing fails on a host sync, and replay is wrong after a launch on another stream."""
     q, k, v = inputs(300, 700)
     mask = torch.arange(700, device=DEVICE) < 650
-    call = replace(checked_call(q, k, v, quality=kernel.quality, mask=mask), pattern=TopK(0.5))
+    call = replace(validated_inputs(q, k, v, quality=kernel.quality, mask=mask), pattern=TopK(0.5))
     kernel.engine.attend(call)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -15,10 +15,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
-from attention_pilot.core.layout import NO_PICTURE, Layout
-from attention_pilot.nodes.families import FAMILIES, read_order
+from attention_pilot.core.inputs import validated_inputs
+from attention_pilot.core.layout import NO_VISUAL_TOKENS, Layout
+from attention_pilot.nodes.families import FAMILIES, read_sequence_layout
 from attention_pilot.nodes.hook import read_call
 from attention_pilot.nodes.layouts import Layouts
 
@@ -102,7 +102,7 @@ def token_at(layout, point, sizes):
 
 
 def square(tokens):
-    return checked_call(*[torch.zeros(1, 1, tokens, 8)] * 3)
+    return validated_inputs(*[torch.zeros(1, 1, tokens, 8)] * 3)
 
 
 @pytest.mark.parametrize("name", [*UNETS, *TRANSFORMERS, "causal_wan"])
@@ -130,23 +130,23 @@ def test_the_layout_is_the_models_real_order(families, name):
     case = getattr(families, name)()
     calls = watch(case)
     layouts = [call.layout for call in calls]
-    assert None not in layouts and set(layouts) != {NO_PICTURE}
+    assert None not in layouts and set(layouts) != {NO_VISUAL_TOKENS}
     latent = case.latent if case.latent.dim() == 5 else case.latent[:, :, None]
-    picture = latent[:, :, case.frames]
+    visual = latent[:, :, case.frames]
 
-    for layout, (queries, keys) in zip(layouts, made_from(case, calls, picture), strict=True):
-        if layout == NO_PICTURE:
+    for layout, (queries, keys) in zip(layouts, made_from(case, calls, visual), strict=True):
+        if layout == NO_VISUAL_TOKENS:
             assert not (queries and keys)
         else:
             assert queries == keys == list(range(layout.start, layout.stop))
             assert math.prod(layout.grid) == layout.tokens
 
-    sizes = picture.shape[2:]
+    sizes = visual.shape[2:]
     for point in landmarks(*sizes):
-        found = made_from(case, calls, picture[0, :, point[0], point[1], point[2]])
+        found = made_from(case, calls, visual[0, :, point[0], point[1], point[2]])
         for layout, (queries, _) in zip(layouts, found, strict=True):
             # Circular padding repeats the first row and column further on.
-            assert layout == NO_PICTURE or queries[0] == token_at(layout, point, sizes)
+            assert layout == NO_VISUAL_TOKENS or queries[0] == token_at(layout, point, sizes)
 
     for other in [case.text, *case.references, *([] if case.audio is None else [case.audio])]:
         found = made_from(case, calls, other)
@@ -177,7 +177,7 @@ def test_each_level_of_a_unet_has_its_own_grid(comfy, families, name):
     grids = [grid for grid, depth in zip(maps, depths, strict=True) for _ in range(depth)]
     assert len(set(grids)) > 1
     assert [call.layout for call in calls[::2]] == [Layout(0, math.prod(g), g) for g in grids]
-    assert {call.layout for call in calls[1::2]} == {NO_PICTURE}
+    assert {call.layout for call in calls[1::2]} == {NO_VISUAL_TOKENS}
     for landmark in range(4):
         found = changed_rows(calls, watch(case))
         for call, grid, (queries, keys) in zip(calls[::2], grids, found[::2], strict=True):
@@ -187,7 +187,7 @@ def test_each_level_of_a_unet_has_its_own_grid(comfy, families, name):
 def test_causal_wan_is_unknown_apart_from_its_cross_attention(families):
     calls = watch(families.causal_wan())
     assert {call.layout for call in calls[::2]} == {None}
-    assert {call.layout for call in calls[1::2]} == {NO_PICTURE}
+    assert {call.layout for call in calls[1::2]} == {NO_VISUAL_TOKENS}
 
 
 def test_weighted_ltx_guides_are_protected_whole(families):
@@ -196,13 +196,13 @@ def test_weighted_ltx_guides_are_protected_whole(families):
     case.extras["guide_attention_entries"] = [{"pre_filter_count": 40, "strength": 0.5}]
     calls = watch(case)
     assert [(call.q.shape[2], call.k.shape[2]) for call in calls[:2]] == [(60, 90), (30, 90)]
-    assert {call.layout for call in calls} == {NO_PICTURE}
+    assert {call.layout for call in calls} == {NO_VISUAL_TOKENS}
 
 
 def test_text_as_long_as_the_picture_is_still_protected(families):
     case = families.wan()
     case.text = families.text(3 * 4 * 5)
-    assert {call.layout for call in watch(case)} == {NO_PICTURE}
+    assert {call.layout for call in watch(case)} == {NO_VISUAL_TOKENS}
 
 
 def test_each_prompt_of_a_step_has_its_own_layout(comfy, families):
@@ -230,7 +230,7 @@ def test_a_subclass_is_an_unknown_family(families):
 def test_a_compiled_model_is_recognised(families):
     case = families.wan()
     model, inputs = case.model.model.diffusion_model, {"x": case.latent}
-    assert read_order(torch.compile(model, backend="eager"), inputs).grid == (3, 4, 5)
+    assert read_sequence_layout(torch.compile(model, backend="eager"), inputs).grid == (3, 4, 5)
 
 
 def test_every_listed_class_exists(comfy):
@@ -278,15 +278,17 @@ VIDEO = torch.zeros(1, 16, 3, 7, 9)
 def test_pan2_puts_its_text_last():
     patcher = Patcher("pan2.model.PAN2", patch_size=(1, 2, 2))
     assert patcher.find(71, VIDEO) == Layout(0, 60, (3, 4, 5))
-    assert patcher.find(11, VIDEO) == NO_PICTURE
+    assert patcher.find(11, VIDEO) == NO_VISUAL_TOKENS
 
 
 @pytest.mark.parametrize("name", ["ar_model.CausalWanModel", "model_animate2.WanAnimate2Model"])
 def test_cached_video_keys_are_not_taken_for_text(name):
     patcher, keys = Patcher(f"wan.{name}", patch_size=(1, 2, 2)), torch.zeros(1, 1, 120, 8)
-    call = checked_call(keys[:, :, :60], keys, keys)
+    call = validated_inputs(keys[:, :, :60], keys, keys)
     assert patcher.during(lambda: patcher.layouts.find(call, {}), VIDEO) is None
-    assert patcher.during(lambda: patcher.layouts.find(call, {}), VIDEO, text=120) == NO_PICTURE
+    assert (
+        patcher.during(lambda: patcher.layouts.find(call, {}), VIDEO, text=120) == NO_VISUAL_TOKENS
+    )
 
 
 def test_an_older_hunyuan_puts_its_text_last():

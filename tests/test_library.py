@@ -5,7 +5,7 @@ import torch
 from oracle import DEVICE, error, exact, qkv, random_blocks
 
 import attention_pilot as ap
-from attention_pilot.core.call import checked_call
+from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.kernels import reference
 
 BACKENDS = ["auto", "sparge", "triton-sparse", "sage", "flash", "kitchen", "pytorch"]
@@ -67,7 +67,7 @@ def test_the_reference_works_in_chunks(monkeypatch):
     monkeypatch.setattr(reference.attention, "_SCORES_AT_ONCE", 5000)
     q, k, v = qkv(dtype=torch.float64)
     options = {"mask": torch.randn(150, 200), "causal": True}
-    out = reference.attend(checked_call(q, k, v, **options))
+    out = reference.attend(validated_inputs(q, k, v, **options))
     assert error(out, exact(q, k, v, **options)) < 1e-12
 
 

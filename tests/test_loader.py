@@ -19,9 +19,9 @@ from attention_pilot.backend_loader.backends.kitchen import Kitchen
 from attention_pilot.backend_loader.backends.sage import Sage
 from attention_pilot.backend_loader.backends.sparge import Sparge
 from attention_pilot.core import cache, device
-from attention_pilot.core.call import checked_call
+from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.core.problem import Kind, Problem, Unusable
-from attention_pilot.dispatch import auto, dispatcher, offer, timings
+from attention_pilot.dispatch import autotune, dispatcher, loop, timings
 from attention_pilot.installer import doctor
 
 RTX_4090 = gpu("sm89")
@@ -97,14 +97,14 @@ def test_a_build_that_ends_the_process_is_probed_once(site, children):
 @pytest.mark.parametrize("failure", ["raise TypeError('unexpected argument')", "os._exit(3)"])
 def test_a_capability_that_fails_costs_only_the_calls_that_need_it(site, monkeypatch, failure):
     site.add("comfy_kitchen", f"{stand_ins.KITCHEN}\nimport os\ndef sol_attn(*_, **__): {failure}")
-    for module in (auto, dispatcher, offer, timings):
+    for module in (autotune, dispatcher, loop, timings):
         monkeypatch.setattr(module, "describe", lambda device: gpu("sm75"))
     tensors, report = qkv(256, 256, 128, dtype=torch.float16), ap.Report()
     ap.attention(*tensors, backend="kitchen", quality="high", report=report)
     assert report.calls == {"Kitchen INT8": 1} and not report.fallbacks
 
     kitchen = loader.load(Kitchen, gpu("sm75"))
-    sparse = replace(checked_call(*tensors), pattern=ap.patterns.TopK(0.5), binding=False)
+    sparse = replace(validated_inputs(*tensors), pattern=ap.patterns.TopK(0.5), binding=False)
     assert kitchen.problem_with(sparse).kind is Kind.BROKEN
     rows = doctor.tabulate(gpu("sm75"), {Kitchen: kitchen.partial_problem})["backends"]
     (row,) = [row for row in rows if row["name"] == "Kitchen"]

@@ -24,12 +24,12 @@ from attention_pilot.backend_loader.backends.kitchen import Kitchen
 from attention_pilot.backend_loader.backends.pytorch import Cudnn, Fused
 from attention_pilot.backend_loader.backends.sage import Sage
 from attention_pilot.backend_loader.backends.sparge import Sparge
-from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Choice, Quality
+from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.dispatch import dispatcher
-from attention_pilot.dispatch.order import order
-from attention_pilot.dispatch.request import HOST, Host, Request
+from attention_pilot.dispatch.context import HOST, DispatchContext, Host
+from attention_pilot.dispatch.priority import order
 
 OPTIONAL = (Triton, Sparge, Sage, Flash4, Flash2, Kitchen)
 TENSORS = qkv(130, 260, dtype=torch.bfloat16)
@@ -44,8 +44,10 @@ def on(monkeypatch, platform):
 def in_comfyui(choice):
     """What served the call, and the report."""
     host = Host("slow", lambda call: exact(call.q, call.k, call.v), competes=False)
-    request = Request(choice, ap.Report(), host=host)
-    served = dispatcher.attend(checked_call(*TENSORS, quality=Quality.FAST), request, ap.Memory())
+    request = DispatchContext(choice, ap.Report(), host=host)
+    served = dispatcher.attend(
+        validated_inputs(*TENSORS, quality=Quality.FAST), request, ap.Memory()
+    )
     assert served.out is None or error(served.out, exact(*TENSORS)) < 0.005
     return served.label, request.report
 
@@ -64,7 +66,7 @@ def in_comfyui(choice):
 def test_every_choice_ends_in_a_result_and_a_reason(pretend, arch, fallback):
     pretend(arch, triton=arch != "gfx1100")
     pattern = ap.patterns.TopK(0.5)
-    blocks = pattern.arrange(checked_call(*TENSORS), slice(0, 2), False).blocks.kept
+    blocks = pattern.arrange(validated_inputs(*TENSORS), slice(0, 2), False).blocks.kept
     for choice in Choice:
         ran, report = in_comfyui(choice)
         assert ran == ("PyTorch" if choice is Choice.PYTORCH else fallback)

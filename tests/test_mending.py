@@ -8,16 +8,16 @@ from test_budget import head_errors, on_a_ring
 from test_node import SLOT, options_of, stock, wan  # noqa: F401 (fixtures)
 
 from attention_pilot.backend_loader.backends.bundled import Triton
-from attention_pilot.core.call import checked_call
 from attention_pilot.core.device import local_devices
-from attention_pilot.dispatch import auto, guard, mend
-from attention_pilot.dispatch.sample import Look, Sample
+from attention_pilot.core.inputs import validated_inputs
+from attention_pilot.dispatch import autotune, guard, mend
+from attention_pilot.dispatch.estimator import ErrorEstimator, Look
 from attention_pilot.kernels.engines import TritonEngine
 from attention_pilot.nodes.patch import patch
 from attention_pilot.nodes.settings import Settings
 
 pytest.importorskip("triton")
-from attention_pilot.kernels.ops.judging import heads_to_redo
+from attention_pilot.kernels.ops.judging import heads_to_recompute
 
 # ruff: noqa: F811 (the fixtures above are arguments below)
 pytestmark = pytest.mark.xdist_group("comfyui")
@@ -25,7 +25,9 @@ ON_GPU = torch.cuda.is_available()
 
 
 def marked(norms, ceiling, unseen=0.0, head_limit=9, margins=(0.5, 1.5)):
-    marks = heads_to_redo(norms.to(DEVICE, torch.float64), unseen, ceiling, head_limit, margins)
+    marks = heads_to_recompute(
+        norms.to(DEVICE, torch.float64), unseen, ceiling, head_limit, margins
+    )
     return marks.nonzero().flatten().tolist()
 
 
@@ -46,10 +48,10 @@ def test_one_bad_head_is_marked_though_the_mean_holds():
 def test_the_device_has_the_same_doubt_as_the_cpu():
     q, k, v = qkv(700, 40, 16, heads=3)
     out = exact(q, k, v).float() + 0.02 * torch.randn(q.shape) * torch.randn(700, 1) ** 2
-    sample = Sample(checked_call(q, k, v), 0, Look.USUAL)
+    sample = ErrorEstimator(validated_inputs(q, k, v), 0, Look.USUAL)
     reading, norms = sample.read(out), sample.norms(out)
-    assert marked(norms, reading.mean + 0.51 * reading.doubt, sample.unseen) == []
-    assert marked(norms, reading.mean + 0.49 * reading.doubt, sample.unseen) != []
+    assert marked(norms, reading.mean + 0.51 * reading.stderr, sample.unseen) == []
+    assert marked(norms, reading.mean + 0.49 * reading.stderr, sample.unseen) != []
 
 
 @pytest.fixture
@@ -71,7 +73,7 @@ def test_only_the_marked_heads_are_redone(mender, dim, dtype):
     options = {"mask": torch.arange(150, device=DEVICE) < 140, "scale": -0.1}
     before = torch.randn_like(q.transpose(1, 2).contiguous()).transpose(1, 2)
     marks = torch.tensor([0, 1, 1, 0], dtype=torch.uint8, device=DEVICE)
-    out = mender.recompute(checked_call(q, k, v, **options), marks, before.clone())
+    out = mender.recompute(validated_inputs(q, k, v, **options), marks, before.clone())
     assert out.dtype == dtype and torch.equal(out[:, ::3], before[:, ::3])
     assert error(out[:, 1:3], exact(q, k, v, **options)[:, 1:3]) < 0.006
 
@@ -79,12 +81,12 @@ def test_only_the_marked_heads_are_redone(mender, dim, dtype):
 @pytest.fixture
 def layer(wan, stock, mender, monkeypatch):
     """`layer(tensors)` evaluates a model of one budgeted call, and returns each head's error."""
-    monkeypatch.setattr(auto, "break_even", lambda *_: 0.8)
+    monkeypatch.setattr(autotune, "break_even", lambda *_: 0.8)
     if not ON_GPU:  # the sparse pass stays with the plain version, which is quicker
-        monkeypatch.setattr(mend, "willing", lambda *_: [Triton.load(mender.device)])
+        monkeypatch.setattr(mend, "supported", lambda *_: [Triton.load(mender.device)])
     run = options_of(patch(wan, Settings("Triton-sparse", "fast", min_tokens=0)))[SLOT].run
-    read = Sample.read
-    monkeypatch.setattr(Sample, "read", lambda *a: layer.waits.append(None) or read(*a))
+    read = ErrorEstimator.read
+    monkeypatch.setattr(ErrorEstimator, "read", lambda *a: layer.waits.append(None) or read(*a))
 
     @torch.inference_mode()
     def layer(tensors, dtype=torch.float16):

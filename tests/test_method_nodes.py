@@ -91,7 +91,7 @@ def defined(model, tokens, attention):
     def override(func, *args, **kwargs):
         hooked = read_call(Quality.EXACT, *args, **kwargs)
         call = hooked.call
-        if not call.queries == call.keys >= tokens:
+        if not call.seqlen_q == call.seqlen_k >= tokens:
             return func(*args, **kwargs)
         calls.append(None)
         return hooked.result(attention(call.q, call.k, call.v, len(calls) - 1).float())

@@ -18,9 +18,9 @@ import attention_pilot as ap
 from attention_pilot.backend_loader import loader
 from attention_pilot.backend_loader.backends import flash, sparge
 from attention_pilot.backend_loader.backends.pytorch import Chunked
-from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.core.device import describe
+from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.kernels.engines import Sm80Engine, TritonEngine
 from attention_pilot.patterns import (
     ChunkAware,
@@ -126,10 +126,10 @@ def test_video_sparse_with_padded_text(attend):
     gate, live = torch.randn_like(q), torch.ones(420, dtype=torch.bool)
     live[100:text] = False
     k[:, :, ~live] = v[:, :, ~live] = 1000
-    picture = define.video_sparse(q[:, :, text:], k[:, :, text:], grid, (4, 4, 4), 0.25)
+    visual = define.video_sparse(q[:, :, text:], k[:, :, text:], grid, (4, 4, 4), 0.25)
     tiles = define.numbered(define.tile_of_each_token(grid, (4, 4, 4)))
     groups = torch.cat([define.runs(text, 64), tiles + 3])
-    expected = exact(q, k, v, define.with_text(picture, text, 0) & live)
+    expected = exact(q, k, v, define.with_text(visual, text, 0) & live)
     expected += gate * define.coarse_branch(q, k, v, groups, live)
     attend(VideoSparse(grid, 0.25, gate=gate), q, k, v, expected, live, layout=ap.Layout(text, 420))
 
@@ -179,7 +179,7 @@ def densities_by_chunk(pattern, chunks):
 
     for cached, past in chunks:
         q, k, v = qkv(3 * 1536, (cached + 3) * 1536, 1, heads=1)
-        replace(pattern, past_frames=past).compute(checked_call(q, k, v), note)
+        replace(pattern, past_frames=past).compute(validated_inputs(q, k, v), note)
     return found
 
 
@@ -225,8 +225,8 @@ def test_methods_in_token_order_protect_text(pattern):
     q, k, v = alike(896, 896)
     out = ap.attention(q, k, v, pattern=pattern, layout=ap.Layout(128, 768))
     thresholds = {"cdf": [0.2] * 2} if getattr(pattern, "cdf", None) else {"top_k": [0.2] * 2}
-    picture = define.sparge(q, k, (128, 128), [-1, -1], **thresholds)[..., 128:768, 128:768]
-    assert error(out, exact(q, k, v, define.with_text(picture, 128, 128))) < 1e-5
+    visual = define.sparge(q, k, (128, 128), [-1, -1], **thresholds)[..., 128:768, 128:768]
+    assert error(out, exact(q, k, v, define.with_text(visual, 128, 128))) < 1e-5
 
 
 def test_sparge_spends_nothing_on_hidden_blocks():
@@ -299,7 +299,7 @@ def test_flash_vsr_scales_its_ratio_with_the_resolution():
         counts.append(int(call.arranged().blocks.kept.sum()))
         return call.q
 
-    FlashVSR((2, 96, 160), local_range=99).compute(checked_call(q, k, v), count)
+    FlashVSR((2, 96, 160), local_range=99).compute(validated_inputs(q, k, v), count)
     assert counts == [240**2 // 2 - 1]
 
 
@@ -351,7 +351,7 @@ def test_on_the_bundled_kernels(case, engine_type, quality, bound, monkeypatch):
         cuda_emulator.install(monkeypatch)
     pattern, tensors, expected = case
     engine = engine_type(gpu("sm89"))
-    call = checked_call(*(x.to(DEVICE, torch.float16) for x in tensors), quality=quality)
+    call = validated_inputs(*(x.to(DEVICE, torch.float16) for x in tensors), quality=quality)
     pattern = moved(pattern, DEVICE)
     out = pattern.compute(replace(call, pattern=pattern), engine.attend)
     assert error(out.cpu(), expected) < bound
@@ -440,7 +440,7 @@ def test_other_backends_take_whole_blocks(backend, kind, pattern):
 def test_methods_read_no_value_of_a_tensor(case):
     """So they cannot wait for a GPU: tensors on the meta device have no values."""
     pattern, tensors, _ = case
-    call = checked_call(*(x.to("meta") for x in tensors))
+    call = validated_inputs(*(x.to("meta") for x in tensors))
     pattern, asked = moved(pattern, "meta"), []
 
     def attend(part):

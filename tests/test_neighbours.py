@@ -11,7 +11,7 @@ from test_node import SLOT, node, options_of, sample, stock, wan  # noqa: F401 (
 
 from attention_pilot.backend_loader.backends.pytorch import Fused
 from attention_pilot.dispatch import timings
-from attention_pilot.dispatch.request import HOST
+from attention_pilot.dispatch.context import HOST
 from attention_pilot.nodes.blocks import Blocks
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.wrappers import METHOD_KEY, set_wrapper
@@ -217,10 +217,10 @@ def test_timing_is_kept_out_of_comfyuis_record_of_allocations(node, sample, monk
         yield
         events.append("resume")
 
-    events, race = [], timings.race
+    events, race = [], timings.benchmark
     prefetch = SimpleNamespace(pause_malloc_graph=pause_malloc_graph)
     monkeypatch.setitem(sys.modules, "comfy.model_prefetch", prefetch)
-    monkeypatch.setattr(timings, "race", lambda *args: events.append("race") or race(*args))
+    monkeypatch.setattr(timings, "benchmark", lambda *args: events.append("race") or race(*args))
     sample(node(quality="exact"), steps=2)
     assert events == ["pause", "race", "resume"] * 2  # self-attention, and cross-attention
 

@@ -9,7 +9,7 @@ from oracle import DEVICE, error, exact, qkv, random_blocks
 from test_kernels import kernel  # noqa: F401 (a fixture)
 
 import attention_pilot as ap
-from attention_pilot.core.call import checked_call
+from attention_pilot.core.inputs import validated_inputs
 
 
 def scrambled(x, dice):
@@ -54,7 +54,7 @@ def test_top_k_computes_the_blocks_that_it_picks(seed):
     dice, tensors, options = random_call(seed, 400, torch.float32, "cpu")
     size = (dice.randint(8, 130), dice.randint(8, 130))
     pattern = ap.patterns.TopK(dice.uniform(0.05, 1), size)
-    kept = replace(checked_call(*tensors, **options), pattern=pattern).arranged().blocks.kept
+    kept = replace(validated_inputs(*tensors, **options), pattern=pattern).arranged().blocks.kept
     out = ap.attention(*tensors, pattern=pattern, **options)
     assert error(out, exact(*tensors, blocks=kept, block_size=size, **options)) < 1e-4
 

@@ -8,7 +8,7 @@ from oracle import DEVICE, error, exact, qkv
 from test_kernels import kernel  # noqa: F401 (a fixture)
 
 import attention_pilot as ap
-from attention_pilot.core.call import checked_call
+from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.kernels import reference
 from attention_pilot.kernels.ops import selection
 from attention_pilot.patterns import Grouped, TopK
@@ -93,7 +93,7 @@ def test_grouped_runs_dense_under_a_mask_of_the_picture():
 
 def test_the_kernels_protect_and_mask(kernel):  # noqa: F811
     q, k, v, mask, live = padded_text(True, torch.float16, DEVICE, tokens=290)
-    call = checked_call(q, k, v, quality=kernel.quality, mask=mask, layout=ap.Layout(150, 290))
+    call = validated_inputs(q, k, v, quality=kernel.quality, mask=mask, layout=ap.Layout(150, 290))
     out = kernel.engine.attend(replace(call, pattern=Grouped(1)))
     assert error(out, exact(q, k, v, live)) < (0.002 if kernel.quality.value == "exact" else 0.02)
 

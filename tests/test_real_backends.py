@@ -10,9 +10,9 @@ from oracle import error, exact, qkv, random_blocks
 import attention_pilot as ap
 from attention_pilot.backend_loader import loader
 from attention_pilot.backend_loader.registry import BACKENDS, BY_TITLE
-from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
 from attention_pilot.core.device import local_devices
+from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.core.layout import Layout
 from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.patterns.fixed import Fixed
@@ -47,7 +47,7 @@ def backend(request):
 def call(queries=2100, keys=2111, dim=128, **options):
     q, k, v = qkv(queries, keys, dim, 4, 2, 2, torch.bfloat16, "cuda")
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k + 2, v))
-    return checked_call(q, k, v, **{"quality": Quality.FAST, "scale": 0.07, **options})
+    return validated_inputs(q, k, v, **{"quality": Quality.FAST, "scale": 0.07, **options})
 
 
 def check(backend, call, blocks=None):
@@ -214,7 +214,7 @@ def test_keys_that_outgrow_32_bits_once_padded(backend):
     """Each query's weight lies on one of the last keys, where a wrapped offset would miss it."""
     k = torch.randn(1, 56, 299_521, 128, dtype=torch.bfloat16, device="cuda")
     q = k[:, :, -256:] * 3
-    large = checked_call(q, k, k, quality=Quality.FAST)
+    large = validated_inputs(q, k, k, quality=Quality.FAST)
     assert not any(backend.not_supported_reasons(large))
     assert error(backend.run(large), k[:, :, -256:]) < 0.05
 
@@ -224,4 +224,4 @@ def test_rows_further_apart_than_32_bits_reach(backend):
     storage = torch.empty(192 << 24, dtype=torch.bfloat16, device="cuda")
     shape, strides = (1, 2, 192, 128), (192 << 24, 128, 1 << 24, 1)
     q, k, v = (storage.as_strided(shape, strides, 256 * i).normal_() for i in range(3))
-    check(backend, checked_call(q, k, v, quality=Quality.FAST))
+    check(backend, validated_inputs(q, k, v, quality=Quality.FAST))

@@ -15,7 +15,7 @@ from test_families_on_gpu import distance, require, with_override
 from test_node import SLOT, options_of, stock  # noqa: F401 (fixture)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attention_pilot.dispatch import sample as checks
+from attention_pilot.dispatch import estimator as checks
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.patch import patch
 from attention_pilot.nodes.settings import Settings

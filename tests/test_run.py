@@ -13,12 +13,12 @@ from test_node import SLOT, offered, options_of, sample, stock, wan  # noqa: F40
 import attention_pilot as ap
 from attention_pilot.backend_loader import constraints
 from attention_pilot.backend_loader.backends.sage import Sage
-from attention_pilot.core.call import checked_call
 from attention_pilot.core.choices import Quality
-from attention_pilot.dispatch import auto, dispatcher, timings
-from attention_pilot.dispatch import sample as checks
-from attention_pilot.dispatch.request import HOST
-from attention_pilot.dispatch.sample import Look, Sample
+from attention_pilot.core.inputs import validated_inputs
+from attention_pilot.dispatch import autotune, dispatcher, timings
+from attention_pilot.dispatch import estimator as checks
+from attention_pilot.dispatch.context import HOST
+from attention_pilot.dispatch.estimator import ErrorEstimator, Look
 from attention_pilot.nodes import run as run_module
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.patch import patch
@@ -100,8 +100,8 @@ def test_the_report_warns_when_the_patch_was_never_called(wan, sample):
 
 
 def test_auto_measures_once_and_the_same_seed_gives_the_same_result(render, monkeypatch):
-    for limit in ("_RACE_LIMIT", "_SPARSITY_LIMIT"):  # or a busy machine would cut them short
-        monkeypatch.setattr(auto, limit, 60)
+    for limit in ("_BACKEND_LIMIT", "_SPARSITY_LIMIT"):  # or a busy machine would cut them short
+        monkeypatch.setattr(autotune, limit, 60)
     first, report = render("Auto", min_tokens=384)
     assert report["time"]["measuring_seconds"] > 0 and sum(counts(report).values()) == 30
     monkeypatch.setattr(timings, "_known", {})  # a restart
@@ -160,14 +160,14 @@ def test_timing_shows_progress_and_can_be_cancelled(comfy, render, monkeypatch):
 
 
 def test_random_weights_run_dense_and_say_why(wan, render, sample, monkeypatch):
-    monkeypatch.setattr(auto, "break_even", lambda *_: 0.5)
+    monkeypatch.setattr(autotune, "break_even", lambda *_: 0.5)
     out, report = render("Auto", min_tokens=384)
     torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
     assert {"reason": "sparsity would not pay", "count": 12} in report["kept_dense"]
 
 
 def test_each_layer_of_an_unknown_family_gets_its_own_budget(wan, stock, fresh, monkeypatch):
-    monkeypatch.setattr(auto, "break_even", lambda *_: 0.8)
+    monkeypatch.setattr(autotune, "break_even", lambda *_: 0.8)
     override = options_of(patch(wan, Settings("Auto", "fast", min_tokens=0)))[SLOT]
     layout = {"skip_reshape": True, "skip_output_reshape": True}
     for _ in range(3):
@@ -185,7 +185,9 @@ def test_the_node_protects_a_known_familys_text(comfy, offered):
 
     case = families.flux()
     case.sample(patch(case.model, Settings("PyTorch", density=0.2, min_tokens=0, sparse_start=0)))
-    assert offered and all(call.protects and call.layout.start and call.pattern for call in offered)
+    assert offered and all(
+        call.has_dense_tokens and call.layout.start and call.pattern for call in offered
+    )
 
 
 @pytest.fixture
@@ -250,12 +252,12 @@ def test_a_new_layer_that_misses_is_redone_and_only_a_stray_miss_makes_the_run_w
 
 def test_a_glance_reads_the_same_errors_as_a_full_comparison():
     q, k, v = qkv()
-    call = checked_call(q, k, v)
+    call = validated_inputs(q, k, v)
     out = exact(q, k, v).to(q.dtype)
     out = out + 0.01 * torch.randn_like(out)
-    sample = Sample(call, 0, Look.BRIEF)
+    sample = ErrorEstimator(call, 0, Look.BRIEF)
     rough, full = sample.glance(out)(), sample.read(out)
-    assert rough.errors == pytest.approx(full.errors) and full.doubt < rough.doubt < full.mean / 4
+    assert rough.errors == pytest.approx(full.errors) and full.stderr < rough.stderr < full.mean / 4
     out[0, 0, 0, 0] = torch.nan  # in a row that is not sampled
     spoiled = sample.glance(out)()
     assert spoiled.errors == rough.errors and spoiled.exact_is_finite and not spoiled.usable
@@ -269,7 +271,7 @@ def test_an_unread_glance_holds_nothing_that_was_computed_on_the_device(monkeypa
 
     on_device, (q, k, v) = [], qkv()
     monkeypatch.setattr(checks, "download_together", download)
-    read = Sample(checked_call(q, k, v), 0, Look.BRIEF).glance(q)
+    read = ErrorEstimator(validated_inputs(q, k, v), 0, Look.BRIEF).glance(q)
     assert [ref() for ref in on_device] == [None, None] and read().usable
 
 
@@ -290,8 +292,8 @@ def test_every_call_of_a_stateful_model_is_checked_at_once(wan, render, flaky):
 def waits(monkeypatch):
     """Every call counts as long. Lists the checks that were read as soon as they were made."""
     monkeypatch.setattr(run_module, "_ALWAYS_CHECKED_FROM", 0)
-    waits, read = [], Sample.read
-    monkeypatch.setattr(Sample, "read", lambda *a: waits.append(None) or read(*a))
+    waits, read = [], ErrorEstimator.read
+    monkeypatch.setattr(ErrorEstimator, "read", lambda *a: waits.append(None) or read(*a))
     return waits
 
 

@@ -11,9 +11,9 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 from torch import Tensor
 
-from ...core.call import Call
 from ...core.choices import Choice, Quality
 from ...core.device import Device
+from ...core.inputs import AttentionInputs
 from ...core.problem import Kind, Unusable
 from ...kernels.engines import ENGINES, Engine, TritonEngine
 from ...kernels.jit import private_triton
@@ -93,7 +93,7 @@ class Bundled(Backend):
             return f"{name}>=3.8" + (f",<3.{minor + 1}" if minor else "")
         return None if minor is None else f"{name}==3.{minor}.*"
 
-    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+    def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         engine, dtypes = self.engine, (*constraints.HALF, torch.float32)
         yield from constraints.dims_and_dtypes(call, range(engine.max_head_dim + 1), dtypes)
         yield from constraints.block_multiples(call, engine.block_multiples)
@@ -106,10 +106,10 @@ class Bundled(Backend):
         if call.q.dtype == torch.float32 and call.quality is Quality.EXACT and not call.pattern:
             yield "would round float32 to 16 bits, and the call must be exact"
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: AttentionInputs) -> Tensor:
         return self.engine.attend(call)
 
-    def label(self, call: Call) -> str:
+    def label(self, call: AttentionInputs) -> str:
         return f"{self.title} {8 if self.engine.uses_int8(call) else 16}-bit"
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.call import Call
 from ...core.choices import Choice
 from ...core.device import Device
+from ...core.inputs import AttentionInputs
 from ...kernels.operands import aligned
 from .. import constraints
 from ..base import Backend, package_paths
@@ -28,7 +28,7 @@ class FlashBackend(Backend):
         super().__init__(device, package)
         self._attend = package.flash_attn_func
 
-    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+    def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         yield from constraints.dims_and_dtypes(call, self.dims)
         yield from constraints.no_masks(call)
         yield from constraints.square_causal(call)
@@ -36,14 +36,14 @@ class FlashBackend(Backend):
         if not self.skips_blocks:
             yield from constraints.no_patterns(call)
 
-    def run(self, call: Call, **options: Any) -> Tensor:
+    def run(self, call: AttentionInputs, **options: Any) -> Tensor:
         q, k, v = (aligned(x).transpose(1, 2) for x in (call.q, call.k, call.v))
         # By keyword, since the fourth positional argument differs in every version.
         result = self._attend(q, k, v, softmax_scale=call.scale, causal=call.causal, **options)
         out: Tensor = result[0] if isinstance(result, tuple) else result
         return out.transpose(1, 2)
 
-    def run_window(self, call: Call, left: int, right: int) -> Tensor:
+    def run_window(self, call: AttentionInputs, left: int, right: int) -> Tensor:
         """A dense call in which a query sees this many keys on either side of its own.
 
         The last query's own key is the last key. Both sides are given, since the versions spell
@@ -128,19 +128,19 @@ class Flash4(FlashBackend):
         extra = "[cu13]" if str(torch.version.cuda).startswith("13") else ""
         return f"flash-attn-4{extra}>=4.0.0b11"
 
-    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+    def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         yield from super().not_supported_reasons(call)
         yield from constraints.no_reordering(call)
         yield from constraints.block_multiples(call, self._block_size)
-        if call.pattern is not None and (call.causal or call.dim > 128):
+        if call.pattern is not None and (call.causal or call.head_dim > 128):
             yield "skips blocks only without causality, at head dims to 128"
         if call.pattern is not None and not self._takes_lists:
             yield "skips blocks only from version 4.0.0b11 on"
 
-    def run(self, call: Call, **options: Any) -> Tensor:
+    def run(self, call: AttentionInputs, **options: Any) -> Tensor:
         if (blocks := call.arranged().blocks) is None:
             return super().run(call)
-        kept = blocks.split(self._block_size, call.queries, call.keys)
+        kept = blocks.split(self._block_size, call.seqlen_q, call.seqlen_k)
         counts = kept.sum(3, dtype=torch.int32)
         # In rising order: only a list's last block is checked against the end of the keys.
         indices = kept.byte().argsort(dim=3, descending=True, stable=True).int().contiguous()

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from ...core.call import Call
 from ...core.choices import Choice, Quality
 from ...core.device import Device
+from ...core.inputs import AttentionInputs
 from ...core.problem import Kind, Unusable
 from ...kernels.operands import aligned
 from .. import constraints, int32_limits
@@ -55,7 +55,7 @@ class Kitchen(Backend):
     def beats_pytorch(cls, device: Device, exact: bool) -> bool:
         return not device.prefers_cudnn
 
-    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+    def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         yield from constraints.accuracy(call, Quality.HIGH)
         yield from constraints.no_causal(call)
         yield from constraints.positive_scale(call)
@@ -68,25 +68,25 @@ class Kitchen(Backend):
         if call.binding:
             yield "picks its own blocks, and takes no pattern"
         if not self._has_sol(call):
-            yield f"has no sparse kernel switched on for head dim {call.dim}"
-        yield from constraints.dims_and_dtypes(call, [call.dim])
+            yield f"has no sparse kernel switched on for head dim {call.head_dim}"
+        yield from constraints.dims_and_dtypes(call, [call.head_dim])
         yield from constraints.no_masks(call)
-        if call.queries != call.keys:
+        if call.seqlen_q != call.seqlen_k:
             yield "skips blocks only with as many keys as queries"
 
-    def _has_sol(self, call: Call) -> bool:
+    def _has_sol(self, call: AttentionInputs) -> bool:
         """Asked at each call: ComfyUI switches these kernels off on some builds of torch."""
         available = getattr(self.package, "sol_attn_is_available", None)
         if available is None:
             return False
         if "head_dim" in inspect.signature(available).parameters:  # from 0.2.43 on
-            return bool(available(call.q.device, head_dim=call.dim))
-        return call.dim == 128 and bool(available(call.q.device))
+            return bool(available(call.q.device, head_dim=call.head_dim))
+        return call.head_dim == 128 and bool(available(call.q.device))
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: AttentionInputs) -> Tensor:
         return int32_limits.run(call, self._run)
 
-    def _run(self, call: Call) -> Tensor:
+    def _run(self, call: AttentionInputs) -> Tensor:
         out: Tensor
         if call.pattern is None:
             q, k, v = (aligned(x) for x in (call.q, call.k, call.v))
@@ -102,18 +102,18 @@ class Kitchen(Backend):
         )  # fmt: skip
         return (out.roll(-shift, 1) if shift else out).transpose(1, 2)
 
-    def label(self, call: Call) -> str:
+    def label(self, call: AttentionInputs) -> str:
         return "Kitchen INT8" if call.pattern is None else "Kitchen Sol"
 
 
-def _sinks(call: Call) -> tuple[list[int] | None, int]:
+def _sinks(call: AttentionInputs) -> tuple[list[int] | None, int]:
     """The range of blocks that Sol must keep exact, and how far to roll the tokens beforehand.
 
     It takes one range. So protected tokens on both sides of the picture are rolled together.
     """
-    if call.layout is None or not call.protects:
+    if call.layout is None or not call.has_dense_tokens:
         return None, 0
-    before, after = call.layout.start, max(0, call.keys - call.layout.stop)
+    before, after = call.layout.start, max(0, call.seqlen_k - call.layout.stop)
     if not before:
-        return [call.layout.stop // _SOL_BLOCK, cdiv(call.keys, _SOL_BLOCK)], 0
+        return [call.layout.stop // _SOL_BLOCK, cdiv(call.seqlen_k, _SOL_BLOCK)], 0
     return [0, cdiv(before + after, _SOL_BLOCK)], after

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...core.call import Call
 from ...core.choices import Choice
 from ...core.device import Device, without_autocast
+from ...core.inputs import AttentionInputs
 from ...kernels import reference
 from .. import constraints
 from ..base import Backend
@@ -52,7 +52,7 @@ class Fused(_Torch):
     title = "PyTorch"
     kernels: tuple[SDPBackend, ...] = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 
-    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+    def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         yield from constraints.no_patterns(call)
         yield from constraints.positive_scale(call)
         if call.mask is not None and call.causal:
@@ -61,16 +61,16 @@ class Fused(_Torch):
             yield "would have to round the mask to the dtype of q"
         if call.q.is_cuda:
             # Grouped heads are judged by one of each group, and repeated if no kernel takes them.
-            one_each = slice(None, None, call.group)
+            one_each = slice(None, None, call.gqa_ratio)
             mask = None if call.mask is None else call.mask[:, one_each]
             if not self._usable(call.q[:, one_each], call, mask):
                 yield "has no fused kernel for this call"
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: AttentionInputs) -> Tensor:
         if call.q.is_cuda:
             call = _addressable(call)
         k, v = call.k, call.v
-        if call.group > 1 and not (call.q.is_cuda and self._usable(call.q, call, call.mask)):
+        if call.gqa_ratio > 1 and not (call.q.is_cuda and self._usable(call.q, call, call.mask)):
             k, v = call.ungrouped()
         # Given a bool mask, cuDNN gets a finite bias, and a row that sees no key comes out wrong.
         mask = None if call.mask is None else reference.additive(call.mask, call.q.dtype)
@@ -83,14 +83,14 @@ class Fused(_Torch):
             )  # fmt: skip
         return out
 
-    def _usable(self, q: Tensor, call: Call, mask: Tensor | None) -> bool:
+    def _usable(self, q: Tensor, call: AttentionInputs, mask: Tensor | None) -> bool:
         grouped = q.shape[1] != call.k.shape[1]
         params = cuda.SDPAParams(q, call.k, call.v, mask, 0.0, call.causal, grouped)
         with _switches:
             return any(_CAN_USE[kernel](params) for kernel in self.kernels)
 
 
-def _addressable(call: Call) -> Call:
+def _addressable(call: AttentionInputs) -> AttentionInputs:
     """PyTorch does not check alignment, and a misaligned read destroys the CUDA context."""
     tensors = {"q": call.q, "k": call.k, "v": call.v, "mask": call.mask}
     copies: dict[str, Any] = {
@@ -124,10 +124,10 @@ class Chunked(_Torch):
     title = "PyTorch chunked"
     skips_blocks = True
 
-    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+    def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         # A GPU spends longer gathering the kept blocks than it saves on the others.
         if call.pattern is not None and not call.binding and self.device.arch != "cpu":
             yield "cannot skip blocks any faster than it computes them"
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: AttentionInputs) -> Tensor:
         return reference.attend(call)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from ...core.call import Call
 from ...core.choices import Choice, Quality
 from ...core.device import Device
+from ...core.inputs import AttentionInputs
 from ...core.problem import Kind, Unusable
 from ...kernels.operands import aligned
 from .. import constraints, int32_limits
@@ -82,12 +82,12 @@ class Sage(Backend):
             return False
         return True
 
-    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+    def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         yield from constraints.accuracy(call, Quality.BALANCED if self._fp8 else Quality.HIGH)
         yield from constraints.no_graph_capture(call)
         dims: Container[int] = (64, 96, 128)
         if self._version == 2:
-            dims = range(257 if call.dim > 128 and self._takes_wide_heads else 129)
+            dims = range(257 if call.head_dim > 128 and self._takes_wide_heads else 129)
         dtypes = (torch.float16,) if self.device.sm == 75 else constraints.HALF
         yield from constraints.dims_and_dtypes(call, dims, dtypes)
         yield from constraints.no_masks(call)
@@ -97,13 +97,13 @@ class Sage(Backend):
         yield from int32_limits.not_supported_reasons(call)
         # Version 1 counts the padding of its last 64 keys as keys, which shrinks the output by
         # at most padding / keys.
-        if self._version == 1 and not call.causal and -call.keys % 64 > 0.005 * call.keys:
+        if self._version == 1 and not call.causal and -call.seqlen_k % 64 > 0.005 * call.seqlen_k:
             yield "miscounts short key sequences that are no multiple of 64"
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: AttentionInputs) -> Tensor:
         return int32_limits.run(call, self._run)
 
-    def _run(self, call: Call) -> Tensor:
+    def _run(self, call: AttentionInputs) -> Tensor:
         q, k, v = (x if x.shape[3] % 8 else aligned(x) for x in (call.q, call.k, call.v))
         options = {"tensor_layout": "HND", "is_causal": call.causal, "sm_scale": call.scale}
         if self._version == 1:  # it would centre the caller's keys in place
@@ -113,7 +113,7 @@ class Sage(Backend):
             return out
         return with_rescaled_v(v, lambda v: self._attend(q, k, v, **options))
 
-    def label(self, call: Call) -> str:
+    def label(self, call: AttentionInputs) -> str:
         return f"Sage {self._version}"
 
 
@@ -136,7 +136,7 @@ class Sage3(Backend):
     def supports(cls, device: Device) -> bool:
         return device.sm in (120, 121)
 
-    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+    def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         yield from constraints.accuracy(call, Quality.FAST)
         yield from constraints.dims_and_dtypes(call, (64, 128))
         yield from constraints.no_masks(call)
@@ -146,16 +146,16 @@ class Sage3(Backend):
         yield from int32_limits.not_supported_reasons(call, self._corrections(call))
 
     @staticmethod
-    def _corrections(call: Call) -> int:
+    def _corrections(call: AttentionInputs) -> int:
         """Its largest table has this many entries for each key: one for each block of queries."""
-        return cdiv(call.queries, 128)
+        return cdiv(call.seqlen_q, 128)
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: AttentionInputs) -> Tensor:
         return int32_limits.run(call, self._run, self._corrections(call))
 
-    def _run(self, call: Call) -> Tensor:
+    def _run(self, call: AttentionInputs) -> Tensor:
         # It takes no scale, and centres the keys in place.
         k, v = call.ungrouped()
-        q = call.q * (call.scale * call.dim**0.5)
+        q = call.q * (call.scale * call.head_dim**0.5)
         out: Tensor = self._attend(q, k.clone(), v, is_causal=call.causal)
         return out

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from ...core.call import Call
 from ...core.choices import Choice, Quality
 from ...core.device import Device
+from ...core.inputs import AttentionInputs
 from ...core.problem import Kind, Unusable
 from .. import constraints, int32_limits
 from ..base import Backend
@@ -56,7 +56,7 @@ class Sparge(Backend):
     def supports(cls, device: Device) -> bool:
         return device.sm in _KERNEL
 
-    def not_supported_reasons(self, call: Call) -> Iterator[str]:
+    def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         # A pattern's own error dwarfs that of FP8, so there quality only has to allow 8 bits.
         yield from constraints.accuracy(call, Quality.HIGH if call.pattern else self._quality)
         yield from constraints.dims_and_dtypes(call, (64, 128))
@@ -67,24 +67,24 @@ class Sparge(Backend):
         yield from constraints.no_reordering(call)
         yield from int32_limits.not_supported_reasons(call)
         yield from constraints.no_graph_capture(call)
-        if call.queries < 128:
+        if call.seqlen_q < 128:
             yield "needs at least 128 queries"
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: AttentionInputs) -> Tensor:
         return int32_limits.run(call, self._run)
 
-    def _run(self, call: Call) -> Tensor:
+    def _run(self, call: AttentionInputs) -> Tensor:
         block_q, block_k = self._block_size
-        shape = (*call.q.shape[:2], cdiv(call.queries, block_q), cdiv(call.keys, block_k))
+        shape = (*call.q.shape[:2], cdiv(call.seqlen_q, block_q), cdiv(call.seqlen_k, block_k))
         kept = call.q.new_ones(shape, dtype=torch.bool)
         blocks = call.arranged(fused=call.q.is_cuda).blocks  # Sparge needs Triton, so Triton works
         if blocks is not None:
-            kept &= blocks.split(self._block_size, call.queries, call.keys)
+            kept &= blocks.split(self._block_size, call.seqlen_q, call.seqlen_k)
         empty = ~kept.any(3)
         kept[..., 0] |= empty  # the kernel would leave such a row uninitialised
         k, v = call.ungrouped()
         options = {"mask_id": kept, "scale": call.scale, "pvthreshd": _NEVER}
         out = with_rescaled_v(v, lambda v: self._attend(call.q, k, v, **options))
         if blocks is not None:
-            out.masked_fill_(empty.repeat_interleave(block_q, 2)[:, :, : call.queries, None], 0)
+            out.masked_fill_(empty.repeat_interleave(block_q, 2)[:, :, : call.seqlen_q, None], 0)
         return out

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from ...core.call import Arranged, Call
 from ...core.choices import Quality
 from ...core.device import Device
+from ...core.inputs import AttentionInputs, PreparedInputs
 from ...core.scratch import head_groups
 from ..operands import aligned, padded_dim
 
@@ -48,23 +48,23 @@ class Engine(ABC):
         """Whether it should be faster than PyTorch's kernels on a long dense call."""
         return True
 
-    def uses_int8(self, call: Call) -> bool:
+    def uses_int8(self, call: AttentionInputs) -> bool:
         return call.quality is not Quality.EXACT
 
     @abstractmethod
-    def launch(self, work: Arranged, int8: bool, out: Tensor) -> None:
+    def launch(self, work: PreparedInputs, int8: bool, out: Tensor) -> None:
         """Fill `out`. All tensors are 16-bit and aligned, and the scale is not negative."""
 
-    def attend(self, call: Call) -> Tensor:
+    def attend(self, call: AttentionInputs) -> Tensor:
         """Compute the call on the current device and stream, without waiting for the GPU."""
         ready, int8 = launchable(call), self.uses_int8(call)
         out = ready.empty_output()
         for heads in _head_groups(call, int8):
             self.launch(ready.arranged(heads, fused=True), int8, out[:, heads])
-        return out[..., : call.dim].to(call.q.dtype)
+        return out[..., : call.head_dim].to(call.q.dtype)
 
 
-def launchable(call: Call) -> Call:
+def launchable(call: AttentionInputs) -> AttentionInputs:
     """The same call as `Engine.launch` needs it."""
     # bf16 has the range of fp32, so this cast cannot overflow as one to fp16 would.
     dtype = torch.bfloat16 if call.q.dtype == torch.float32 else call.q.dtype
@@ -72,17 +72,19 @@ def launchable(call: Call) -> Call:
     return replace(call, q=-q if call.scale < 0 else q, k=k, v=v, scale=abs(call.scale))
 
 
-def _head_groups(call: Call, int8: bool) -> Iterator[slice]:
+def _head_groups(call: AttentionInputs, int8: bool) -> Iterator[slice]:
     batch, kv_heads = call.k.shape[:2]
-    per_kv_head = 2 * call.keys * padded_dim(call.dim) if int8 else 0
+    per_kv_head = 2 * call.seqlen_k * padded_dim(call.head_dim) if int8 else 0
     if call.pattern is not None:
         block_q, block_k = call.pattern.block_size
-        blocks = cdiv(call.queries, min(block_q, 128)) * cdiv(call.keys, min(block_k, 128))
-        per_kv_head += call.group * blocks * 5  # a byte of mask, and a score or an index
+        blocks = cdiv(call.seqlen_q, min(block_q, 128)) * cdiv(call.seqlen_k, min(block_k, 128))
+        per_kv_head += call.gqa_ratio * blocks * 5  # a byte of mask, and a score or an index
     allowed = max(_SCRATCH_FLOOR, int(_SCRATCH_SHARE * max(call.q.numel(), call.k.numel()) * 2))
     if call.pattern is not None and call.pattern.reorders:
-        per_kv_head = call.group * 10 * max(call.queries, call.keys) * padded_dim(call.dim)
-        per_kv_head += call.group * blocks * 48  # the summaries' bias, in two units
+        per_kv_head = (
+            call.gqa_ratio * 10 * max(call.seqlen_q, call.seqlen_k) * padded_dim(call.head_dim)
+        )
+        per_kv_head += call.gqa_ratio * blocks * 48  # the summaries' bias, in two units
         allowed *= _REORDERING_ALLOWANCE
     most = max(1, allowed // max(1, batch * per_kv_head))
     return head_groups(call, cdiv(kv_heads, most))

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ...core.call import Arranged
 from ...core.device import describe
+from ...core.inputs import PreparedInputs
 from ..jit import driver, nvrtc
 from ..operands import bias_arguments, optional
 
@@ -59,7 +59,7 @@ class Params(ctypes.Structure):  # mirrors csrc/common/params.cuh
 
 
 def prepare(
-    work: Arranged,
+    work: PreparedInputs,
     out: Tensor,
     block_m: int,
     block_n: int,
@@ -83,7 +83,7 @@ def prepare(
     operands = (
         *optional(out, 3), *bias_arguments(bias), *optional(work.order, 2), *tiles,
         kv and kv.statistics, kv and kv.scales,
-        call.q.shape[0], call.heads, call.group, call.queries, call.keys, call.dim,
+        call.q.shape[0], call.heads, call.gqa_ratio, call.seqlen_q, call.seqlen_k, call.head_dim,
         call.scale * math.log2(math.e),
     )  # fmt: skip
     params = Params(*(x.data_ptr() if isinstance(x, Tensor) else x for x in operands))

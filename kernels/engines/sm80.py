@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from ...core.call import Arranged
 from ...core.device import Device
+from ...core.inputs import PreparedInputs
 from ..jit import dry_run
 from ..operands import padded_dim, strides
 from . import cuda
@@ -47,7 +47,7 @@ class Sm80Engine(Engine):
     def supports(cls, device: Device) -> bool:
         return device.sm in (80, 86, 87, 89, 120, 121)
 
-    def launch(self, work: Arranged, int8: bool, out: Tensor) -> None:
+    def launch(self, work: PreparedInputs, int8: bool, out: Tensor) -> None:
         call = work.call
         block_q, block_k = work.blocks.block_size if work.blocks else (128, _RUN)
         block_m, listed = math.gcd(block_q, 128), math.gcd(block_k, 128)
@@ -57,8 +57,8 @@ class Sm80Engine(Engine):
             call.q.data_ptr(), *strides(call.q)[:3], kv.k8.data_ptr(), kv.v8.data_ptr(),
             block_q, int(math.log2(listed // _RUN)),
         )  # fmt: skip
-        compiled_as = variant(out.dtype, padded_dim(call.dim), block_m, self.extra_mmas)
+        compiled_as = variant(out.dtype, padded_dim(call.head_dim), block_m, self.extra_mmas)
         if dry_run.is_dry():
             return dry_run.note(compiled_as)
-        work_tiles = call.q.shape[0] * call.heads * cdiv(call.queries, block_m)
+        work_tiles = call.q.shape[0] * call.heads * cdiv(call.seqlen_q, block_m)
         cuda.load(compiled_as, out.device).launch(work_tiles, params, inputs)

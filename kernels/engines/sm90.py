@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from ...core.call import Arranged
 from ...core.device import Device
+from ...core.inputs import PreparedInputs
 from ..jit import dry_run
 from ..jit.driver import tensor_map
 from ..operands import padded_dim
@@ -34,8 +34,8 @@ class Sm90Engine(Engine):
     def supports(cls, device: Device) -> bool:
         return device.sm == 90
 
-    def launch(self, work: Arranged, int8: bool, out: Tensor) -> None:
-        call, head_dim = work.call, padded_dim(work.call.dim)
+    def launch(self, work: PreparedInputs, int8: bool, out: Tensor) -> None:
+        call, head_dim = work.call, padded_dim(work.call.head_dim)
         tile_counter = call.q.new_zeros(1, dtype=torch.int32)
         params, kv = cuda.prepare(work, out, _BLOCK, _BLOCK, _BLOCK if int8 else None)
         compiled_as = variant(out.dtype, head_dim, int8)
@@ -46,7 +46,7 @@ class Sm90Engine(Engine):
             k, v = tensor_map(call.k, _BLOCK, 128), tensor_map(call.v, _BLOCK, 128)
         else:
             k, v = tensor_map(kv.k8, _BLOCK, head_dim), tensor_map(kv.v8, head_dim, _BLOCK)
-        work_tiles = call.q.shape[0] * call.heads * cdiv(call.queries, _BLOCK)
+        work_tiles = call.q.shape[0] * call.heads * cdiv(call.seqlen_q, _BLOCK)
         sms = torch.cuda.get_device_properties(out.device).multi_processor_count
         kernel.launch(
             min(work_tiles, sms), tensor_map(call.q, _BLOCK, 128), k, v, params, tile_counter

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ...core.call import Arranged, Call
 from ...core.device import Device
+from ...core.inputs import AttentionInputs, PreparedInputs
 from ..jit.private_triton import import_triton
 from ..operands import aligned, padded_dim
 from ..tile_configs import MIN_BLOCK, configs_for
@@ -32,15 +32,17 @@ class TritonEngine(Engine):
         configs = configs_for(device.arch)
         return bool(configs and configs.int8) and not exact and device.sm != 90  # cuDNN is faster
 
-    def uses_int8(self, call: Call) -> bool:
-        tile = self.configs.int8.get(padded_dim(call.dim))
+    def uses_int8(self, call: AttentionInputs) -> bool:
+        tile = self.configs.int8.get(padded_dim(call.head_dim))
         # The INT8 kernel has no registers left for a mask with an entry for every score.
         if tile is None or not (call.mask is None or call.masks_keys_only):
             return False
         narrow = call.pattern is not None and call.pattern.block_size[1] % tile.block_n
         return super().uses_int8(call) and (self.configs.narrow_int8 or not narrow)
 
-    def launch(self, work: Arranged, int8: bool, out: Tensor, wanted: Tensor | None = None) -> None:
+    def launch(
+        self, work: PreparedInputs, int8: bool, out: Tensor, wanted: Tensor | None = None
+    ) -> None:
         """A kernel that needs more shared memory than this card has is retried with less."""
         from ..ops.attention import attend
 
@@ -49,15 +51,15 @@ class TritonEngine(Engine):
             try:
                 attend(work, configs, int8, out, wanted)
             except import_triton().OutOfResources:
-                if (smaller := configs.with_a_stage_less(work.call.dim, int8)) is None:
+                if (smaller := configs.with_a_stage_less(work.call.head_dim, int8)) is None:
                     raise
                 configs = smaller
             else:
                 self.configs = configs
                 return
 
-    def recompute(self, call: Call, marks: Tensor, out: Tensor) -> Tensor:
+    def recompute(self, call: AttentionInputs, marks: Tensor, out: Tensor) -> Tensor:
         """`out`, with the heads that `marks` names on the device computed dense and in 16 bits."""
         out = aligned(out)
-        self.launch(Arranged(launchable(call), None), False, out, marks)
-        return out[..., : call.dim]
+        self.launch(PreparedInputs(launchable(call), None), False, out, marks)
+        return out[..., : call.head_dim]

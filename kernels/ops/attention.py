@@ -6,7 +6,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from ...core.call import Arranged
+from ...core.inputs import PreparedInputs
 from ..jit.triton_launch import launch
 from ..operands import bias_arguments, optional, padded_dim, row_arguments
 from ..tile_configs import ArchConfigs
@@ -35,11 +35,11 @@ _HAS_PIECES = Version(triton.__version__).release >= (3, 4)
 
 
 def attend(
-    work: Arranged, configs: ArchConfigs, int8: bool, out: Tensor, wanted: Tensor | None
+    work: PreparedInputs, configs: ArchConfigs, int8: bool, out: Tensor, wanted: Tensor | None
 ) -> None:
     """With `wanted`, a uint8 for each head, only the marked heads of `out` are written."""
     call, blocks = work.call, work.blocks
-    head_dim = padded_dim(call.dim)
+    head_dim = padded_dim(call.head_dim)
     tile = (configs.int8 if int8 else configs.half)[head_dim]
     tile = tile.within(blocks.block_size if blocks else None)
     if call.mask is not None and not call.masks_keys_only:
@@ -53,15 +53,15 @@ def attend(
         kv = quantise(call, bias, tile.block_n, unsigned_values=False)
         k, v, scales = kv.k8, kv.v8, (kv.statistics, kv.scales, kv.offsets)
     launch(
-        attend_tiles, call.q.shape[0] * call.heads * cdiv(call.queries, tile.block_m),
+        attend_tiles, call.q.shape[0] * call.heads * cdiv(call.seqlen_q, tile.block_m),
         *row_arguments(call.q), *row_arguments(k), *row_arguments(v), *row_arguments(out),
         *optional(call.mask if bias is None else None, 4),
         *bias_arguments(bias), *optional(work.order, 2),
         *tile_list(call, blocks, bias, tile.block_m, tile.block_n, pieces).arguments(), *scales,
-        wanted, call.heads, call.group, call.queries, call.keys,
+        wanted, call.heads, call.gqa_ratio, call.seqlen_q, call.seqlen_k,
         blocks.block_size[0] if blocks else tile.block_m, int(call.causal),
         call.scale * LOG2_E.value,
-        ACTUAL_DIM=call.dim, HEAD_DIM=head_dim, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
+        ACTUAL_DIM=call.head_dim, HEAD_DIM=head_dim, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
         PIECES=pieces, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 

@@ -11,7 +11,7 @@ from .common import kernel
 _NORMS_AT_ONCE = 1024
 
 
-def heads_to_redo(
+def heads_to_recompute(
     norms: Tensor, unseen: float, ceiling: float, head_limit: float, margins: tuple[float, float]
 ) -> Tensor:
     """A uint8 mark for each head above `head_limit`, and for the fewest that mend the mean.
@@ -46,7 +46,7 @@ def mark_heads(
     ceiling: tl.float32, head_limit: tl.float32, to_stand: tl.float32, after_a_redo: tl.float32,
     HEADS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program. See `heads_to_redo`."""
+    """One program. See `heads_to_recompute`."""
     numbers, within = tl.arange(0, HEADS), tl.arange(0, STEP)
     lines = (numbers, heads, rows)
     missed, whole = tl.zeros((HEADS,), tl.float64), tl.zeros((HEADS,), tl.float64)
@@ -64,10 +64,10 @@ def mark_heads(
         wrong, right = _squares(norms, start + within, lines)
         pulls = tl.sum((wrong - share[:, None] * right) * lever[:, None], 0)
         variance += pulls * pulls
-    doubt = tl.sqrt(tl.sum(variance) * unseen)
+    stderr = tl.sqrt(tl.sum(variance) * unseen)
 
     room = ceiling - tl.sum(errors) / heads
-    excess = tl.where(to_stand * doubt > room, (after_a_redo * doubt - room) * heads, 0.0)
+    excess = tl.where(to_stand * stderr > room, (after_a_redo * stderr - room) * heads, 0.0)
     of_worse_heads = tl.sum(tl.where(errors[None, :] > errors[:, None], errors[None, :], 0.0), 1)
     redo = (of_worse_heads < excess) | (errors > head_limit)
     tl.store(marks + numbers, redo.to(tl.uint8), numbers < heads)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from ...core.call import Call
+from ...core.inputs import AttentionInputs
 from ..jit.triton_launch import launch
 from ..operands import optional, padded_dim, row_arguments
 from .common import (
@@ -58,14 +58,14 @@ class Quantised:
 
 
 def quantise(
-    call: Call,
+    call: AttentionInputs,
     bias: Tensor | None,
     block_n: int,
     unsigned_values: bool,
     core_matrices: bool = False,
 ) -> Quantised:
     batch, kv_heads = call.k.shape[:2]
-    tiles, head_dim = cdiv(call.keys, block_n), padded_dim(call.dim)
+    tiles, head_dim = cdiv(call.seqlen_k, block_n), padded_dim(call.head_dim)
 
     def new(dtype: torch.dtype, *shape: int) -> Tensor:
         return call.k.new_empty((batch, kv_heads, *shape), dtype=dtype)
@@ -81,13 +81,13 @@ def quantise(
     inputs = (*row_arguments(call.k), *row_arguments(call.v), *padding, result.statistics)
     launch(
         channel_statistics, batch * kv_heads,
-        *row_arguments(call.q), *inputs, kv_heads, call.group, call.queries, call.keys,
-        ACTUAL_DIM=call.dim, HEAD_DIM=head_dim, SAMPLES=_SAMPLES, num_warps=16,
+        *row_arguments(call.q), *inputs, kv_heads, call.gqa_ratio, call.seqlen_q, call.seqlen_k,
+        ACTUAL_DIM=call.head_dim, HEAD_DIM=head_dim, SAMPLES=_SAMPLES, num_warps=16,
     )  # fmt: skip
     launch(
         quantise_tiles, batch * kv_heads * tiles,
-        *inputs, result.k8, result.v8, result.scales, result.offsets, kv_heads, call.keys,
-        ACTUAL_DIM=call.dim, HEAD_DIM=head_dim, BLOCK_N=block_n, CORE_MATRICES=core_matrices,
+        *inputs, result.k8, result.v8, result.scales, result.offsets, kv_heads, call.seqlen_k,
+        ACTUAL_DIM=call.head_dim, HEAD_DIM=head_dim, BLOCK_N=block_n, CORE_MATRICES=core_matrices,
         num_warps=8 if block_n > 32 else 2,
     )  # fmt: skip
     return result

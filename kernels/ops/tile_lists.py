@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core.blocks import BlockMask, cdiv
-from ...core.call import Call
+from ...core.inputs import AttentionInputs
 from ..jit.triton_launch import launch
 from ..operands import optional, strides
 from ..reference import OUT_OF_REACH, additive
@@ -30,7 +30,7 @@ class TileList:
         return self.counts, self.indices, *(stride // 2 for stride in strides(self.counts)[:3])
 
 
-def key_bias(call: Call, blocks: BlockMask | None, block_n: int) -> Tensor | None:
+def key_bias(call: AttentionInputs, blocks: BlockMask | None, block_n: int) -> Tensor | None:
     """What is added to the scores of the leading keys, in whole tiles, as fp32 in log2 units.
 
     It is [batch|1, heads|1, query blocks|1, keys]: a pattern's bias, or a mask of keys alone.
@@ -44,11 +44,11 @@ def key_bias(call: Call, blocks: BlockMask | None, block_n: int) -> Tensor | Non
         if blocks is None and not call.causal:  # so every query sees the key with the top bias
             bias = bias.masked_fill(bias < bias.amax(3, keepdim=True) - OUT_OF_REACH, -torch.inf)
         bias = torch.where(bias.isinf(), bias, bias.clamp_min(LOWEST_BIAS.value) * LOG2_E.value)
-    return F.pad(bias, (0, -call.keys % block_n), value=-torch.inf).contiguous()
+    return F.pad(bias, (0, -call.seqlen_k % block_n), value=-torch.inf).contiguous()
 
 
 def tile_list(
-    call: Call,
+    call: AttentionInputs,
     blocks: BlockMask | None,
     bias: Tensor | None,
     block_m: int,
@@ -56,23 +56,23 @@ def tile_list(
     pieces: int = 1,
 ) -> TileList:
     kept = None if blocks is None else blocks.kept
-    mask = call.mask if bias is None or call.mask is None else bias[..., : call.keys]
+    mask = call.mask if bias is None or call.mask is None else bias[..., : call.seqlen_k]
     biased = 0 if blocks is None or blocks.bias is None else blocks.bias.shape[3]
     states = None if mask is None else _classify(mask, block_m, block_n, pieces)
     sources = [x for x in (kept, states) if x is not None]
     batch, heads, rows = (max((x.shape[axis] for x in sources), default=1) for axis in range(3))
     if call.causal or rows > 1:
-        rows = cdiv(call.queries, block_m)
+        rows = cdiv(call.seqlen_q, block_m)
     shape = (batch, heads, rows)
     tiles = TileList(
         call.q.new_empty((*shape, 2), dtype=torch.int32),
-        call.q.new_empty((*shape, cdiv(call.keys, block_n)), dtype=torch.int32),
+        call.q.new_empty((*shape, cdiv(call.seqlen_k, block_n)), dtype=torch.int32),
     )
     launch(
         list_tiles, batch * heads * rows,
         *optional(kept, 4), *(blocks.block_size if blocks else (block_m, block_n)),
         *optional(states, 3), tiles.counts, tiles.indices,
-        heads, rows, call.keys, block_m, block_n, biased, int(call.causal), pieces,
+        heads, rows, call.seqlen_k, block_m, block_n, biased, int(call.causal), pieces,
         CHUNK=256, num_warps=1,
     )  # fmt: skip
     return tiles

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.blocks import BlockMask
-from ...core.call import Call
 from ...core.device import without_autocast
+from ...core.inputs import AttentionInputs
 
 _SCORES_AT_ONCE = 1 << 25
 #: No score makes up for a bias this far below another, so such padding is skipped like -inf.
@@ -14,7 +14,7 @@ _SCORES_AT_ONCE = 1 << 25
 OUT_OF_REACH = 60_000
 
 
-def attend(call: Call) -> Tensor:
+def attend(call: AttentionInputs) -> Tensor:
     """The call's result in fp32 arithmetic or better. A row that sees no key gives zeros."""
     arranged = call.arranged()
     out = _attend(arranged.call, arranged.blocks)
@@ -23,13 +23,13 @@ def attend(call: Call) -> Tensor:
     return call.empty_output().scatter_(2, arranged.order.long()[..., None].expand_as(out), out)
 
 
-def _attend(call: Call, blocks: BlockMask | None) -> Tensor:
+def _attend(call: AttentionInputs, blocks: BlockMask | None) -> Tensor:
     out = call.empty_output()
     k, v = call.ungrouped()
-    step = max(1, _SCORES_AT_ONCE // (call.q.shape[0] * call.heads * call.keys))
-    band = call.queries if blocks is None else blocks.block_size[0]
-    for first in range(0, call.queries, band):
-        last = min(first + band, call.queries)
+    step = max(1, _SCORES_AT_ONCE // (call.q.shape[0] * call.heads * call.seqlen_k))
+    band = call.seqlen_q if blocks is None else blocks.block_size[0]
+    for first in range(0, call.seqlen_q, band):
+        last = min(first + band, call.seqlen_q)
         keys, live = _keys_of_band(call, blocks, first // band)
         band_k, band_v = (_widened(x if blocks is None else _take(x, keys)) for x in (k, v))
         bias = additive(live)
@@ -57,25 +57,27 @@ def head_errors(out: Tensor, exact: Tensor) -> Tensor:
     return difference / exact.float().square().sum((0, 2, 3)).sqrt().clamp_min(1e-30)
 
 
-def _keys_of_band(call: Call, blocks: BlockMask | None, band: int) -> tuple[Tensor, Tensor]:
+def _keys_of_band(
+    call: AttentionInputs, blocks: BlockMask | None, band: int
+) -> tuple[Tensor, Tensor]:
     """The keys that one row of blocks reads, and which of them count: [b|1, h|1, 1, n] each."""
     if blocks is None:
-        keys = torch.arange(call.keys, device=call.q.device).view(1, 1, 1, -1)
+        keys = torch.arange(call.seqlen_k, device=call.q.device).view(1, 1, 1, -1)
         return keys, torch.ones_like(keys, dtype=torch.bool)
     kept, size = blocks.kept[:, :, band, None], blocks.block_size[1]
     width = max(1, int(kept.sum(-1).max()))
     chosen = kept.byte().argsort(dim=-1, descending=True, stable=True)[..., :width]
-    within = torch.arange(min(size, call.keys), device=kept.device)
+    within = torch.arange(min(size, call.seqlen_k), device=kept.device)
     keys = (chosen[..., None] * size + within).flatten(-2)
-    live = kept.gather(-1, chosen).repeat_interleave(len(within), -1) & (keys < call.keys)
-    return keys.clamp_max(call.keys - 1), live
+    live = kept.gather(-1, chosen).repeat_interleave(len(within), -1) & (keys < call.seqlen_k)
+    return keys.clamp_max(call.seqlen_k - 1), live
 
 
 def _take(x: Tensor, keys: Tensor) -> Tensor:
     return x.gather(2, keys.mT.expand(*x.shape[:2], -1, x.shape[3]))
 
 
-def _masked(scores: Tensor, call: Call, rows: slice, keys: Tensor) -> Tensor:
+def _masked(scores: Tensor, call: AttentionInputs, rows: slice, keys: Tensor) -> Tensor:
     if call.mask is not None:
         mask = call.mask.expand(*call.q.shape[:3], -1)[:, :, rows]
         mask = mask.gather(-1, keys.expand_as(scores))
@@ -93,7 +95,7 @@ def additive(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.full(mask.shape, -torch.inf, dtype=dtype, device=mask.device).masked_fill_(mask, 0)
 
 
-def block_bias(call: Call, block_size: tuple[int, int]) -> Tensor | None:
+def block_bias(call: AttentionInputs, block_size: tuple[int, int]) -> Tensor | None:
     """The most that the mask and causality add to any score of each block, if there are any."""
     bias = None
     if call.mask is not None:
@@ -101,9 +103,9 @@ def block_bias(call: Call, block_size: tuple[int, int]) -> Tensor | None:
         bands = [additive(band.amax(2)) for band in call.mask.split(size[0], 2)]
         bias = F.max_pool2d(torch.stack(bands, 2), (1, size[1]), ceil_mode=True)
     if call.causal:
-        last_rows = torch.arange(0, call.queries, block_size[0], device=call.q.device)
-        last_rows = (last_rows + block_size[0]).clamp_max(call.queries) - 1
-        first_keys = torch.arange(0, call.keys, block_size[1], device=call.q.device)
+        last_rows = torch.arange(0, call.seqlen_q, block_size[0], device=call.q.device)
+        last_rows = (last_rows + block_size[0]).clamp_max(call.seqlen_q) - 1
+        first_keys = torch.arange(0, call.seqlen_k, block_size[1], device=call.q.device)
         visible = additive(first_keys <= last_rows[:, None])
         bias = visible if bias is None else bias + visible
     return bias

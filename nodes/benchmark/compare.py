@@ -7,7 +7,7 @@ from typing import Any
 import comfy.utils
 
 from ...core.device import describe
-from ...dispatch.request import HOST
+from ...dispatch.context import HOST
 from ..hook import SLOT
 from ..method import Method
 from ..page.runs import reporter, running_server, shown_id

@@ -5,7 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ...core.call import Call, Pattern
+from ...core.inputs import AttentionInputs, Pattern
 from ...patterns import ChunkAware
 from ..blocks import Blocks, family_of, is_causal_wan
 from ..method import Method, Place
@@ -27,15 +27,15 @@ class ChunkAwareMethod(Method):
             )
         return replace(self, blocks=Blocks(model, self.title))
 
-    def pattern(self, call: Call, place: Place) -> Pattern | str:
+    def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
         state = place.options.get("ar_state")
         if state is None or self.blocks is None:
             return "the sampler is not the AR video one"
         if self.blocks.now.hidden is None:
             return "cross-attention"
-        if call.keys == call.queries:
+        if call.seqlen_k == call.seqlen_q:
             return "the first chunk"
-        frame_tokens = call.queries // self.blocks.now.frames
+        frame_tokens = call.seqlen_q // self.blocks.now.frames
         frames = state["kv_caches"][0]["k"].shape[1] // frame_tokens  # made for the whole video
         return replace(self.settings, frame_tokens=frame_tokens, frames=frames)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from comfy_api.latest import io
 
-from ...core.call import Call, Pattern
+from ...core.inputs import AttentionInputs, Pattern
 from ...patterns import FlashVSR
 from ..method import Method, Place
 from .grid import NO_GRID, grid_of
@@ -17,7 +17,7 @@ class FlashVSRMethod(Method):
     #: Its grid is filled in for each call.
     settings: FlashVSR
 
-    def pattern(self, call: Call, place: Place) -> Pattern | str:
+    def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
         grid = grid_of(call)
         return NO_GRID if grid is None else replace(self.settings, grid=grid)
 

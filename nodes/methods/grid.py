@@ -1,10 +1,10 @@
 """The picture's grid, for the methods whose blocks are tiles of it."""
 
-from ...core.call import Call
+from ...core.inputs import AttentionInputs
 from ...patterns.tiling import Triple
 
 NO_GRID = "the model's token grid is unknown"
 
 
-def grid_of(call: Call) -> Triple | None:
+def grid_of(call: AttentionInputs) -> Triple | None:
     return None if call.layout is None else call.layout.grid

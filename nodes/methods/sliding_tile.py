@@ -5,7 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ...core.call import Call, Pattern
+from ...core.inputs import AttentionInputs, Pattern
 from ...files import Strategy, load_strategy
 from ...files.reading import JSON_SUFFIXES
 from ...patterns import SlidingTile
@@ -39,7 +39,7 @@ class SlidingTileMethod(Method):
         blocks.check(self.file, self.strategy.layers, self.strategy.heads)
         return replace(self, blocks=blocks)
 
-    def pattern(self, call: Call, place: Place) -> Pattern | str:
+    def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
         if (grid := grid_of(call)) is None:
             return NO_GRID
         if self.strategy is None or self.blocks is None:

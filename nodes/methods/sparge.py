@@ -5,7 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ...core.call import Call, Pattern
+from ...core.inputs import AttentionInputs, Pattern
 from ...files import load_thresholds
 from ...files.reading import JSON_SUFFIXES, TENSOR_SUFFIXES
 from ...patterns import Sparge
@@ -31,7 +31,7 @@ class SpargeMethod(Method):
             blocks.check(self.file, len(self.tuned), layer.heads)
         return replace(self, blocks=blocks)
 
-    def pattern(self, call: Call, place: Place) -> Pattern | str:
+    def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
         if self.blocks is None:
             return self.untuned
         if (layer := self.blocks.now.layer) is None:

@@ -9,7 +9,7 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
-from ...core.call import Call, Pattern
+from ...core.inputs import AttentionInputs, Pattern
 from ...core.problem import one_line
 from ...files import save_thresholds
 from ...patterns import Sparge, SpargeTuner
@@ -55,7 +55,7 @@ class SpargeTunerMethod(Method):
         saving = f"Thresholds are saved in models/{FOLDER} after each run."
         return [f"{self.title}: attention stays dense. {self._outcome or saving}"]
 
-    def pattern(self, call: Call, place: Place) -> Pattern | str:
+    def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
         if self.blocks is None or (layer := self.blocks.now.layer) is None:
             return OUTSIDE
         return self._tuners.setdefault(layer, SpargeTuner(self.l1, self.block_size))

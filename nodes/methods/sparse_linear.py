@@ -5,7 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ...core.call import Call, Pattern
+from ...core.inputs import AttentionInputs, Pattern
 from ...files import load_projections
 from ...patterns import SparseLinear
 from ...patterns.sparse_linear import FEATURES
@@ -24,8 +24,8 @@ class SparseLinearMethod(Trained):
     def weight_shape(self, attention: Any, heads: int) -> tuple[int, int]:
         return attention.head_dim, attention.head_dim
 
-    def pattern(self, call: Call, place: Place) -> Pattern | str:
-        if call.queries != call.keys:
+    def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
+        if call.seqlen_q != call.seqlen_k:
             return "cross-attention"
         if self.blocks is None:
             return self.plain

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from comfy.model_management import cast_to_device
 from comfy_api.latest import io
 
-from ...core.call import Call, Pattern
+from ...core.inputs import AttentionInputs, Pattern
 from ...files import load_gates
 from ...patterns import VideoSparse
 from ...patterns.checks import check_density
@@ -32,7 +32,7 @@ class VideoSparseMethod(Trained):
         queries = getattr(attention, "q", None) or attention.qkv_proj
         return heads * attention.head_dim, queries.in_features
 
-    def pattern(self, call: Call, place: Place) -> Pattern | str:
+    def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
         if (grid := grid_of(call)) is None:
             return NO_GRID
         if self.blocks is None:
@@ -46,7 +46,7 @@ class VideoSparseMethod(Trained):
             for x in self.weights[layer]
         )
         assert weight is not None
-        gate = F.linear(hidden, weight, bias).view(-1, call.queries, call.heads, call.dim)
+        gate = F.linear(hidden, weight, bias).view(-1, call.seqlen_q, call.heads, call.head_dim)
         return VideoSparse(grid, self.density, self.tile, gate.transpose(1, 2))
 
 

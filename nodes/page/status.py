@@ -8,7 +8,7 @@ from ...backend_loader.registry import BY_TITLE
 from ...core.choices import Choice, Quality
 from ...core.device import Device
 from ...core.problem import Kind, is_fatal
-from ...dispatch.request import HOST
+from ...dispatch.context import HOST
 from ...installer import doctor
 from .checkup import Checkup
 

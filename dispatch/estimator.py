@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ..backend_loader.backends.pytorch import Fused
 from ..core.blocks import cdiv
-from ..core.call import Call
 from ..core.device import describe, download, download_together, upload
+from ..core.inputs import AttentionInputs
 from ..core.scratch import head_slices
 from ..kernels import reference
 
@@ -34,12 +34,12 @@ class Look(Enum):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ErrorEstimate:
     #: The relative L2 error of each head on the sampled rows.
     errors: list[float]
     #: The standard error of each, and of their mean.
-    doubts: list[float]
-    doubt: float
+    stderrs: list[float]
+    stderr: float
     #: Whether the whole result, and not only its sample, is free of NaN and infinity.
     finite: bool
     exact_is_finite: bool
@@ -53,39 +53,39 @@ class Reading:
         return self.finite and math.isfinite(self.mean)
 
 
-class Sample:
+class ErrorEstimator:
     """Exact dense attention for some rows of a call. Each `turn` picks other rows."""
 
     @torch.no_grad()
-    def __init__(self, call: Call, turn: int, look: Look = Look.USUAL) -> None:
+    def __init__(self, call: AttentionInputs, turn: int, look: Look = Look.USUAL) -> None:
         self._rows: Tensor | slice
         if look is Look.BRIEF:
-            self._rows = _even_rows(call.queries, turn)
+            self._rows = _even_rows(call.seqlen_q, turn)
         else:
-            count = max(look.value, call.queries // 64) if look is Look.CLOSE else look.value
-            rows = _scattered_rows(call.queries, min(call.queries, count), turn % 64)
+            count = max(look.value, call.seqlen_q // 64) if look is Look.CLOSE else look.value
+            rows = _scattered_rows(call.seqlen_q, min(call.seqlen_q, count), turn % 64)
             self._rows = upload(rows, call.q.device)
         sampled = _only_rows(call, self._rows)
         self._exact = _exact(sampled)
-        self.unseen = 1 - sampled.queries / call.queries
+        self.unseen = 1 - sampled.seqlen_q / call.seqlen_q
         # PyTorch's kernels disagree on a row whose mask is the lowest value for every key.
         self._moot = None
         if sampled.mask is not None and sampled.mask.is_floating_point():
             self._moot = sampled.mask.amax(3, keepdim=True) < -reference.OUT_OF_REACH
 
-    def read(self, out: Tensor) -> Reading:
+    def read(self, out: Tensor) -> ErrorEstimate:
         """This waits for the GPU, once."""
         return self.compare(out)()
 
     @torch.no_grad()
-    def compare(self, out: Tensor, norms: Tensor | None = None) -> Callable[[], Reading]:
+    def compare(self, out: Tensor, norms: Tensor | None = None) -> Callable[[], ErrorEstimate]:
         """Queue the comparison. The function that is returned waits for it, and holds no GPU
         memory meanwhile."""
         norms = self.norms(out) if norms is None else norms
         return functools.partial(_reading, download(norms), download(checksum(out)), self.unseen)
 
     @torch.no_grad()
-    def glance(self, out: Tensor) -> Callable[[], Reading]:
+    def glance(self, out: Tensor) -> Callable[[], ErrorEstimate]:
         """As `compare`, for less CPU time: the errors' doubts are assumed and not measured,
         and the function that is returned waits for all the GPU's work."""
         norms, spread = self._norms(out, (1, 3, 4)), (self.unseen / self._exact.shape[2]) ** 0.5 / 2
@@ -111,18 +111,20 @@ def checksum(x: Tensor) -> Tensor:
     return x.sum(dtype=torch.float32)
 
 
-def _rough_reading(figures: Callable[[], list[Tensor]], spread: float) -> Reading:
+def _rough_reading(figures: Callable[[], list[Tensor]], spread: float) -> ErrorEstimate:
     """`spread` is a head's doubt over its error, if squared errors scatter by their own size."""
     norms, summed = figures()
     wrong, right = norms.tolist()
     errors = [missed / (whole + 1e-15) for missed, whole in zip(wrong, right, strict=True)]
-    doubts = [spread * error for error in errors]
+    stderrs = [spread * error for error in errors]
     finite = (math.isfinite(x) for x in (summed.item(), sum(right)))
-    return Reading(errors, doubts, math.hypot(*doubts) / len(doubts), *finite)
+    return ErrorEstimate(errors, stderrs, math.hypot(*stderrs) / len(stderrs), *finite)
 
 
 @np.errstate(all="ignore")
-def _reading(norms: Callable[[], Tensor], summed: Callable[[], Tensor], unseen: float) -> Reading:
+def _reading(
+    norms: Callable[[], Tensor], summed: Callable[[], Tensor], unseen: float
+) -> ErrorEstimate:
     """The GPU may be idle meanwhile, and NumPy's small operations are quicker than torch's."""
     array = norms().numpy()
     squares = array**2
@@ -130,9 +132,9 @@ def _reading(norms: Callable[[], Tensor], summed: Callable[[], Tensor], unseen: 
     total = wrong.sum(1)[:, None]
     errors = total**0.5
     pulls = (wrong - total * right) / (errors + 1e-12) * (unseen**0.5 / 2)  # on the head's error
-    doubts, doubt = (pulls**2).sum(1) ** 0.5, (pulls.mean(0) ** 2).sum() ** 0.5
+    stderrs, stderr = (pulls**2).sum(1) ** 0.5, (pulls.mean(0) ** 2).sum() ** 0.5
     finite = (math.isfinite(x) for x in (summed(), array[1].sum()))
-    return Reading(errors[:, 0].tolist(), doubts.tolist(), float(doubt), *finite)
+    return ErrorEstimate(errors[:, 0].tolist(), stderrs.tolist(), float(stderr), *finite)
 
 
 @functools.lru_cache(256)
@@ -165,13 +167,15 @@ def _take(x: Tensor, rows: Tensor | slice) -> Tensor:
     return x[:, :, rows] if isinstance(rows, slice) else x.index_select(2, rows)
 
 
-def _only_rows(call: Call, rows: Tensor | slice) -> Call:
+def _only_rows(call: AttentionInputs, rows: Tensor | slice) -> AttentionInputs:
     mask = call.mask
     if mask is not None and not call.masks_keys_only:
         mask = _take(mask, rows)
     if call.causal:
-        numbers = torch.arange(max(call.queries, call.keys), device=call.q.device)[None, None, :]
-        seen = numbers[..., None, : call.keys] <= _take(numbers, rows)[..., None]
+        numbers = torch.arange(max(call.seqlen_q, call.seqlen_k), device=call.q.device)[
+            None, None, :
+        ]
+        seen = numbers[..., None, : call.seqlen_k] <= _take(numbers, rows)[..., None]
         if mask is None or mask.dtype == torch.bool:
             mask = seen if mask is None else mask & seen
         else:
@@ -180,12 +184,12 @@ def _only_rows(call: Call, rows: Tensor | slice) -> Call:
     return replace(call, q=q, mask=mask, causal=False, pattern=None, layout=None)
 
 
-def _exact(call: Call) -> Tensor:
+def _exact(call: AttentionInputs) -> Tensor:
     device = describe(call.q.device)
     if device.sm:  # elsewhere PyTorch's fused kernels may be the ones in doubt
         fused = Fused(device, torch)
         with contextlib.suppress(RuntimeError):  # its failure must not count against a backend
             if next(fused.not_supported_reasons(call), None) is None:
                 return fused.run(call)
-    step = call.group * max(1, _WIDENED_AT_ONCE // (call.k[:, 0].numel() * call.group))
+    step = call.gqa_ratio * max(1, _WIDENED_AT_ONCE // (call.k[:, 0].numel() * call.gqa_ratio))
     return torch.cat([reference.attend(call.for_heads(h)) for h in head_slices(call, step)], 1)

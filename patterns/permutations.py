@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from ..core.call import Call
 from ..core.device import download, upload
+from ..core.inputs import AttentionInputs
 
 Pair = tuple[Tensor, Tensor]
 
@@ -15,7 +15,7 @@ _MOST_TOKENS = 1 << 16
 _MOST_BYTES = 6 << 20
 
 
-class Orders:
+class PermutationCache:
     """Any order gives a valid result. An old one only needs more blocks for the same error."""
 
     def __init__(self) -> None:
@@ -23,9 +23,9 @@ class Orders:
         self._age = 0
         self._given_up = False
 
-    def suit(self, call: Call) -> bool:
-        size = 2 * call.q.shape[0] * call.heads * (call.queries + call.keys)
-        short = max(call.queries, call.keys) <= _MOST_TOKENS
+    def suit(self, call: AttentionInputs) -> bool:
+        size = 2 * call.q.shape[0] * call.heads * (call.seqlen_q + call.seqlen_k)
+        short = max(call.seqlen_q, call.seqlen_k) <= _MOST_TOKENS
         return short and size <= _MOST_BYTES and not self._given_up
 
     def begin(self, lifetime: int) -> None:
@@ -46,15 +46,15 @@ class Orders:
     def forget(self) -> None:
         self._kept, self._age = {}, 0
 
-    def recall(self, call: Call, first_head: int) -> Pair | None:
+    def recall(self, call: AttentionInputs, first_head: int) -> Pair | None:
         """The orders of queries and keys for the heads of `call`, which start at `first_head`."""
-        if (kept := self._kept.get((first_head, call.q.shape, call.keys))) is None:
+        if (kept := self._kept.get((first_head, call.q.shape, call.seqlen_k))) is None:
             return None
         both = upload(kept(), call.q.device).int()
-        return both[:, :, : call.queries], both[:, :, -call.keys :]
+        return both[:, :, : call.seqlen_q], both[:, :, -call.seqlen_k :]
 
-    def keep(self, call: Call, first_head: int, orders: Pair) -> None:
+    def keep(self, call: AttentionInputs, first_head: int, orders: Pair) -> None:
         # Unless the keys' order starts at a multiple of 16 bytes, its reader is compiled again.
-        gap = orders[0].new_zeros((*call.q.shape[:2], -call.queries % 4))
+        gap = orders[0].new_zeros((*call.q.shape[:2], -call.seqlen_q % 4))
         both = torch.cat([orders[0], gap, orders[1]], 2).to(torch.uint16)
-        self._kept[first_head, call.q.shape, call.keys] = download(both)
+        self._kept[first_head, call.q.shape, call.seqlen_k] = download(both)

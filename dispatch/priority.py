@@ -8,33 +8,33 @@ from ..backend_loader.backends.bundled import BUNDLED, Triton
 from ..backend_loader.backends.pytorch import Chunked, Cudnn, Fused
 from ..backend_loader.base import Backend
 from ..backend_loader.registry import backends_for
-from ..core.call import Call
 from ..core.choices import Choice, Quality
 from ..core.device import Device
+from ..core.inputs import AttentionInputs
 
-Order = tuple[type[Backend], ...]
+PriorityList = tuple[type[Backend], ...]
 
 
-def is_long(call: Call, device: Device) -> bool:
+def is_long(call: AttentionInputs, device: Device) -> bool:
     """Quantising, and launching several kernels, pays only above a few thousand tokens."""
-    return min(call.queries, call.keys) >= (8192 if device.prefers_cudnn else 4096)
+    return min(call.seqlen_q, call.seqlen_k) >= (8192 if device.prefers_cudnn else 4096)
 
 
 @functools.cache
 def order(
     choice: Choice, device: Device, sparse: bool, long: bool, exact: bool, host_can_serve: bool
-) -> Order:
+) -> PriorityList:
     """The chosen backends, then their fallbacks. The host is ComfyUI's own function."""
     # torch for Windows is built without its flash kernel, and cuDNN outruns the efficient one.
     cudnn_first = device.prefers_cudnn or not torch.backends.cuda.is_flash_attention_available()
-    torch_kernels: Order = (Cudnn, Fused) if cudnn_first else (Fused, Cudnn)
+    torch_kernels: PriorityList = (Cudnn, Fused) if cudnn_first else (Fused, Cudnn)
     chosen = tuple(backend for backend in backends_for(device) if backend.choice is choice)
     if choice is Choice.PYTORCH:
         chosen = torch_kernels
     elif choice is Choice.SPARGE:
         chosen += tuple(BUNDLED.values())
 
-    rest: Order
+    rest: PriorityList
     ranked = sorted(backends_for(device), key=lambda backend: -backend.priority)
     if sparse:
         rest = tuple(backend for backend in ranked if backend.skips_blocks)
@@ -55,7 +55,7 @@ def order(
 
 
 @functools.cache
-def rivals(device: Device, sparse: bool, quality: Quality) -> Order:
+def extra_candidates(device: Device, sparse: bool, quality: Quality) -> PriorityList:
     """The kernels that Auto times on a GPU, besides those of the fixed order."""
     return tuple(
         backend
@@ -68,13 +68,13 @@ def rivals(device: Device, sparse: bool, quality: Quality) -> Order:
 
 
 @functools.cache
-def contenders(usual: Order, device: Device, sparse: bool, quality: Quality) -> Order:
+def candidates(usual: PriorityList, device: Device, sparse: bool, quality: Quality) -> PriorityList:
     """All that Auto times: the `usual` order and its rivals. The plain version never wins."""
-    field = dict.fromkeys(usual + rivals(device, sparse, quality))
+    field = dict.fromkeys(usual + extra_candidates(device, sparse, quality))
     return tuple(backend for backend in field if backend is not Chunked)
 
 
-def thins(choice: Choice, quality: Quality) -> bool:
+def sparsifies(choice: Choice, quality: Quality) -> bool:
     """Whether the error budget may make calls sparse. A chosen dense backend is what runs."""
     sparse_choices = (Choice.AUTO, Choice.TRITON, Choice.SPARGE)
     return choice in sparse_choices and quality in (Quality.BALANCED, Quality.FAST)

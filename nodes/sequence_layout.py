@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core.call import Call
-from ..core.layout import NO_PICTURE, Layout
+from ..core.inputs import AttentionInputs
+from ..core.layout import NO_VISUAL_TOKENS, Layout
 
 Grid = tuple[int, int, int]
 Options = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Order:
+class SequenceLayout:
     """Self-attention runs over `before` other tokens, then the picture, then `after` others.
 
     One of the two counts may be None, which stands for whatever is left of the call.
@@ -25,7 +25,7 @@ class Order:
     #: The lengths of the sequences that are kept apart from the picture, such as text or audio.
     apart: tuple[int, ...] = ()
 
-    def with_given_frames(self, frames: int) -> "Order":
+    def with_given_frames(self, frames: int) -> "SequenceLayout":
         """The order in which the first frames are a reference, provided that others follow."""
         total, rows, columns = self.grid
         if frames >= total:
@@ -33,41 +33,41 @@ class Order:
         before = None if self.before is None else self.before + frames * rows * columns
         return replace(self, grid=(total - frames, rows, columns), before=before)
 
-    def find(self, call: Call, options: Options) -> Layout | None:
+    def find(self, call: AttentionInputs, options: Options) -> Layout | None:
         # Only its length tells a call apart, so one that could be text or audio is taken for that.
-        if call.queries != call.keys or call.keys in self.apart:
-            return NO_PICTURE
-        picture = math.prod(self.grid)
-        spare = call.keys - picture - (self.before or 0) - (self.after or 0)
+        if call.seqlen_q != call.seqlen_k or call.seqlen_k in self.apart:
+            return NO_VISUAL_TOKENS
+        visual = math.prod(self.grid)
+        spare = call.seqlen_k - visual - (self.before or 0) - (self.after or 0)
         if spare < 0 or (spare and None not in (self.before, self.after)):
             return None
         start = spare if self.before is None else self.before
-        return Layout(start, start + picture, self.grid)
+        return Layout(start, start + visual, self.grid)
 
 
-class UNetOrder(Order):
+class UNetLayout(SequenceLayout):
     """Each level of a UNet has a grid of its own, which the block at work publishes."""
 
-    def find(self, call: Call, options: Options) -> Layout | None:
+    def find(self, call: AttentionInputs, options: Options) -> Layout | None:
         rows, columns = options["activations_shape"][-2:]
-        return Order((1, rows, columns), apart=self.apart).find(call, options)
+        return SequenceLayout((1, rows, columns), apart=self.apart).find(call, options)
 
 
-class PackedOrder(Order):
+class PackedLayout(SequenceLayout):
     """For MiniMax H3, whose own table of segments has the last word wherever it is published."""
 
-    def following(self, table: Any) -> "PackedOrder":
+    def following(self, table: Any) -> "PackedLayout":
         if table is None:
             return self
         stop = next(stop for _, stop, kind in table.segments if kind == "video")
         return replace(self, after=table.seq_len - stop)
 
-    def find(self, call: Call, options: Options) -> Layout | None:
-        return Order.find(self.following(options.get("minimax_h3_layout")), call, options)
+    def find(self, call: AttentionInputs, options: Options) -> Layout | None:
+        return SequenceLayout.find(self.following(options.get("minimax_h3_layout")), call, options)
 
 
-class CachedOrder(Order):
+class CachedLayout(SequenceLayout):
     """A part of the video attends keys cached from other parts, which no layout describes."""
 
-    def find(self, call: Call, options: Options) -> Layout | None:
-        return NO_PICTURE if call.keys in self.apart else None
+    def find(self, call: AttentionInputs, options: Options) -> Layout | None:
+        return NO_VISUAL_TOKENS if call.seqlen_k in self.apart else None

@@ -7,13 +7,13 @@ from enum import Enum, auto
 
 from torch import Tensor
 
-from ..core.call import Call
 from ..core.choices import Choice
+from ..core.inputs import AttentionInputs
 from .deferred import Deferred
 from .report import Report
 
 HOST = "ComfyUI's own function"
-ORDER_LIFETIME = 4
+PERMUTATION_LIFETIME = 4
 
 #: Told how many of how many backends have been timed.
 Progress = Callable[[int, int], None]
@@ -33,7 +33,7 @@ class Host:
 
     name: str
     #: Computes a dense call. It is used only for timing.
-    run: Callable[[Call], Tensor]
+    run: Callable[[AttentionInputs], Tensor]
     #: Whether Auto may prefer it, which takes a function known to be exact.
     competes: bool
 
@@ -43,16 +43,16 @@ def _unseen() -> contextlib.AbstractContextManager[Progress]:
 
 
 @dataclass(frozen=True)
-class Request:
+class DispatchContext:
     choice: Choice
     report: Report
     watch: Watch = Watch.NONE
     #: Whether the error budget may make a call with no pattern sparse.
-    may_thin: bool = False
+    may_sparsify: bool = False
     host: Host | None = None
     #: Entered while backends are timed.
     measuring: Callable[[], contextlib.AbstractContextManager[Progress]] = _unseen
     #: How many calls of a layer one grouping of its tokens serves.
-    order_lifetime: int = ORDER_LIFETIME
+    permutation_lifetime: int = PERMUTATION_LIFETIME
     #: Where checks may be left unread, if the caller reads them and redoes what does not pass.
     later: list[Deferred] | None = None

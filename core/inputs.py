@@ -26,37 +26,39 @@ class Pattern(ABC):
     #: Whether `arrange` changes the tokens, rather than only masking them.
     reorders = False
 
-    def objection(self, call: "Call") -> str | None:
+    def objection(self, call: "AttentionInputs") -> str | None:
         """Why the pattern does not apply to this call, which then runs dense."""
         return None
 
     @abstractmethod
-    def arrange(self, call: "Call", heads: slice, fused: bool) -> "Arranged":
+    def arrange(self, call: "AttentionInputs", heads: slice, fused: bool) -> "PreparedInputs":
         """What to compute for these query heads. `fused` says that Triton kernels may be used."""
 
     def for_heads(self, heads: slice) -> "Pattern":
         """The pattern for a call of only these query heads. Per-head settings must follow."""
         return self
 
-    def compute(self, call: "Call", attend: Callable[["Call"], Tensor]) -> Tensor:
+    def compute(
+        self, call: "AttentionInputs", attend: Callable[["AttentionInputs"], Tensor]
+    ) -> Tensor:
         """The call's result. A method that is more than a choice of blocks overrides this, and
         has `attend` serve the calls that it is made of, on whichever backend suits each."""
         return attend(call)
 
 
 @dataclass(frozen=True)
-class Arranged:
+class PreparedInputs:
     """A call as a kernel takes it: plain tensors, and the blocks of them to compute."""
 
-    call: "Call"
+    call: "AttentionInputs"
     blocks: BlockMask | None
     #: [batch, heads, queries]: the row of the output that each query belongs in, if not its own.
     order: Tensor | None = None
 
 
 @dataclass(frozen=True)
-class Call:
-    """A checked call. Build it with `checked_call`."""
+class AttentionInputs:
+    """The arguments of one call. Build it with `validated_inputs`."""
 
     q: Tensor  # [batch, heads, queries, dim]
     k: Tensor  # [batch, kv_heads, keys, dim]
@@ -78,21 +80,24 @@ class Call:
         return self.q.shape[1]
 
     @property
-    def group(self) -> int:
+    def gqa_ratio(self) -> int:
         """Query heads per key head."""
         return self.q.shape[1] // self.k.shape[1]
 
     @property
-    def queries(self) -> int:
+    def seqlen_q(self) -> int:
         return self.q.shape[2]
 
     @property
-    def keys(self) -> int:
+    def seqlen_k(self) -> int:
         return self.k.shape[2]
 
     @property
-    def dim(self) -> int:
+    def head_dim(self) -> int:
         return self.q.shape[3]
+
+    # The names under which subclasses of `Pattern` were first given these.
+    queries, keys, dim, group = seqlen_q, seqlen_k, head_dim, gqa_ratio
 
     @property
     def masks_keys_only(self) -> bool:
@@ -110,42 +115,42 @@ class Call:
         return self.q.is_cuda and torch.cuda.is_current_stream_capturing()
 
     @property
-    def protects(self) -> bool:
+    def has_dense_tokens(self) -> bool:
         """Whether some tokens must not be approximated."""
-        return self.layout is not None and self.layout.tokens < max(self.queries, self.keys)
+        return self.layout is not None and self.layout.tokens < max(self.seqlen_q, self.seqlen_k)
 
     @property
     def work(self) -> int:
         """The multiply-adds of the dense scores."""
-        return self.q.numel() * self.keys
+        return self.q.numel() * self.seqlen_k
 
-    def arranged(self, heads: slice | None = None, fused: bool = False) -> Arranged:
+    def arranged(self, heads: slice | None = None, fused: bool = False) -> PreparedInputs:
         """What to compute for these query heads (default: all)."""
         heads = heads or slice(0, self.heads)
         if self.pattern is None:
-            return Arranged(self.for_heads(heads), None)
+            return PreparedInputs(self.for_heads(heads), None)
         return self.pattern.arrange(self, heads, fused)
 
-    def for_heads(self, heads: slice) -> "Call":
+    def for_heads(self, heads: slice) -> "AttentionInputs":
         """The dense call for these query heads, which must be whole groups."""
-        kv = slice(heads.start // self.group, heads.stop // self.group)
+        kv = slice(heads.start // self.gqa_ratio, heads.stop // self.gqa_ratio)
         mask = None if self.mask is None else heads_of(self.mask, heads)
         return replace(
             self, q=self.q[:, heads], k=self.k[:, kv], v=self.v[:, kv], mask=mask, pattern=None
         )
 
-    def part(self, heads: slice) -> "Call":
+    def part(self, heads: slice) -> "AttentionInputs":
         """The same, with its pattern."""
         return replace(
             self.for_heads(heads), pattern=self.pattern and self.pattern.for_heads(heads)
         )
 
-    def picking(self, heads: Sequence[int]) -> "Call":
+    def picking(self, heads: Sequence[int]) -> "AttentionInputs":
         """The dense call for any of the query heads, in rising order. It may hold copies."""
         if len(heads) == self.heads:
             return replace(self, pattern=None)
         picked = upload(torch.tensor(heads), self.q.device)
-        k, v = (x.index_select(1, picked // self.group) for x in (self.k, self.v))
+        k, v = (x.index_select(1, picked // self.gqa_ratio) for x in (self.k, self.v))
         mask = self.mask
         if mask is not None and mask.shape[1] > 1:
             mask = mask.index_select(1, picked)
@@ -153,9 +158,11 @@ class Call:
 
     def ungrouped(self) -> tuple[Tensor, Tensor]:
         """k and v with one head for each query head."""
-        if self.group == 1:
+        if self.gqa_ratio == 1:
             return self.k, self.v
-        return self.k.repeat_interleave(self.group, 1), self.v.repeat_interleave(self.group, 1)
+        return self.k.repeat_interleave(self.gqa_ratio, 1), self.v.repeat_interleave(
+            self.gqa_ratio, 1
+        )
 
     def empty_output(self) -> Tensor:
         if not self.tokens_first:
@@ -163,7 +170,7 @@ class Call:
         return self.q.new_empty(self.q.transpose(1, 2).shape).transpose(1, 2)
 
 
-def checked_call(
+def validated_inputs(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -173,7 +180,7 @@ def checked_call(
     scale: float | None = None,
     causal: bool = False,
     layout: Layout | None = None,
-) -> Call:
+) -> AttentionInputs:
     """Check the arguments of a dense call. Raises a ValueError that names what is wrong."""
     _check_tensors(q, k, v)
     if scale is None:
@@ -184,7 +191,7 @@ def checked_call(
         mask = _checked_mask(mask, q, k.shape[2])
     if layout is not None:
         _check_layout(layout, q.shape[2], k.shape[2])
-    return Call(
+    return AttentionInputs(
         q, k, v, float(scale), quality, mask, bool(causal),
         tokens_first=q.stride(1) < q.stride(2), layout=layout,
     )  # fmt: skip

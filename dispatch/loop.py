@@ -9,27 +9,27 @@ from torch import Tensor
 from ..backend_loader import loader
 from ..backend_loader.backends.pytorch import Chunked
 from ..backend_loader.base import Backend
-from ..core.call import Call
 from ..core.choices import Choice
 from ..core.device import Device, describe
+from ..core.inputs import AttentionInputs
 from ..core.problem import Kind, Problem
 from . import guard
+from .context import HOST, DispatchContext
+from .estimator import ErrorEstimate
 from .memory import Memory
-from .order import Order
+from .priority import PriorityList
 from .report import Fallback
-from .request import HOST, Request
-from .sample import Reading
 
 _log = logging.getLogger("attention_pilot")
 
 
 @dataclass(frozen=True)
-class Served:
+class DispatchResult:
     #: None if no backend served the call.
     out: Tensor | None
     label: str
     fallbacks: list[Fallback]
-    reading: Reading | None = None
+    estimate: ErrorEstimate | None = None
     #: The mean share of blocks computed. None if that depends on a mask or on the data.
     density: float | None = 1.0
     #: Why the error budget, though free to, made nothing sparse.
@@ -50,10 +50,14 @@ class _Passed:
 
 
 def offer(
-    call: Call, kinds: Order, request: Request, memory: Memory, budgeted: bool = False
-) -> Served:
+    call: AttentionInputs,
+    kinds: PriorityList,
+    context: DispatchContext,
+    memory: Memory,
+    budgeted: bool = False,
+) -> DispatchResult:
     """The result of the first backend that is usable, supports the call and passes the guard."""
-    device, report = describe(call.q.device), request.report
+    device, report = describe(call.q.device), context.report
     passed: list[_Passed] = []
     for kind in kinds:
         backend = loader.load(kind, device)
@@ -69,20 +73,20 @@ def offer(
             if (reason := next(backend.not_supported_reasons(call), None)) is not None:
                 passed.append(_Passed(kind, Fallback(kind.title, reason), None))
                 continue
-            out, reading = guard.run(backend, call, request, memory, budgeted)
+            out, estimate = guard.run(backend, call, context, memory, budgeted)
         except Exception as error:
             is_last_resort = kind is Chunked and call.binding and not budgeted
             if is_last_resort or guard.must_pass(error, kind.title, call.q.device):
                 raise
             passed.append(_Passed(kind, guard.blame(kind, call, report, error), Kind.BROKEN))
             continue
-        told = _worth_telling(passed, request.choice, backend.choice, device)
+        told = _worth_telling(passed, context.choice, backend.choice, device)
         density = 1.0 if call.pattern is None else call.pattern.density
-        return Served(out, backend.label(call), told, reading, density, backend=backend)
-    return Served(None, HOST, _worth_telling(passed, request.choice, None, device))
+        return DispatchResult(out, backend.label(call), told, estimate, density, backend=backend)
+    return DispatchResult(None, HOST, _worth_telling(passed, context.choice, None, device))
 
 
-def willing(call: Call, kinds: Order) -> list[Backend]:
+def supported(call: AttentionInputs, kinds: PriorityList) -> list[Backend]:
     """Those of the backends that are usable and support the call."""
     device, found = describe(call.q.device), []
     for kind in kinds:

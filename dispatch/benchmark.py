@@ -7,24 +7,24 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from ..core.call import Call
 from ..core.clock import Clock
 from ..core.device import hold_back, wait_for
+from ..core.inputs import AttentionInputs
 from ..core.problem import one_line
 from . import guard
-from .request import Progress
+from .context import Progress
 
-Runners = dict[str, Callable[[Call], Tensor]]
+Runners = dict[str, Callable[[AttentionInputs], Tensor]]
 
 _ROUNDS = 3
 #: Short calls are repeated for this long between two waits, as a model would queue them.
-_SHORTEST_LAP = 0.003
+_SHORTEST_TRIAL = 0.003
 #: The share of a short call's launching that a model's other layers are taken to hide.
 _HIDDEN = 0.5
 #: A call of this many seconds sets a GPU's clocks by itself, so its fastest runners have finals.
 _LONG_CALL = 0.002
 #: The share of the time for the heats before them, and a final's seconds: untimed, then each lap.
-_HEATS, _FINAL = 0.4, (0.2, 0.04)
+_SHORT_SHARE, _SUSTAINED = 0.4, (0.2, 0.04)
 #: How much longer a final may take than its heats foretell.
 _THROTTLED = 1.3
 #: The most work to try before the device's speed is known: some 30 ms on a slow one.
@@ -33,14 +33,19 @@ _FIRST_WORK = {True: 200_000_000_000, False: 200_000_000}
 
 @dataclass
 class Results:
-    #: Seconds for each unit of `Call.work`. It is infinite for a runner that was not timed.
+    #: Seconds for each unit of a call's `work`. It is infinite for a runner that was not timed.
     rates: dict[str, float]
     failures: dict[str, str] = field(default_factory=dict)
     ran_out_of_time: bool = False
 
 
-def race(
-    call: Call, runners: Runners, limit: float, floor: float, finals: bool, progress: Progress
+def benchmark(
+    call: AttentionInputs,
+    runners: Runners,
+    limit: float,
+    floor: float,
+    sustained: bool,
+    progress: Progress,
 ) -> Results:
     """Take about `limit` seconds at most, compiling aside, on as much of the call as that allows.
 
@@ -48,12 +53,12 @@ def race(
     With a floor the call is a model's, whose other layers hide part of each launch. With `finals`
     the fastest on a long call must also be so under a lasting load.
     """
-    track, first = _Track(runners, limit), next(iter(runners))
+    track, first = _Trials(runners, limit), next(iter(runners))
     results = track.results
     part = _cut(call, _FIRST_WORK[call.q.is_cuda])
-    if part.work < call.work and (seconds := track.first_lap(first, part)) < math.inf:
-        a_lap = limit * (_HEATS if finals else 1) / (len(runners) * (2 * _ROUNDS + 2))
-        part = _cut(call, part.work * a_lap / seconds)
+    if part.work < call.work and (seconds := track.first_trial(first, part)) < math.inf:
+        one_trial = limit * (_SHORT_SHARE if sustained else 1) / (len(runners) * (2 * _ROUNDS + 2))
+        part = _cut(call, part.work * one_trial / seconds)
 
     firsts: dict[str, float] = {}
     for done, name in enumerate(runners):
@@ -61,19 +66,19 @@ def race(
         if done and not track.has_time_for(2 * max(firsts.values(), default=0.0)):
             results.ran_out_of_time = True
             break
-        if name not in results.failures and (seconds := track.first_lap(name, part)) < math.inf:
+        if name not in results.failures and (seconds := track.first_trial(name, part)) < math.inf:
             firsts[name] = seconds
             if name == first and seconds * call.work / part.work < floor:
                 break
-    times = track.heats(part, firsts, _HIDDEN if floor else 0.0)
-    if finals and len(times) > 1 and min(times.values()) * call.work / part.work >= _LONG_CALL:
-        track.finals(part, times)
+    times = track.short_trials(part, firsts, _HIDDEN if floor else 0.0)
+    if sustained and len(times) > 1 and min(times.values()) * call.work / part.work >= _LONG_CALL:
+        track.sustained(part, times)
     results.rates |= {name: seconds / part.work for name, seconds in times.items()}
     progress(len(runners), len(runners))
     return results
 
 
-class _Track:
+class _Trials:
     """Times laps, and keeps count of the time. A lap that raises takes infinitely long."""
 
     def __init__(self, runners: Runners, limit: float) -> None:
@@ -83,43 +88,50 @@ class _Track:
     def has_time_for(self, seconds: float) -> bool:
         return seconds <= self._left
 
-    def first_lap(self, name: str, part: Call) -> float:
-        if (compiling := self._lap(name, part)) == math.inf:
+    def first_trial(self, name: str, part: AttentionInputs) -> float:
+        if (compiling := self._trial(name, part)) == math.inf:
             return math.inf
-        seconds = self._lap(name, part)
+        seconds = self._trial(name, part)
         self._left += max(0.0, compiling - seconds)
         return seconds
 
-    def heats(self, part: Call, firsts: dict[str, float], hidden: float) -> dict[str, float]:
+    def short_trials(
+        self, part: AttentionInputs, firsts: dict[str, float], hidden: float
+    ) -> dict[str, float]:
         """Each runner's median over some rounds of short laps, or else its first lap."""
-        laps = {name: [seconds] for name, seconds in firsts.items()}
-        repeats = {name: math.ceil(_SHORTEST_LAP / seconds) for name, seconds in firsts.items()}
+        trials = {name: [seconds] for name, seconds in firsts.items()}
+        repeats = {name: math.ceil(_SHORTEST_TRIAL / seconds) for name, seconds in firsts.items()}
         names = list(firsts)
         for _ in range(_ROUNDS):
-            if not self.has_time_for(sum(laps[name][-1] * (repeats[name] + 1) for name in names)):
+            if not self.has_time_for(sum(trials[name][-1] * (repeats[name] + 1) for name in names)):
                 break
             names.reverse()  # a GPU's clocks depend on what ran just before
             for name in names:
                 lead = hidden * repeats[name] * firsts[name] if repeats[name] > 1 else 0.0
-                laps[name].append(self._lap(name, part, repeats[name], 1, lead))
-        return {name: statistics.median(each[1:] or each) for name, each in laps.items()}
+                trials[name].append(self._trial(name, part, repeats[name], 1, lead))
+        return {name: statistics.median(each[1:] or each) for name, each in trials.items()}
 
-    def finals(self, part: Call, times: dict[str, float]) -> None:
+    def sustained(self, part: AttentionInputs, times: dict[str, float]) -> None:
         """Replace the leader's time with one under load, until a leader has stood that test.
 
         A short lap ends before the power limit lowers the clocks, which flatters 16-bit kernels.
         """
         tested = set()
         while (leader := min(times, key=times.__getitem__)) not in tested:
-            untimed, repeats = (math.ceil(each / times[leader]) for each in _FINAL)
+            untimed, repeats = (math.ceil(each / times[leader]) for each in _SUSTAINED)
             if not self.has_time_for(_THROTTLED * times[leader] * (untimed + 2 * repeats + 1)):
                 return
             # The better of two, since a stall of the CPU can spoil one.
-            times[leader] = min(self._lap(leader, part, repeats, each) for each in (untimed, 1))
+            times[leader] = min(self._trial(leader, part, repeats, each) for each in (untimed, 1))
             tested.add(leader)
 
-    def _lap(
-        self, name: str, part: Call, repeats: int = 1, untimed: int = 0, lead: float = 0.0
+    def _trial(
+        self,
+        name: str,
+        part: AttentionInputs,
+        repeats: int = 1,
+        untimed: int = 0,
+        lead: float = 0.0,
     ) -> float:
         try:
             seconds = _seconds(self._runners[name], part, repeats, untimed, lead) / repeats
@@ -133,7 +145,11 @@ class _Track:
 
 
 def _seconds(
-    run: Callable[[Call], Tensor], call: Call, repeats: int, untimed: int, lead: float
+    run: Callable[[AttentionInputs], Tensor],
+    call: AttentionInputs,
+    repeats: int,
+    untimed: int,
+    lead: float,
 ) -> float:
     """The timed calls are launched while the untimed ones run, as they would be in a model."""
     wait_for(call.q.device)
@@ -147,16 +163,16 @@ def _seconds(
     return clock.seconds()
 
 
-def _cut(call: Call, work: float) -> Call:
+def _cut(call: AttentionInputs, work: float) -> AttentionInputs:
     """About this much of the call: fewer heads, and if one is too much, fewer queries."""
     if call.work <= work:
         return call
     groups = call.k.shape[1] * work / call.work
-    part = call.part(slice(0, max(1, int(groups)) * call.group))
+    part = call.part(slice(0, max(1, int(groups)) * call.gqa_ratio))
     if groups >= 1 or call.pattern is not None:  # a pattern may be tied to the lengths
         return part
     share = math.sqrt(groups) if call.causal else groups
-    rows = slice(0, math.ceil(call.queries * share / 128) * 128)
+    rows = slice(0, math.ceil(call.seqlen_q * share / 128) * 128)
     keys = rows if call.causal else slice(None)
     mask = None if part.mask is None else part.mask[:, :, rows, keys]
     q, k, v = part.q[:, :, rows], part.k[:, :, keys], part.v[:, :, keys]
