@@ -4,17 +4,19 @@ from typing import Any
 
 from . import files, patterns
 from .api import attention, block_sparse_attention
+from .budget.state import LayerState as Memory
 from .consuming import attention_consuming
 from .core.layout import Layout
-from .dispatch.memory import Memory
 from .dispatch.report import Report
 from .packed import packed_attention, padded_attention
+from .session.session import Session
 
 __all__ = [
     "WEB_DIRECTORY",
     "Layout",
     "Memory",
     "Report",
+    "Session",
     "attention",
     "attention_consuming",
     "block_sparse_attention",

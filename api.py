@@ -1,24 +1,28 @@
 """The library's two functions."""
 
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from .budget.attend import attend
+from .budget.state import LayerState
 from .core.choices import Choice, Quality, parse
-from .core.inputs import AttentionInputs, Pattern, validated_inputs
+from .core.inputs import AttentionInputs, Pattern, eager, validated_inputs
 from .core.layout import Layout
-from .dispatch import dispatcher
-from .dispatch.context import DispatchContext, Watch
-from .dispatch.memory import Memory
+from .dispatch.context import DispatchContext, Verify
+from .dispatch.health import BackendHealth
 from .dispatch.report import Report
 from .patterns.fixed import Fixed
 
-#: Stands in when the caller passes no report, so that a backend that raises is not tried forever.
-_unread = Report()
+#: A backend that fails stays disabled for the caller's report, or with none for the process.
+_health_by_report: WeakKeyDictionary[Report, BackendHealth] = WeakKeyDictionary()
+_health_of_process = BackendHealth()
 #: Below this many tokens sparsity is not even timed.
-_SPARSE_FROM = 8192
+_MIN_TOKENS_TO_SPARSIFY = 8192
 
 
+@eager
 def attention(
     q: Tensor,
     k: Tensor,
@@ -32,7 +36,7 @@ def attention(
     causal: bool = False,
     layout: Layout | None = None,
     report: Report | None = None,
-    memory: Memory | None = None,
+    memory: LayerState | None = None,
     check: bool = True,
 ) -> Tensor:
     """Softmax attention, with the shape and dtype of `q`.
@@ -52,11 +56,11 @@ def attention(
     )
     if pattern is not None and not isinstance(pattern, Pattern):
         raise ValueError(f"pattern must be one such as patterns.TopK(0.2), not {pattern!r}.")
-    if memory is not None and not isinstance(memory, Memory):
-        raise ValueError(f"memory must be a Memory() or None, not {memory!r}.")
+    check_memory(memory)
     return _run(replace(call, pattern=pattern), choice, report, check, memory)
 
 
+@eager
 def block_sparse_attention(
     q: Tensor,
     k: Tensor,
@@ -80,17 +84,34 @@ def block_sparse_attention(
     return _run(replace(call, pattern=Fixed(call, block_mask, block_size)), choice, report, check)
 
 
+def check_memory(memory: LayerState | None) -> None:
+    if memory is not None and not isinstance(memory, LayerState):
+        raise ValueError(f"memory must be a Memory() or None, not {memory!r}.")
+
+
+def context_for(choice: Choice, report: Report | None, verify: Verify) -> DispatchContext:
+    if report is None:
+        return DispatchContext(choice, Report(), _health_of_process, verify)
+    if not isinstance(report, Report):
+        raise ValueError(f"report must be a Report() or None, not {report!r}.")
+    health = _health_by_report.setdefault(report, BackendHealth())
+    return DispatchContext(choice, report, health, verify)
+
+
 def _run(
     call: AttentionInputs,
     choice: Choice,
     report: Report | None,
     check: bool,
-    memory: Memory | None = None,
+    memory: LayerState | None = None,
 ) -> Tensor:
     has_ceiling = call.quality is not Quality.EXACT and call.pattern is None
-    watch = Watch.NONE if not check else Watch.ALL if has_ceiling else Watch.OPTIONAL_PACKAGES
-    long = min(call.seqlen_q, call.seqlen_k) >= _SPARSE_FROM
-    request = DispatchContext(choice, report or _unread, watch, may_sparsify=long)
-    out = dispatcher.attend(call, request, memory or Memory()).out
-    assert out is not None
-    return out
+    verify = Verify.NONE if not check else Verify.ALL if has_ceiling else Verify.OPTIONAL_PACKAGES
+    context = context_for(choice, report, verify)
+    if not call.work:
+        return call.empty_output().zero_()
+    may_sparsify = min(call.seqlen_q, call.seqlen_k) >= _MIN_TOKENS_TO_SPARSIFY
+    result = attend(call, context, memory or LayerState(), may_sparsify)
+    context.report.count(result.label, result.fallbacks, result.estimate)
+    assert result.out is not None
+    return result.out

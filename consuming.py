@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from . import api
-from .core.inputs import AttentionInputs, Pattern, validated_inputs
+from .budget.state import LayerState
+from .core.inputs import AttentionInputs, Pattern, eager, validated_inputs
 from .core.layout import Layout
 from .core.scratch import head_groups
 from .dispatch.report import Report
@@ -18,6 +19,7 @@ from .patterns.fixed import Fixed
 _PARTS = 4
 
 
+@eager
 def attention_consuming(
     qkv: list[Tensor],
     *,
@@ -32,6 +34,7 @@ def attention_consuming(
     quality: str = "exact",
     report: Report | None = None,
     check: bool = True,
+    memory: LayerState | None = None,
 ) -> Tensor:
     """`attention`, or with `block_mask` `block_sparse_attention`, of the list [q, k, v].
 
@@ -45,6 +48,7 @@ def attention_consuming(
         if pattern is not None:
             raise ValueError("Give either a block_mask or a pattern, not both.")
         pattern = Fixed(call, block_mask, block_size)
+    api.check_memory(memory)
     check_heads(pattern, call.heads)
     options: dict[str, Any] = {"scale": scale, "causal": causal, "layout": layout}
     options |= {"backend": backend, "quality": quality, "report": report, "check": check}
@@ -53,10 +57,11 @@ def attention_consuming(
         for heads in head_groups(call, _PARTS):
             part = replace(call, pattern=pattern).part(heads)
             out[:, heads] = api.attention(
-                part.q, part.k, part.v, pattern=part.pattern, mask=part.mask, **options
-            )
+                part.q, part.k, part.v, pattern=part.pattern, mask=part.mask,
+                memory=memory and memory.part(heads.start), **options,
+            )  # fmt: skip
     else:
-        out = api.attention(*qkv, pattern=pattern, mask=mask, **options)
+        out = api.attention(*qkv, pattern=pattern, mask=mask, memory=memory, **options)
     qkv.clear()
     return out
 

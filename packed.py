@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from . import api
-from .backend_loader import loader
-from .backend_loader.backends.flash import FlashBackend
 from .backend_loader.registry import backends_for
 from .core.choices import Choice, Quality, parse
 from .core.device import describe, on_device
-from .core.inputs import AttentionInputs, validated_inputs
-from .dispatch import guard
+from .core.inputs import AttentionInputs, eager, validated_inputs
+from .dispatch.context import Verify
+from .dispatch.loop import dispatch, supported
 from .dispatch.report import Report
 from .patterns.checks import is_count
 
@@ -25,6 +24,7 @@ Window = tuple[int | None, int | None]
 _BAND = 1024
 
 
+@eager
 def packed_attention(
     q: Tensor,
     k: Tensor,
@@ -67,6 +67,7 @@ def packed_attention(
     return out[0].transpose(0, 1)
 
 
+@eager
 def padded_attention(
     q: Tensor,
     k: Tensor,
@@ -101,14 +102,13 @@ def padded_attention(
 
 @dataclass
 class _Samples:
-    """Serves each run of equally long samples as an ordinary call, which any backend can take."""
+    """Computes each run of equally long samples as an ordinary call, which any backend can take."""
 
     choice: Choice
     left: int | None
     right: int | None
     report: Report | None
     check: bool
-    flash_raised: bool = False
 
     def fill(self, out: Tensor, call: AttentionInputs) -> None:
         """Write the rows of `out` that see a key."""
@@ -145,34 +145,17 @@ class _Samples:
 
     def _on_flash(self, call: AttentionInputs, left: int, right: int) -> Tensor | None:
         """FlashAttention takes no mask, but has windows of its own."""
-        if self.choice is not Choice.FLASH or self.flash_raised:
+        call = replace(call, window=(left, right))
+        flash = tuple(x for x in backends_for(describe(call.q.device)) if x.choice is Choice.FLASH)
+        if self.choice is not Choice.FLASH or not any(supported(call, flash)):
             return None
-        if (
-            right >= call.seqlen_k
-        ):  # version 2 would cut it to that, and hide keys from early queries
-            return None
-        device = describe(call.q.device)
-        for kind in (kind for kind in backends_for(device) if kind.choice is Choice.FLASH):
-            flash = loader.load(kind, device)
-            if not isinstance(flash, FlashBackend) or flash.problem_with(call):
-                continue
-            if any(flash.not_supported_reasons(call)):
-                continue
-            report = self.report or Report()
-            try:
-                with on_device(call.q.device):
-                    out = flash.run_window(call, left, right)
-                if self.check and not call.is_captured:
-                    guard.demand_finite(call, out)
-            except Exception as error:
-                if guard.must_pass(error, flash.title, call.q.device):
-                    raise
-                self.flash_raised = True
-                report.count("The window as a mask", [guard.fallback_for(flash.title, error)])
-                return None
-            report.count(f"{flash.title} with a window", [])
-            return out
-        return None
+        verify = Verify.ALL if self.check and not call.is_captured else Verify.NONE
+        context = api.context_for(self.choice, self.report, verify)
+        with on_device(call.q.device):
+            result = dispatch(call, flash, context)
+        label = "The window as a mask" if result.out is None else f"{result.label} with a window"
+        context.report.count(label, result.fallbacks, result.estimate)
+        return result.out
 
     def _attend(self, call: AttentionInputs, **options: Any) -> Tensor:
         return api.attention(

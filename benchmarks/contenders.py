@@ -25,10 +25,10 @@ from ..backend_loader.backends.pytorch import Cudnn
 from ..backend_loader.backends.sage import Sage
 from ..backend_loader.backends.sparge import Sparge
 from ..backend_loader.base import Backend
+from ..budget.state import LayerState
 from ..core.choices import Quality
 from ..core.device import describe
 from ..core.inputs import validated_inputs
-from ..dispatch.memory import Memory
 from ..dispatch.report import Report
 from ..patterns import Grouped, TopK
 from ..patterns.fixed import Fixed
@@ -144,7 +144,7 @@ def budgets(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Contender]:
     found: dict[str, Contender] = {"high": partial(api.attention, q, k, v, quality="high")}
     for quality in ("balanced", "fast"):
         alone = found[f"{quality}, no history"] = partial(api.attention, q, k, v, quality=quality)
-        steady = found[f"{quality}, steady"] = partial(alone, memory=Memory())
+        steady = found[f"{quality}, steady"] = partial(alone, memory=LayerState())
         for _ in range(8):
             steady()
     return found

@@ -29,6 +29,11 @@ class Quality(Enum):
         """Relative L2 error allowed beyond the rounding of the input dtype."""
         return {"exact": 0.0, "high": 0.02, "balanced": 0.05, "fast": 0.10}[self.value]
 
+    @property
+    def head_ceiling(self) -> float:
+        """The ceiling is on the mean over heads. No single one is accepted above this."""
+        return 1.8 * self.ceiling
+
 
 _Option = TypeVar("_Option", Choice, Quality)
 

@@ -131,21 +131,6 @@ def download(x: Tensor) -> Callable[[], Tensor]:
     return arrived
 
 
-def download_together(*tensors: Tensor) -> Callable[[], list[Tensor]]:
-    """As `download`, with no event to pay for: the function waits for the whole stream."""
-    if not tensors[0].is_cuda:
-        copies = [x.cpu() for x in tensors]
-        return lambda: copies
-    stream = torch.cuda.current_stream(tensors[0].device)
-    copies = [x.to("cpu", non_blocking=True) for x in tensors]
-
-    def arrived() -> list[Tensor]:
-        stream.synchronize()
-        return copies
-
-    return arrived
-
-
 def upload(x: Tensor, device: torch.device) -> Tensor:
     """`x` on the device, without waiting for the work that is queued there."""
     if device.type == "cuda" and x.device.type == "cpu":

@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +16,16 @@ from .device import upload
 from .layout import Layout
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+_Function = TypeVar("_Function", bound=Callable[..., Tensor])
+
+
+def eager(function: _Function) -> _Function:
+    """For an entry point: `torch.compile` breaks its graph once there, and traces nothing inside.
+
+    `torch.compiler.disable` would import Dynamo, and so Triton, with the pack.
+    """
+    return cast(_Function, torch._disable_dynamo(function))
 
 
 class Pattern(ABC):
@@ -74,6 +85,11 @@ class AttentionInputs:
     tokens_first: bool = False
     #: None when every token may be approximated.
     layout: Layout | None = None
+    #: False if the model forbids quantising or skipping anything in this call.
+    may_approximate: bool = True
+    #: How many keys a query sees on either side of its own, where the last query owns the last
+    #: key. Only FlashAttention may be given such a call.
+    window: tuple[int, int] | None = None
 
     @property
     def heads(self) -> int:
@@ -118,6 +134,13 @@ class AttentionInputs:
     def has_dense_tokens(self) -> bool:
         """Whether some tokens must not be approximated."""
         return self.layout is not None and self.layout.tokens < max(self.seqlen_q, self.seqlen_k)
+
+    @property
+    def signature(self) -> Hashable:
+        """All that the choice of a backend for the dense call depends on."""
+        q, mask = self.q, None if self.mask is None else (self.mask.shape, self.mask.dtype)
+        modes = (self.quality, self.causal, self.scale > 0, self.needs_grad, self.is_captured)
+        return q.shape, self.k.shape, q.dtype, q.device, mask, modes
 
     @property
     def work(self) -> int:

@@ -1,6 +1,8 @@
 """Where the picture lies among the tokens of a call."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,11 @@ class Layout:
     grid: tuple[int, int, int] | None = None
 
     def __post_init__(self) -> None:
+        numbers = (self.start, self.stop, *(self.grid if isinstance(self.grid, Sequence) else ()))
+        if not all(isinstance(x, Integral) and not isinstance(x, bool) for x in numbers):
+            raise ValueError(f"A layout takes whole numbers of tokens, not {self!r}.")
+        if self.grid is not None and len(numbers) != 5:
+            raise ValueError(f"A layout's grid is frames, rows and columns, not {self.grid!r}.")
         if not 0 <= self.start <= self.stop:
             raise ValueError(f"A layout needs 0 <= start <= stop, not {self.start}, {self.stop}.")
 

@@ -1,1 +1,1 @@
-"""Hand each call to the best backend for it, check the result, and keep count of what ran."""
+"""One call: select a backend, run it, verify the result, and fall back."""

@@ -11,8 +11,8 @@ from ..core.clock import Clock
 from ..core.device import hold_back, wait_for
 from ..core.inputs import AttentionInputs
 from ..core.problem import one_line
-from . import guard
 from .context import Progress
+from .health import must_propagate
 
 Runners = dict[str, Callable[[AttentionInputs], Tensor]]
 
@@ -21,11 +21,11 @@ _ROUNDS = 3
 _SHORTEST_TRIAL = 0.003
 #: The share of a short call's launching that a model's other layers are taken to hide.
 _HIDDEN = 0.5
-#: A call of this many seconds sets a GPU's clocks by itself, so its fastest runners have finals.
-_LONG_CALL = 0.002
-#: The share of the time for the heats before them, and a final's seconds: untimed, then each lap.
+#: A call of this many seconds throttles a GPU by itself, so the fastest are timed again under load.
+_THROTTLING_SECONDS = 0.002
+#: The share of the time for the short trials, and a sustained one's seconds: untimed, then timed.
 _SHORT_SHARE, _SUSTAINED = 0.4, (0.2, 0.04)
-#: How much longer a final may take than its heats foretell.
+#: How much longer a sustained trial may take than the short ones foretell.
 _THROTTLED = 1.3
 #: The most work to try before the device's speed is known: some 30 ms on a slow one.
 _FIRST_WORK = {True: 200_000_000_000, False: 200_000_000}
@@ -50,36 +50,40 @@ def benchmark(
     """Take about `limit` seconds at most, compiling aside, on as much of the call as that allows.
 
     If the first runner needs less than `floor` seconds for the call, the others are left out.
-    With a floor the call is a model's, whose other layers hide part of each launch. With `finals`
-    the fastest on a long call must also be so under a lasting load.
+    With a floor the call is a model's, whose other layers hide part of each launch. With
+    `sustained` the fastest on a long call must also be so under a lasting load.
     """
-    track, first = _Trials(runners, limit), next(iter(runners))
-    results = track.results
+    trials, first = _Trials(runners, limit), next(iter(runners))
+    results = trials.results
     part = _cut(call, _FIRST_WORK[call.q.is_cuda])
-    if part.work < call.work and (seconds := track.first_trial(first, part)) < math.inf:
+    if part.work < call.work and (seconds := trials.first_trial(first, part)) < math.inf:
         one_trial = limit * (_SHORT_SHARE if sustained else 1) / (len(runners) * (2 * _ROUNDS + 2))
         part = _cut(call, part.work * one_trial / seconds)
 
     firsts: dict[str, float] = {}
     for done, name in enumerate(runners):
         progress(done, len(runners))
-        if done and not track.has_time_for(2 * max(firsts.values(), default=0.0)):
+        if done and not trials.has_time_for(2 * max(firsts.values(), default=0.0)):
             results.ran_out_of_time = True
             break
-        if name not in results.failures and (seconds := track.first_trial(name, part)) < math.inf:
+        if name not in results.failures and (seconds := trials.first_trial(name, part)) < math.inf:
             firsts[name] = seconds
             if name == first and seconds * call.work / part.work < floor:
                 break
-    times = track.short_trials(part, firsts, _HIDDEN if floor else 0.0)
-    if sustained and len(times) > 1 and min(times.values()) * call.work / part.work >= _LONG_CALL:
-        track.sustained(part, times)
+    times = trials.short_trials(part, firsts, _HIDDEN if floor else 0.0)
+    if (
+        sustained
+        and len(times) > 1
+        and min(times.values()) * call.work / part.work >= _THROTTLING_SECONDS
+    ):
+        trials.sustained(part, times)
     results.rates |= {name: seconds / part.work for name, seconds in times.items()}
     progress(len(runners), len(runners))
     return results
 
 
 class _Trials:
-    """Times laps, and keeps count of the time. A lap that raises takes infinitely long."""
+    """Times trials, and keeps count of the time. One that raises takes infinitely long."""
 
     def __init__(self, runners: Runners, limit: float) -> None:
         self.results = Results(dict.fromkeys(runners, math.inf))
@@ -98,7 +102,7 @@ class _Trials:
     def short_trials(
         self, part: AttentionInputs, firsts: dict[str, float], hidden: float
     ) -> dict[str, float]:
-        """Each runner's median over some rounds of short laps, or else its first lap."""
+        """Each runner's median over some rounds of short trials, or else its first one."""
         trials = {name: [seconds] for name, seconds in firsts.items()}
         repeats = {name: math.ceil(_SHORTEST_TRIAL / seconds) for name, seconds in firsts.items()}
         names = list(firsts)
@@ -114,7 +118,7 @@ class _Trials:
     def sustained(self, part: AttentionInputs, times: dict[str, float]) -> None:
         """Replace the leader's time with one under load, until a leader has stood that test.
 
-        A short lap ends before the power limit lowers the clocks, which flatters 16-bit kernels.
+        Short trials end before power throttling starts, so they overstate 16-bit speed.
         """
         tested = set()
         while (leader := min(times, key=times.__getitem__)) not in tested:
@@ -136,7 +140,7 @@ class _Trials:
         try:
             seconds = _seconds(self._runners[name], part, repeats, untimed, lead) / repeats
         except Exception as error:
-            if guard.must_pass(error, name, part.q.device):
+            if must_propagate(error, name, part.q.device):
                 raise
             self.results.failures[name] = one_line(error)
             return math.inf

@@ -1,4 +1,4 @@
-"""Which backends are offered a call, and in what order before any has been timed."""
+"""Which backends are tried for a call, and in what order before any has been timed."""
 
 import functools
 
@@ -15,13 +15,13 @@ from ..core.inputs import AttentionInputs
 PriorityList = tuple[type[Backend], ...]
 
 
-def is_long(call: AttentionInputs, device: Device) -> bool:
+def is_worth_quantising(call: AttentionInputs, device: Device) -> bool:
     """Quantising, and launching several kernels, pays only above a few thousand tokens."""
     return min(call.seqlen_q, call.seqlen_k) >= (8192 if device.prefers_cudnn else 4096)
 
 
 @functools.cache
-def order(
+def priority_list(
     choice: Choice, device: Device, sparse: bool, long: bool, exact: bool, host_can_serve: bool
 ) -> PriorityList:
     """The chosen backends, then their fallbacks. The host is ComfyUI's own function."""
@@ -56,7 +56,7 @@ def order(
 
 @functools.cache
 def extra_candidates(device: Device, sparse: bool, quality: Quality) -> PriorityList:
-    """The kernels that Auto times on a GPU, besides those of the fixed order."""
+    """The kernels that Auto times on a GPU, besides those of the priority list."""
     return tuple(
         backend
         for backend in backends_for(device)
@@ -69,7 +69,7 @@ def extra_candidates(device: Device, sparse: bool, quality: Quality) -> Priority
 
 @functools.cache
 def candidates(usual: PriorityList, device: Device, sparse: bool, quality: Quality) -> PriorityList:
-    """All that Auto times: the `usual` order and its rivals. The plain version never wins."""
+    """All that Auto times: the `usual` list and the extra candidates, less the reference."""
     field = dict.fromkeys(usual + extra_candidates(device, sparse, quality))
     return tuple(backend for backend in field if backend is not Chunked)
 

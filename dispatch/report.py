@@ -4,7 +4,9 @@ import logging
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import ClassVar
 
+from ..core.choices import Choice
 from .estimator import ErrorEstimate
 
 _log = logging.getLogger("attention_pilot")
@@ -14,9 +16,13 @@ _log = logging.getLogger("attention_pilot")
 class Fallback:
     """Why a call went past a backend."""
 
+    OUT_OF_MEMORY: ClassVar = "ran out of memory"
+
     backend: str
     reason: str
     remedy: str = field(default="", compare=False)
+    #: The dropdown's value that the backend belongs to. None if it is a pattern that gave way.
+    choice: Choice | None = None
 
     def __str__(self) -> str:
         return f"{self.backend}: {self.reason}"
@@ -54,12 +60,9 @@ class Report:
         #: What the guard saw and did, as sentences.
         self.events: list[str] = []
         self.measuring_seconds = 0.0
-        # The guard's memory of this run: backends that failed on a kind of call, how many heads
-        # fit in memory, and how much error a pattern has been shown to cause.
+        #: The backends that failed, by the kind of call. This is a record, and steers nothing.
         self.set_aside: dict[object, Fallback] = {}
-        self.heads_at_once: dict[object, int] = {}
-        self.excused: dict[object, float] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def count(
         self,
@@ -78,10 +81,6 @@ class Report:
                     _logged.add(fallback)
                     fix = f" Fix: {fallback.remedy}" if fallback.remedy else ""
                     _log.warning("Attention Pilot: %s. %s runs instead.%s", fallback, ran, fix)
-
-    def put_aside(self, key: object, why: Fallback) -> None:
-        self.set_aside[key] = why
-        self.note(f"{why.backend} was set aside, and its call was redone.")
 
     def note(self, event: str) -> None:
         with self._lock:

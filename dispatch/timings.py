@@ -15,7 +15,7 @@ from ..core import cache
 from ..core.device import describe
 from ..core.inputs import AttentionInputs
 from .benchmark import Runners, benchmark
-from .context import DispatchContext
+from .context import DispatchContext, without_progress
 
 #: Raise this when stored timings no longer mean what they did.
 _FORMAT = 3
@@ -75,7 +75,7 @@ def _recall_or_time(
     shape = " x ".join(map(str, (*call.q.shape[:3], call.seqlen_k, call.head_dim)))
     _log.info("Attention Pilot: timing %s on %s, once.", ", ".join(runners), shape)
     start = time.perf_counter()
-    with context.measuring() as progress:
+    with (context.host.measuring if context.host else without_progress)() as progress:
         results = benchmark(call, runners, limit, floor, sustained, progress)
     context.report.measuring_seconds += time.perf_counter() - start
     for name, failure in results.failures.items():

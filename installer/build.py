@@ -111,7 +111,7 @@ def _likely_calls(device: Device) -> Iterator[Callable[[], object]]:
         for call in (short, replace(short, quality=Quality.EXACT), padded):
             yield partial(run, call)
         yield partial(run, replace(zeros(_LONG, dim, dtype), pattern=Grouped().by_head([0.1])))
-        yield partial(_recompute, backends[-1], short)
+        yield from (partial(_recompute, backends[-1], call) for call in (short, padded))
     for dim, dtype in _DIMS_AND_DTYPES:
         yield partial(run, replace(zeros(_SHORT, dim, dtype), pattern=TopK(0.5)))
 
@@ -120,8 +120,7 @@ def _recompute(backend: Bundled, call: AttentionInputs) -> None:
     from ..kernels.ops.judging import heads_to_recompute
 
     assert isinstance(backend.engine, TritonEngine)
-    for heads in (32, 64):  # each serves that many or fewer
-        marks = heads_to_recompute(
-            call.q.new_ones((2, heads, 1), dtype=torch.float64), 0, 1, 1, (0, 0)
-        )
+    for heads in (32, 64):  # each takes that many or fewer
+        norms = call.q.new_ones((2, heads, 1), dtype=torch.float64)
+        marks = heads_to_recompute(norms, norms[0, :, 0].float(), 0, 1, 1, (0, 0))
     backend.engine.recompute(call, marks, call.empty_output())

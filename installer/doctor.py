@@ -16,7 +16,7 @@ from ..core.choices import Choice, Quality
 from ..core.device import Device, local_devices
 from ..core.problem import Problem, is_fatal
 from ..dispatch.context import HOST
-from ..dispatch.priority import candidates, order
+from ..dispatch.priority import candidates, priority_list
 
 #: Each child process holds a copy of torch and a GPU context.
 WORKERS = min(4, os.cpu_count() or 1)
@@ -57,7 +57,7 @@ def next_in_line(
     choice: Choice, device: Device, findings: Findings, exact: bool = False
 ) -> type[Backend] | None:
     """The first backend with no known problem that a long dense call is offered to."""
-    for backend in order(choice, device, False, True, exact, True):
+    for backend in priority_list(choice, device, False, True, exact, True):
         if not is_fatal(findings.get(backend)) and not (exact and backend.always_quantises):
             return backend
     return None
@@ -91,7 +91,7 @@ def tabulate(device: Device, findings: Findings) -> dict[str, Any]:
             "runs_instead": instead,
         }
 
-    usual = order(Choice.AUTO, device, False, True, False, True)
+    usual = priority_list(Choice.AUTO, device, False, True, False, True)
     field = candidates(usual, device, False, Quality.FAST)
     timed = [each.title for each in field if not is_fatal(findings.get(each))]
     return {

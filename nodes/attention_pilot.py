@@ -5,10 +5,10 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..core.choices import Choice, Quality
+from ..session.settings import Settings
 from .method import METHOD, Method
 from .page.runs import reporter
 from .patch import patch
-from .settings import Settings
 
 
 class AttentionPilot(io.ComfyNode):

@@ -1,8 +1,10 @@
 """Put the attention override on a clone of a model."""
 
-import functools
 import logging
+import threading
 from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,30 +12,58 @@ from torch import Tensor
 
 from ..backend_loader import loader
 from ..core.device import describe
-from ..core.stack import with_room
-from ..dispatch.dispatcher import prepare
+from ..dispatch.context import HOST
+from ..dispatch.report import Fallback
+from ..session.session import Session
+from ..session.settings import Settings
 from .blocks import Blocks, is_causal_wan
-from .compiled import StaleGraphs
-from .earlier import Earlier, is_falling_back
-from .hook import SLOT
-from .host import sdpa_replacement
+from .hook import SLOT, as_host, read_call, sdpa_replacement
 from .layouts import Layouts
 from .method import Method
-from .policy import Policy
-from .run import Run
-from .schedule import Schedule
-from .settings import Settings
+from .position import Position
 from .wrappers import METHOD_KEY, NODE_KEY, remove_wrappers, set_wrapper
 
 OnReport = Callable[[dict[str, Any]], None]
 
-#: Options that carry state from one evaluation to the next: EasyCache's, and causal Wan's.
-_STATEFUL = {"easycache", "ar_state"}
+_NEVER_CALLED = (
+    "The patch was never called: this model bypasses ComfyUI's attention hook, "
+    "or a later node took it."
+)
+_PASSES_OVER = "An earlier node's attention override gets only the calls that fall back."
 _log = logging.getLogger("attention_pilot")
 
 
+class _Path(threading.local):
+    """The earlier overrides that this thread's call is passing through."""
+
+    through: tuple["Earlier", ...] = ()
+
+
+_path = _Path()
+
+
+class Earlier:
+    """The override that the model had before the node, which gets the calls that fall back.
+
+    It may chain to another of these nodes, or have put itself on top of this one since.
+    """
+
+    def __init__(self, override: Callable[..., Any]) -> None:
+        self._override = override
+
+    def __call__(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        through = _path.through
+        if self in through:
+            return func(*args, **kwargs)
+        _path.through = (*through, self)
+        try:
+            return self._override(func, *args, **kwargs)
+        finally:
+            _path.through = through
+
+
 class Override:
-    """ComfyUI copies option dicts at every step, so the state of a run lives here."""
+    """ComfyUI copies option dicts at every step, so the session of a run lives here."""
 
     def __init__(
         self,
@@ -45,20 +75,43 @@ class Override:
     ) -> None:
         self._settings, self._method, self._on_report = settings, method, on_report
         self.previous, self.layouts = previous, Layouts()
-        self._graphs = StaleGraphs()
-        self.run = self._new_run(model)
+        self._recompiled_in_vain = False
+        self._open(model, Position())
 
     @torch.compiler.disable
     def __call__(self, func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
-        self._graphs.reached = True
-        if not is_falling_back():
-            return self.run.attend(func, args, kwargs)
-        if self.previous is None:
-            return func(*args, **kwargs)
-        return self.previous(func, *args, **kwargs)
+        self._was_reached = True
+        session = self.session
+        own = func if self.previous is None else partial(self.previous, func)
+        if _path.through:  # a later one of these nodes has left the call to the overrides before it
+            return own(*args, **kwargs)
+        try:
+            hooked = read_call(session.policy.quality, *args, **kwargs)
+        except (ValueError, TypeError) as error:
+            choice, reason = (
+                session.policy.choice,
+                f"cannot read the call ({str(error).rstrip('.')})",
+            )
+            session.statistics.count(HOST, [Fallback(choice.value, reason, "", choice)])
+            return own(*args, **kwargs)
+        call, options = hooked.call, kwargs.get("transformer_options") or {}
+        is_long = session.policy.reaches_min_tokens(call)
+        if is_long and session.policy.allows_sparsity:
+            call = replace(call, layout=self.layouts.find(call, options))
+        place, layer_key = self._position.locate((call.q.shape, call.seqlen_k), is_long, options)
+        out = session.run(call, place, layer_key, as_host(func, kwargs, self.previous is None))
+        return own(*args, **kwargs) if out is None else hooked.result(out)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Override":
         return self  # a copy would count calls that the wrapper below never sees
+
+    def _open(self, model: Any, position: Position) -> None:
+        percent_to_sigma = model.get_model_object("model_sampling").percent_to_sigma
+        self._position, self._was_reached = position, False
+        self.session = Session(
+            **asdict(self._settings), steps=position.steps, pattern=self._method,
+            sparse_steps=position.sparse_steps(self._settings, percent_to_sigma),
+        )  # fmt: skip
 
     def around_sampling(
         self, executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Tensor,
@@ -66,42 +119,63 @@ class Override:
     ) -> Any:  # fmt: skip
         # The sampler's model, not ours: a later node may have changed the noise schedule.
         model = executor.class_obj.model_patcher
-        run = self.run = self._new_run(model, sigmas.tolist(), sampler)
-        self._graphs.reached = False
+        self._open(model, Position(sigmas.tolist(), sampler))
+        session, finished = self.session, False
         if replacement := sdpa_replacement():
-            run.report.note(
+            session.statistics.note(
                 f"PyTorch's scaled_dot_product_attention has been replaced by {replacement}, "
                 "so ComfyUI's own function may not be exact."
             )
         loader.retry_after_out_of_memory()
-        finished = False
         try:
             result = executor(noise, latent, sampler, sigmas, *args, **kwargs)
             finished = True
             return result
         finally:
-            self._tell(run, finished)
+            self._open(model, Position())  # for calls that some node makes outside a sampler
+            self._tell(session, finished)
 
-    def around_evaluation(
+    def around_forward_pass(
         self, executor: Any, model: Any, conds: Any, x: Tensor, sigma: Tensor,
         options: dict[str, Any], *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        compute = functools.partial(executor, model, conds, x, sigma, options, *args, **kwargs)
-        repeatable = _STATEFUL.isdisjoint(options.get("transformer_options", ()))
-        compute = functools.partial(self._graphs.evaluate, compute, options, repeatable)
-        return self.run.evaluate(functools.partial(with_room, compute), x, repeatable, sigma)
+        inner, is_compiled = (
+            options.get("transformer_options", {}),
+            "torch_compile_kwargs" in options,
+        )
+        # The override can be left out only if it is on top, and no compiled graph holds it.
+        kind = (x.shape, *(len(each or ()) for each in conds))
+        is_removable = inner.get(SLOT) is self and self.previous is None and not is_compiled
+        with self.session.forward_pass(x.device, kind if is_removable else None) as is_needed:
+            if is_needed:
+                self._position.read_sigma(sigma)
+            else:
+                inner = {key: value for key, value in inner.items() if key != SLOT}
+                options = options | {"transformer_options": inner}
+            outs = executor(model, conds, x, sigma, options, *args, **kwargs)
+        if is_compiled:
+            self._drop_stale_graphs()
+        return outs
 
-    def _new_run(self, model: Any, *sampling: Any) -> Run:
-        percent_to_sigma = model.get_model_object("model_sampling").percent_to_sigma
-        schedule = Schedule(self._settings, percent_to_sigma, *sampling)
-        return Run(self._settings, self._method, schedule, self.layouts, self.previous)
+    def _drop_stale_graphs(self) -> None:
+        """ComfyUI's compile node drops every guard on `transformer_options`. So a graph from a run
+        without the node is reused in a run with it, and holds ComfyUI's own attention."""
+        if not (self._was_reached or self._recompiled_in_vain):
+            _log.info("Attention Pilot: the model was compiled without it. Compiling it again.")
+            torch.compiler.reset()
+        self._recompiled_in_vain = not self._was_reached  # some models never use the hook
 
-    def _tell(self, run: Run, finished: bool) -> None:
+    def _tell(self, session: Session, finished: bool) -> None:
         try:
-            report = run.close(finished)
-            _log.log(
-                logging.WARNING if report["warnings"] else logging.INFO, "%s", report["summary"]
-            )
+            calls, warnings = session.statistics.calls, []
+            if self.previous is not None and calls.keys() - {HOST}:
+                warnings.append(_PASSES_OVER)
+            if finished and not calls:
+                warnings.append(_NEVER_CALLED)
+            session.close(finished, warnings)
+            report = session.report
+            level = logging.WARNING if report["warnings"] else logging.INFO
+            _log.log(level, "%s", report["summary"])
             if self._on_report is not None:
                 self._on_report(report)
         except Exception:  # a finished render is worth more than its report
@@ -128,9 +202,7 @@ def patch(
         previous = Earlier(previous)
     override = options[SLOT] = Override(clone, settings, method, previous, on_report)
     set_wrapper(clone, "outer_sample", NODE_KEY, override.around_sampling)
-    set_wrapper(clone, "calc_cond_batch", NODE_KEY, override.around_evaluation)
+    set_wrapper(clone, "calc_cond_batch", NODE_KEY, override.around_forward_pass)
     override.layouts.install(clone)
-    # A probe needs GPU memory of its own, so it is best run before the model is loaded.
-    policy = Policy(settings, method)
-    prepare(policy.choice, policy.quality, describe(clone.load_device), policy.sets_sparsity)
+    override.session.preload(describe(clone.load_device))
     return clone

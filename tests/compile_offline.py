@@ -84,18 +84,19 @@ def table(arch):
             attend(arch, "padded", 128, int8, mask=torch.ones(300, dtype=torch.bool))
             attend(arch, "grouped", 128, int8, 5000, 5000, kind="Grouped")
     attend(arch, "masked", 128, False, mask=torch.zeros(300, 300))
-    mend(arch)
+    repair(arch)
 
 
-def mend(arch):
+def repair(arch):
     from attention_pilot.core.inputs import validated_inputs
     from attention_pilot.kernels.engines import TritonEngine
     from attention_pilot.kernels.ops import judging
 
     x = torch.zeros(1, 2, 300, 128, dtype=torch.bfloat16)
-    marks = judging.heads_to_recompute(torch.ones(2, 2, 9).double(), 0.5, 0.1, 0.2, (0.5, 1.5))
+    norms, sums = torch.ones(2, 2, 9).double(), torch.ones(2)
+    marks = judging.heads_to_recompute(norms, sums, 0.5, 0.1, 0.2, (0.5, 1.5))
     TritonEngine(gpu(arch)).recompute(validated_inputs(x, x, x), marks, x)
-    needed_by("mending")
+    needed_by("repair")
 
 
 def lengths(arch):

@@ -7,14 +7,17 @@ import cuda_emulator
 import pytest
 import torch
 from comfy_server import running
+from engines import kernel  # noqa: F401
+from in_comfyui import flaky, node, render, sample, stock, wan  # noqa: F401
 from pack_plugin import ROOT
 from stand_ins import StandIns, gpu
 
 from attention_pilot.backend_loader import loader
 from attention_pilot.backend_loader.backends.bundled import Bundled, Triton
 from attention_pilot.backend_loader.backends.pytorch import Cudnn
+from attention_pilot.budget import attend
 from attention_pilot.core.problem import Kind, Problem
-from attention_pilot.dispatch import autotune, dispatcher, loop, report, timings
+from attention_pilot.dispatch import autotune, loop, report, timings, verify
 
 
 def pytest_runtest_setup(item):
@@ -26,6 +29,12 @@ def pytest_runtest_setup(item):
 def _private_cache(tmp_path_factory):
     """Keep the tests' probe results out of the user's cache."""
     os.environ.setdefault("ATTENTION_PILOT_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def _no_call_is_too_short(monkeypatch):
+    """The tests' calls are tiny, and must reach the backends all the same."""
+    monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", 0.0)
 
 
 @pytest.fixture(autouse=True)
@@ -98,6 +107,7 @@ def fresh(monkeypatch, tmp_path):
     monkeypatch.setattr(loader, "_loaded", {})
     monkeypatch.setattr(report, "_logged", set())
     monkeypatch.setattr(timings, "_known", {})
+    loop._on_pypi.cache_clear()
     monkeypatch.setenv("ATTENTION_PILOT_CACHE", str(tmp_path / "cache"))
 
 
@@ -124,7 +134,7 @@ def pretend(site, monkeypatch):
             absent = backend is Cudnn or (is_cuda and not emulated)
             return Problem(Kind.NO_KERNEL, "pretended") if absent else None
 
-        for module in (autotune, dispatcher, loop, timings):
+        for module in (attend, autotune, loop, timings, verify):
             monkeypatch.setattr(module, "describe", lambda device: gpu(arch))
         if emulated:
             cuda_emulator.install(monkeypatch)

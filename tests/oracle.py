@@ -43,3 +43,22 @@ def error(out, expected):
 def random_blocks(q, k, block_size=(128, 128), density=0.5, heads=None, batch=None):
     shape = (-(-q.shape[2] // block_size[0]), -(-k.shape[2] // block_size[1]))
     return torch.rand(batch or q.shape[0], heads or q.shape[1], *shape, device=q.device) < density
+
+
+def on_a_ring(*noises, tokens=2048):
+    """Shuffled tokens that attend their neighbours on a ring: the less noise, the more so."""
+    q, k, v = qkv(tokens, tokens, 16, heads=len(noises))
+    angle = torch.rand(tokens) * 2 * torch.pi
+    place = torch.zeros(tokens, 16)
+    place[:, 0], place[:, 1] = angle.cos(), angle.sin()
+    noise = torch.tensor(noises)[:, None, None]
+    return q * noise + 6 * place, k * noise + 6 * place, v + 4 * place
+
+
+def head_errors(out, *tensors, **options):
+    expected = exact(*tensors, **options)
+    return ((out - expected).square().sum((0, 2, 3)) / expected.square().sum((0, 2, 3))).sqrt()
+
+
+def distance(out, expected):
+    return ((out.double() - expected.double()).norm() / expected.double().norm()).item()

@@ -159,7 +159,8 @@ KITCHEN = f"""{ATTEND}
 int8_attention_is_available = lambda device: True
 sol_attn_is_available = lambda device, head_dim=128: True
 def int8_attention(q, k, v, *, scale=None, attn_mask=None):
-    return attend(q, k, v, scale, mask=attn_mask)
+    additive = attn_mask is not None and attn_mask.is_floating_point()
+    return attend(q, k, v, scale, mask=attn_mask.float() if additive else attn_mask)
 def sol_attn(q, k, v, tau=1.0, scale=None, sink_blocks=None, sink_q=None, topk_ratio=0.0):
     assert 0 < topk_ratio < 1 and q.shape == k.shape
     mask = kept(torch.arange(q.shape[1]) // 64, sink_blocks or (0, 0), sink_q or (0, 0))

@@ -14,11 +14,13 @@ from attention_pilot.backend_loader.backends.bundled import Triton
 from attention_pilot.backend_loader.backends.kitchen import Kitchen
 from attention_pilot.backend_loader.backends.pytorch import Fused
 from attention_pilot.backend_loader.backends.sage import Sage
+from attention_pilot.budget.attend import attend
 from attention_pilot.core import clock
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.core.inputs import validated_inputs
-from attention_pilot.dispatch import autotune, benchmark, dispatcher, timings
-from attention_pilot.dispatch.context import DispatchContext, Host, Watch
+from attention_pilot.dispatch import autotune, benchmark, timings
+from attention_pilot.dispatch.context import DispatchContext, Host, Verify
+from attention_pilot.dispatch.health import BackendHealth
 
 TENSORS = qkv(256, 256, heads=4, dtype=torch.float16)
 WORK = 4 * 256 * 256 * 64
@@ -47,11 +49,10 @@ class Track:
         self._patch.setattr(timings, "_known", {})
         self.runs.clear()
 
-    def request(self, competes=None, **options):
-        host = Host("stock", lambda call: self.run("host", call), bool(competes))
-        return DispatchContext(
-            Choice.AUTO, ap.Report(), host=None if competes is None else host, **options
-        )
+    def request(self, is_exact=None, verify=Verify.NONE, **options):
+        host = Host("stock", lambda call: self.run("host", call), bool(is_exact), **options)
+        host = None if is_exact is None else host
+        return DispatchContext(Choice.AUTO, ap.Report(), BackendHealth(), verify, host)
 
 
 @pytest.fixture
@@ -144,17 +145,18 @@ def test_measuring_is_bounded_and_leaves_compiling_aside(track, monkeypatch, slo
         track.now - 60 <= autotune._BACKEND_LIMIT
         and autotune._BACKEND_LIMIT + autotune._SPARSITY_LIMIT < 3
     )
-    assert route.kinds[:4] == (Kitchen, Sage, Triton, Fused)
+    assert route.backends[:4] == (Kitchen, Sage, Triton, Fused)
 
 
 def test_progress_is_shown(track):
-    shown = []
+    shown, track.seconds["host"] = [], 0.01
     measuring = lambda: contextlib.nullcontext(lambda *state: shown.append(state))  # noqa: E731
     for _ in range(2):
         autotune.route(
-            validated_inputs(*TENSORS, quality=Quality.FAST), track.request(measuring=measuring)
+            validated_inputs(*TENSORS, quality=Quality.FAST),
+            track.request(False, measuring=measuring),
         )
-    assert shown == [(done, 4) for done in range(5)]
+    assert shown == [(done, 5) for done in range(6)]
 
 
 def test_a_backend_that_raises_while_timed_is_reported_and_tried_after_a_restart(track):
@@ -174,16 +176,13 @@ def test_a_backend_that_raises_while_timed_is_reported_and_tried_after_a_restart
 def test_the_hosts_function_is_a_rival_if_it_is_exact(track, host_seconds, competes, goes_to_host):
     track.seconds["host"] = host_seconds
     call = validated_inputs(*TENSORS, quality=Quality.BALANCED)
-    assert (
-        dispatcher.attend(call, track.request(competes), ap.Memory()).out is None
-    ) == goes_to_host
+    assert (attend(call, track.request(competes), ap.Memory(), False).out is None) == goes_to_host
 
 
-def test_nothing_is_compiled_for_a_call_that_the_host_does_in_no_time(track):
+def test_nothing_is_compiled_for_a_call_that_the_host_does_in_no_time(track, monkeypatch):
+    monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", 500e-6)
     track.seconds["host"] = 50e-6
-    assert (
-        dispatcher.attend(validated_inputs(*TENSORS), track.request(True), ap.Memory()).out is None
-    )
+    assert attend(validated_inputs(*TENSORS), track.request(True), ap.Memory(), False).out is None
     assert set(track.runs) == {"host"}
 
 
@@ -205,7 +204,7 @@ def test_the_density_up_to_which_sparsity_pays(track, overhead, layout, expected
 def test_a_slow_sparse_kernel_is_not_used(track, overhead, sparse):
     track.seconds["Triton-sparse"] = sparse_costs(overhead)
     call = validated_inputs(*TENSORS, quality=Quality.FAST)
-    served = dispatcher.attend(call, track.request(watch=Watch.ALL, may_sparsify=True), ap.Memory())
+    served = attend(call, track.request(verify=Verify.ALL), ap.Memory(), may_sparsify=True)
     assert (served.density < 1) == sparse
     assert served.why_dense == (None if sparse else "sparsity would not pay")
 

@@ -11,8 +11,8 @@ from attention_pilot.nodes.benchmark.results import Results, Row
 from attention_pilot.nodes.benchmark.trials import parse_trials
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.patch import patch
-from attention_pilot.nodes.settings import Settings
 from attention_pilot.patterns import TopK
+from attention_pilot.session.settings import Settings
 
 pytestmark = pytest.mark.xdist_group("comfyui")
 

@@ -3,34 +3,20 @@ budget's logic; `bench --real-set` shows what it reaches on real ones."""
 
 import pytest
 import torch
-from oracle import exact, qkv
+from oracle import exact, head_errors, on_a_ring, qkv
 from stand_ins import gpu, sage, sparge
 
 import attention_pilot as ap
 from attention_pilot import api
 from attention_pilot.backend_loader.backends.pytorch import Chunked
+from attention_pilot.budget import allocation
 from attention_pilot.core.inputs import validated_inputs
-from attention_pilot.dispatch import allocation, autotune, estimator
+from attention_pilot.dispatch import autotune, estimator
 from attention_pilot.dispatch.estimator import ErrorEstimator
 from attention_pilot.kernels.reference import grouping as grouping_reference
 
 CEILINGS = {"high": 0.02, "balanced": 0.05, "fast": 0.10}
 TOKENS = 2048
-
-
-def on_a_ring(*noises, tokens=TOKENS):
-    """Shuffled tokens that attend their neighbours on a ring: the less noise, the more so."""
-    q, k, v = qkv(tokens, tokens, 16, heads=len(noises))
-    angle = torch.rand(tokens) * 2 * torch.pi
-    place = torch.zeros(tokens, 16)
-    place[:, 0], place[:, 1] = angle.cos(), angle.sin()
-    noise = torch.tensor(noises)[:, None, None]
-    return q * noise + 6 * place, k * noise + 6 * place, v + 4 * place
-
-
-def head_errors(out, *tensors, **options):
-    expected = exact(*tensors, **options)
-    return ((out - expected).square().sum((0, 2, 3)) / expected.square().sum((0, 2, 3))).sqrt()
 
 
 def assert_within(quality, out, *tensors, **options):
@@ -41,7 +27,7 @@ def assert_within(quality, out, *tensors, **options):
 @pytest.fixture
 def tries(monkeypatch, fresh):
     """Takes sparsity to pay below 80%, and lists each sparse try's densities."""
-    monkeypatch.setattr(api, "_SPARSE_FROM", 0)
+    monkeypatch.setattr(api, "_MIN_TOKENS_TO_SPARSIFY", 0)
     monkeypatch.setattr(autotune, "break_even", lambda *_: 0.8)
     seen, run = [], Chunked.run
 
@@ -70,6 +56,17 @@ def test_each_head_gets_its_own_density_and_a_run_needs_one_try_a_call(tries):
         assert_within("fast", ap.attention(*tensors, quality="fast", memory=memory), *tensors)
     ((easy, hard),) = tries
     assert 2 * easy < hard < 0.6
+
+
+def test_attention_consuming_carries_each_heads_density_too(tries):
+    memory = ap.Memory()
+    for _ in range(6):
+        tensors = on_a_ring(0.2, 1.5)
+        tries.clear()
+        out = ap.attention_consuming([x.clone() for x in tensors], quality="fast", memory=memory)
+        assert_within("fast", out, *tensors)
+    (easy,), (hard,) = tries
+    assert 2 * easy < hard < 0.8
 
 
 def test_a_run_keeps_checking_as_its_tensors_change(tries):
@@ -104,7 +101,7 @@ def test_what_stays_dense(tries, options):
 
 
 def test_short_sequences_stay_dense(tries, monkeypatch):
-    monkeypatch.setattr(api, "_SPARSE_FROM", TOKENS + 1)
+    monkeypatch.setattr(api, "_MIN_TOKENS_TO_SPARSIFY", TOKENS + 1)
     ap.attention(*on_a_ring(0.3), quality="fast")
     assert not tries
 
@@ -172,7 +169,7 @@ def test_only_the_heads_that_quantise_badly_go_to_16_bits(pretend, site):
         assert errors[2] < 0.001 and errors[[0, 1, 3]].min() > 0.003 and errors.max() < 0.05
     assert report.calls == {"Sage 2 and PyTorch": 2} and not report.set_aside
     assert __import__("sageattention").core.heads == [4, 1, 3]  # all, a test on noise, the rest
-    assert "redone in finer arithmetic" in report.summary()
+    assert "recomputed in higher precision" in report.summary()
 
 
 def test_the_bundled_kernel_is_held_to_high(pretend):
@@ -189,23 +186,23 @@ def test_the_bundled_kernel_is_held_to_high(pretend):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("mask", [None, "keys", "bool", "additive"])
 @pytest.mark.parametrize("arch", ["sm89", "gfx1100"])  # PyTorch's kernel, and the plain version
-@pytest.mark.parametrize("look", [estimator.Look.BRIEF, estimator.Look.USUAL])
-def test_a_sample_reads_the_error_that_is_there(monkeypatch, look, arch, mask, causal):
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_sample_reads_the_error_that_is_there(monkeypatch, sparse, arch, mask, causal):
     monkeypatch.setattr(estimator, "describe", lambda device: gpu(arch))
     q, k, v = qkv(900, 700, 16, heads=4, kv_heads=2, batch=2)
     masks = {"keys": torch.rand(2, 1, 1, 700) < 0.8, "additive": torch.randn(900, 700)}
     options = {"mask": (masks | {"bool": masks["additive"] > 0}).get(mask), "causal": causal}
     out = exact(q, k, v, scale=0.4, **options).float()
     out *= 1 + torch.tensor([0, 0.01, 0.1, 0.5])[:, None, None]
-    reading = ErrorEstimator(validated_inputs(q, k, v, scale=0.4, **options), 3, look).read(out)
+    reading = ErrorEstimator(validated_inputs(q, k, v, scale=0.4, **options), 3, sparse).read(out)
     assert reading.errors == pytest.approx([0, 0.01, 0.1, 0.5], abs=1e-5)
 
 
 @pytest.mark.parametrize("queries", [1, 64, 65, 250, 1024, 32_760])
-def test_a_brief_look_takes_enough_rows_and_always_the_last(queries):
+def test_a_dense_sample_takes_enough_rows_and_always_the_last(queries):
     for turn in range(40):
         rows = range(queries)[estimator._even_rows(queries, turn)]
-        assert min(queries, 22) <= len(rows) <= 64 and rows[-1] == queries - 1
+        assert min(queries, 43) <= len(rows) <= 128 and rows[-1] == queries - 1
 
 
 @pytest.fixture
@@ -255,7 +252,9 @@ def test_a_row_of_padding_is_not_held_against_a_backend():
 def test_a_samples_doubt_is_the_scatter_between_samples():
     q, k, v = qkv(4000, 100, 16, heads=3)
     out = exact(q, k, v).float() + torch.randn(q.shape) * torch.rand(4000, 1) ** 4 * 0.05
-    readings = [ErrorEstimator(validated_inputs(q, k, v), turn).read(out) for turn in range(60)]
+    readings = [
+        ErrorEstimator(validated_inputs(q, k, v), turn, sparse=True).read(out) for turn in range(60)
+    ]
     means, stderrs = torch.tensor([(each.mean, each.stderr) for each in readings]).T
     assert stderrs.mean().item() == pytest.approx(means.std().item(), rel=0.3)
 

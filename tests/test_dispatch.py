@@ -12,12 +12,13 @@ import attention_pilot as ap
 from attention_pilot.backend_loader import loader
 from attention_pilot.backend_loader.backends.bundled import BUNDLED, Bundled, Triton
 from attention_pilot.backend_loader.backends.pytorch import Fused
+from attention_pilot.budget.attend import attend
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.core.problem import Kind, Problem
-from attention_pilot.dispatch import dispatcher
 from attention_pilot.dispatch.context import DispatchContext, Host
-from attention_pilot.dispatch.priority import order
+from attention_pilot.dispatch.health import BackendHealth
+from attention_pilot.dispatch.priority import priority_list
 from attention_pilot.kernels.engines.sm90 import Sm90Engine
 
 Q, K, V = qkv(128, 256, heads=1, dtype=torch.float16)
@@ -39,8 +40,11 @@ def run(report, backend, quality="balanced", **options):
 
 
 def with_host(call, choice, report):
-    host = Host("slow", lambda call: exact(call.q, call.k, call.v), competes=False)
-    return dispatcher.attend(call, DispatchContext(choice, report, host=host), ap.Memory()).out
+    host = Host("slow", lambda call: exact(call.q, call.k, call.v), is_exact=False)
+    context = DispatchContext(choice, report, BackendHealth(), host=host)
+    result = attend(call, context, ap.Memory(), may_sparsify=False)
+    report.count(result.label, result.fallbacks)
+    return result.out
 
 
 def reasons(report):
@@ -192,6 +196,6 @@ def test_the_triton_kernel_stands_in_for_the_hopper_one(report, pretend):
 @pytest.mark.parametrize("arch", ["sm75", "sm86", "sm90", "sm100", "sm120", "gfx1100"])
 @pytest.mark.parametrize("sparse", [False, True])
 def test_auto_offers_an_exact_call_to_nothing_that_quantises(arch, sparse):
-    offered = order(Choice.AUTO, gpu(arch), sparse, True, True, False)
+    offered = priority_list(Choice.AUTO, gpu(arch), sparse, True, True, False)
     assert offered[-1].title == "PyTorch chunked"
     assert not any(backend.always_quantises for backend in offered)

@@ -8,30 +8,27 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from oracle import exact
-from test_layouts import SLOT, TRANSFORMERS, UNETS
-from test_node import offered  # noqa: F401 (fixture)
+from in_comfyui import (
+    SLOT,
+    TRANSFORMERS,
+    UNETS,
+    require,
+    with_override,
+)
+from oracle import distance, exact
 
-from attention_pilot.backend_loader import loader
-from attention_pilot.backend_loader.registry import BACKENDS
 from attention_pilot.core.choices import Choice, Quality
-from attention_pilot.core.device import describe
-from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.nodes.hook import read_call
 from attention_pilot.nodes.patch import patch
-from attention_pilot.nodes.settings import Settings
+from attention_pilot.patterns import TopK
+from attention_pilot.session.settings import Settings
 
-# ruff: noqa: F811 (the fixture above is an argument below)
 pytestmark = pytest.mark.gpu
 NAMES = [*UNETS, *TRANSFORMERS, "causal_wan"]
 #: The error of one call whose weights and result are rounded to bfloat16 is about half of this.
 ROUNDING = 0.005
 EIGHT_BIT_ONLY = ("Sparge", "Sage", "Kitchen")
 TAKE_NO_MASK = ("Sparge", "Sage", "Flash")
-
-
-def distance(out, expected):
-    return ((out.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def in_float32(func, *args, **kwargs):
@@ -48,22 +45,6 @@ def has_a_key(hooked):
     if call.mask is None or call.mask.dtype == torch.bool:
         return 1
     return hooked.result((call.mask.amax(3, keepdim=True) > -6e4).expand(call.q.shape))
-
-
-def with_override(model, override):
-    model = model.clone()
-    model.model_options["transformer_options"][SLOT] = override
-    return model
-
-
-def require(backend, device):
-    """Skip if the dropdown's choice is not installed. One that is broken fails the test."""
-    found = [
-        loader.load(kind, describe(device)) for kind in BACKENDS if kind.choice.value == backend
-    ]
-    absent = (Kind.MISSING, Kind.NO_KERNEL)
-    if found and all(isinstance(each, Problem) and each.kind in absent for each in found):
-        pytest.skip(f"{backend}: {found[-1]}")
 
 
 @dataclass
@@ -106,7 +87,7 @@ def name(request):
 class Render:
     out: torch.Tensor
     report: dict
-    #: Each call, as the dispatcher got it if it did, and the error of its result.
+    #: Each call, with the pattern that it should get, and the error of its result.
     calls: list
 
     def served_by(self, backend, detail=""):
@@ -125,16 +106,19 @@ class Render:
 
 
 @pytest.fixture
-def render(comfy_device, offered):
+def render(comfy_device):
     def render(case, *choices, **advanced):
         reports, calls = [], []
         model = patch(case.model, Settings(*choices, **advanced), on_report=reports.append)
         ours = model.model_options["transformer_options"][SLOT]
 
         def audited(func, *args, **kwargs):
-            offered.clear()
             hooked, out = read_call(Quality.EXACT, *args, **kwargs), ours(func, *args, **kwargs)
-            call = offered[0] if offered else hooked.call
+            call = hooked.call
+            layout = ours.layouts.find(call, kwargs["transformer_options"])
+            is_visual = layout is None or layout.tokens
+            if "density" in advanced and is_visual and min(call.seqlen_q, call.seqlen_k) >= 384:
+                call = replace(call, pattern=TopK(advanced["density"]), layout=layout)
             if call.pattern is None:
                 expected = in_float32(func, *args, **kwargs)
             else:

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 from oracle import DEVICE, error, exact, qkv
-from test_kernels import kernel  # noqa: F401 (a fixture)
 
 import attention_pilot as ap
 from attention_pilot.core.inputs import validated_inputs
@@ -67,7 +66,7 @@ def test_the_plain_version_equals_the_definition(queries, keys):
 
 
 @pytest.mark.parametrize(("queries", "keys"), SIZES[:3])
-def test_the_kernels_equal_the_definition(kernel, queries, keys):  # noqa: F811
+def test_the_kernels_equal_the_definition(kernel, queries, keys):
     q, k, v = clustered(queries, keys, 40, kv_heads=1, batch=2 if DEVICE == "cuda" else 1)
     q = q.transpose(1, 2).contiguous().transpose(1, 2)
     call = replace(validated_inputs(q, k, v, quality=kernel.quality), pattern=Grouped(0.5))

@@ -1,5 +1,7 @@
 """A backend that fails in mid-run costs nothing but time. Each is a stand-in for Sage or Sparge."""
 
+import weakref
+
 import pytest
 import torch
 from oracle import error, exact, qkv, random_blocks
@@ -7,6 +9,7 @@ from stand_ins import sage, sparge
 
 import attention_pilot as ap
 from attention_pilot.backend_loader.backends.sparge import Sparge
+from attention_pilot.core.inputs import AttentionInputs
 
 Q, K, V = qkv(1200, 256, heads=6, dtype=torch.float16)
 EXPECTED = exact(Q, K, V)
@@ -63,6 +66,33 @@ def test_out_of_memory_is_retried_in_smaller_groups_and_bans_nothing(failing):
     assert core.calls == [6, 3, 2, 2, 2, 2, 2, 2]
     assert report.calls == {"Sage 2": 2} and not report.set_aside and not report.fallbacks
     assert "Sage ran out of memory, and took 2 heads at a time." in report.events
+
+
+def test_a_retry_holds_one_output_however_often_it_halves(failing, monkeypatch):
+    def empty_output(call):
+        assert not any(held() is not None for held in outputs)
+        outputs.append(weakref.ref(out := real(call)))
+        return out
+
+    failing("if q.shape[1] > 1: raise torch.OutOfMemoryError()", first=1)
+    outputs, real, report = [], AttentionInputs.empty_output, ap.Report()
+    monkeypatch.setattr(AttentionInputs, "empty_output", empty_output)
+    assert error(with_sage(report), EXPECTED) < 0.001 and report.calls == {"Sage 2": 1}
+
+
+@pytest.mark.gpu
+def test_grouped_needs_a_quarter_of_q_beside_its_output():
+    q, k, v = torch.randn(3, 1, 40, 32_760, 128, dtype=torch.bfloat16, device="cuda")
+    options = {"pattern": ap.patterns.Grouped(0.2), "quality": "high", "backend": "triton-sparse"}
+    expected = ap.attention(q, k, v, **options)
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 1.25 * q.nbytes
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        out = ap.attention(q, k, v, report=(report := ap.Report()), **options)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.equal(out, expected) and not report.fallbacks and "heads at a" in report.events[0]
 
 
 def test_smaller_groups_keep_their_own_masks_and_key_heads(pretend, site, monkeypatch):

@@ -14,6 +14,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from in_comfyui import (
+    SLOT,
+    TRANSFORMERS,
+    UNETS,
+    counts,
+)
 
 from attention_pilot.core.choices import Quality
 from attention_pilot.core.inputs import validated_inputs
@@ -21,19 +27,10 @@ from attention_pilot.core.layout import NO_VISUAL_TOKENS, Layout
 from attention_pilot.nodes.families import FAMILIES, read_sequence_layout
 from attention_pilot.nodes.hook import read_call
 from attention_pilot.nodes.layouts import Layouts
+from attention_pilot.nodes.patch import patch
+from attention_pilot.session.settings import Settings
 
 pytestmark = pytest.mark.xdist_group("comfyui")
-SLOT = "optimized_attention_override"
-UNETS = ["sd15", "sdxl"]
-TRANSFORMERS = [
-    "sd3", "flux", "flux_kontext", "flux_style_patch", "flux2", "chroma", "qwen_image",
-    "qwen_image_edit", "lumina2", "z_image", "z_image_omni", "wan", "wan_i2v", "wan22_5b",
-    "wan_fun_reference", "wan_phantom", "wan_vace", "wan_camera", "wan_animate", "wan_s2v",
-    "wan_humo", "wan_scail", "hunyuan_video", "hunyuan_video_reference",
-    "hunyuan_video_guiding_frame", "hunyuan_video_15", "ltx_video", "ltx_video_guides", "ltx2",
-    "minimax_h3", "minimax_h3_references", "kandinsky5", "kandinsky5_start_image",
-    "kandinsky5_image", "cosmos", "cosmos_predict2", "cogvideox",
-]  # fmt: skip
 
 
 @pytest.fixture
@@ -107,15 +104,12 @@ def square(tokens):
 
 @pytest.mark.parametrize("name", [*UNETS, *TRANSFORMERS, "causal_wan"])
 def test_exact_matches_the_unpatched_model(families, name):
-    from attention_pilot.nodes.attention_pilot import AttentionPilot
-
-    case = getattr(families, name)()
+    case, reports = getattr(families, name)(), []
     sampling = {"steps": 2, "cfg": 2.0 if case.batches else 1.0}
-    model = AttentionPilot.execute(case.model, "PyTorch", "exact")[0]
+    model = patch(case.model, Settings("PyTorch", "exact"), on_report=reports.append)
     stock, patched = case.sample(**sampling), case.sample(model, **sampling)
     torch.testing.assert_close(patched, stock, atol=1e-4, rtol=1e-4)
-    served = model.model_options["transformer_options"][SLOT].run.report.calls
-    assert served == {"PyTorch": len(watch(case, **sampling))}
+    assert counts(reports[0]) == {"PyTorch": len(watch(case, **sampling))}
 
     # The comparison means something only if attention has a say in the result.
     def mute(func, *args, **kwargs):

@@ -1,14 +1,25 @@
 """The public functions, on whatever device is here."""
 
 import pytest
+import stand_ins
 import torch
 from oracle import DEVICE, error, exact, qkv, random_blocks
+from torch.utils.checkpoint import checkpoint
 
 import attention_pilot as ap
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.kernels import reference
 
-BACKENDS = ["auto", "sparge", "triton-sparse", "sage", "flash", "kitchen", "pytorch"]
+CASES = ("plain", "bool", "additive", "causal", "causal and mask")
+#: The cases that each backend computes itself. The others fall back.
+TAKES = {
+    "Sparge": ("plain",),
+    "Triton-sparse": CASES,
+    "Sage": ("plain", "causal"),
+    "Flash": ("plain", "causal"),
+    "Kitchen": ("plain", "bool", "additive"),
+    "PyTorch": ("plain", "bool", "additive", "causal"),
+}
 DTYPE = torch.float16 if DEVICE == "cuda" else torch.float32
 ROUNDING = 0.001 if DEVICE == "cuda" else 1e-5
 
@@ -17,19 +28,35 @@ def inputs(*shape, **options):
     return qkv(*shape, dtype=DTYPE, device=DEVICE, **options)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("case", ["plain", "bool", "additive", "causal", "causal and mask"])
-def test_every_backend_name_gives_the_same_function(backend, case):
-    q, k, v = inputs(heads=4, kv_heads=2, batch=2)
+@pytest.fixture
+def every_backend(request):
+    """Without a GPU: a pretended one, with Triton's interpreter and stand-ins."""
+    if DEVICE == "cpu":
+        request.getfixturevalue("pretend")("sm89")
+        site = request.getfixturevalue("site")
+        site.add("spas_sage_attn", stand_ins.sparge("fork", [89], (128, 64)))
+        site.add("sageattention", stand_ins.sage())
+        site.add("flash_attn", stand_ins.flash("dropout_p"))
+        site.add("comfy_kitchen", stand_ins.KITCHEN)
+
+
+@pytest.mark.parametrize("backend", TAKES)
+@pytest.mark.parametrize("case", CASES)
+def test_every_backend_name_gives_the_same_function(every_backend, backend, case):
+    q, k, v = qkv(150, 150, heads=4, kv_heads=2, batch=2, dtype=torch.float16, device=DEVICE)
     options = {"scale": 0.2, "causal": "causal" in case}
     if case in ("bool", "causal and mask"):
-        options["mask"] = torch.rand(2, 1, 150, 200, device=DEVICE) < 0.5
+        options["mask"] = torch.rand(2, 1, 150, 150, device=DEVICE) < 0.5
         options["mask"][:, :, 5] = False
     if case == "additive":
-        options["mask"] = torch.randn(4, 1, 200, device=DEVICE, dtype=DTYPE)
-    out = ap.attention(q, k, v, backend=backend, **options)
-    assert out.dtype == q.dtype
-    assert error(out, exact(q, k, v, **options)) < ROUNDING
+        options["mask"] = torch.randn(4, 1, 150, device=DEVICE, dtype=q.dtype)
+    for quality, bound in (("exact", 0.001), ("balanced", 0.05)):
+        report = ap.Report()
+        out = ap.attention(q, k, v, backend=backend, quality=quality, report=report, **options)
+        assert out.dtype == q.dtype and error(out, exact(q, k, v, **options)) < bound
+    (ran,) = report.calls
+    if DEVICE == "cpu":  # on a GPU it depends on what is installed
+        assert ran.startswith(backend) == (case in TAKES[backend]), report.summary()
 
 
 @pytest.mark.parametrize("block_size", [(128, 128), (64, 128), (16, 50), (1000, 1000)])
@@ -82,6 +109,47 @@ def test_gradients_flow():
     assert error(found, expected * out.detach().any(3, keepdim=True)) < ROUNDING
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_is_no_backends_fault(reentrant):
+    def block(q):
+        return ap.attention(q, k, v, quality="balanced", report=report)
+
+    (q, k, v), report = inputs(), ap.Report()
+    q.requires_grad_()
+    checkpoint(block, q, use_reentrant=reentrant).sum().backward()
+    (expected,) = torch.autograd.grad(exact(q, k, v).sum(), q)
+    assert error(q.grad, expected) < 3 * ROUNDING and not report.set_aside and not report.events
+
+
+ALL_BLOCKS = torch.ones(1, 1, 2, 2, dtype=torch.bool)
+ENTRY_POINTS = {
+    "attention": lambda *qkv: ap.attention(*qkv, quality="balanced"),
+    "block_sparse": lambda *qkv: ap.block_sparse_attention(*qkv, ALL_BLOCKS),
+    "consuming": lambda *qkv: ap.attention_consuming([*qkv]),
+    "padded": lambda *qkv: ap.padded_attention(*qkv, [150]),
+    "session": ap.Session().attention,
+}
+
+
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_a_call_under_torch_compile_makes_one_graph_break(name):
+    def block(q, k, v):
+        return function(q * 2, k, v) + 1
+
+    function, graphs, (q, k, v) = ENTRY_POINTS[name], [], qkv()
+    torch.compiler.reset()
+    out = torch.compile(block, backend=lambda graph, _: graphs.append(graph) or graph)(q, k, v)
+    assert len(graphs) == 2 and error(out, exact(q * 2, k, v) + 1) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "arguments", [(512 / 2, 2048), (0, "9"), (0, 8, (2, 4)), (0, 8, (1, 2, 4.0)), (0, 8, 8)]
+)
+def test_a_layout_takes_whole_numbers(arguments):
+    with pytest.raises(ValueError, match="A layout"):
+        ap.Layout(*arguments)
+
+
 @pytest.mark.parametrize("shape", [{"queries": 0}, {"keys": 0}, {"batch": 0}])
 def test_empty_inputs(shape):
     q, k, v = inputs(**shape)
@@ -119,6 +187,8 @@ Q, K, V = qkv(4, 6, 8)
         ({"scale": float("nan")}, "finite number"),
         ({"scale": "0.1"}, "finite number"),
         ({"pattern": 0.2}, "patterns.TopK"),
+        ({"report": True}, "report must be a Report"),
+        ({"memory": {}}, "memory must be a Memory"),
     ],
 )
 def test_bad_arguments_are_named(changes, message):

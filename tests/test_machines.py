@@ -24,12 +24,13 @@ from attention_pilot.backend_loader.backends.kitchen import Kitchen
 from attention_pilot.backend_loader.backends.pytorch import Cudnn, Fused
 from attention_pilot.backend_loader.backends.sage import Sage
 from attention_pilot.backend_loader.backends.sparge import Sparge
+from attention_pilot.budget.attend import attend
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.core.problem import Kind, Problem
-from attention_pilot.dispatch import dispatcher
 from attention_pilot.dispatch.context import HOST, DispatchContext, Host
-from attention_pilot.dispatch.priority import order
+from attention_pilot.dispatch.health import BackendHealth
+from attention_pilot.dispatch.priority import priority_list
 
 OPTIONAL = (Triton, Sparge, Sage, Flash4, Flash2, Kitchen)
 TENSORS = qkv(130, 260, dtype=torch.bfloat16)
@@ -42,14 +43,15 @@ def on(monkeypatch, platform):
 
 
 def in_comfyui(choice):
-    """What served the call, and the report."""
-    host = Host("slow", lambda call: exact(call.q, call.k, call.v), competes=False)
-    request = DispatchContext(choice, ap.Report(), host=host)
-    served = dispatcher.attend(
-        validated_inputs(*TENSORS, quality=Quality.FAST), request, ap.Memory()
+    """What computed the call, and the report."""
+    host = Host("slow", lambda call: exact(call.q, call.k, call.v), is_exact=False)
+    call, report = validated_inputs(*TENSORS, quality=Quality.FAST), ap.Report()
+    result = attend(
+        call, DispatchContext(choice, report, BackendHealth(), host=host), ap.Memory(), False
     )
-    assert served.out is None or error(served.out, exact(*TENSORS)) < 0.005
-    return served.label, request.report
+    assert result.out is None or error(result.out, exact(*TENSORS)) < 0.005
+    report.count(result.label, result.fallbacks)
+    return result.label, report
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,10 @@ def test_bfloat16_on_turing_goes_to_kitchen_or_to_comfyui(pretend, site, monkeyp
 @pytest.mark.parametrize(("flash", "expected"), [(True, (Fused, Cudnn)), (False, (Cudnn, Fused))])
 def test_cudnn_leads_on_an_rtx_card_where_torch_lacks_flash(monkeypatch, flash, expected):
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: flash)
-    assert order.__wrapped__(Choice.PYTORCH, gpu("sm89"), False, True, True, True)[:2] == expected
+    assert (
+        priority_list.__wrapped__(Choice.PYTORCH, gpu("sm89"), False, True, True, True)[:2]
+        == expected
+    )
 
 
 @pytest.mark.parametrize(

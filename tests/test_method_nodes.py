@@ -70,7 +70,7 @@ def method(nodes, models):
 def piloted(comfy):
     """The patched model, and the list that its reports go to."""
     from attention_pilot.nodes.patch import patch
-    from attention_pilot.nodes.settings import Settings
+    from attention_pilot.session.settings import Settings
 
     def piloted(model, output, **settings):
         reports = []

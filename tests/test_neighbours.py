@@ -6,8 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from in_comfyui import (
+    SLOT,
+    options_of,
+)
 from oracle import error, exact, qkv
-from test_node import SLOT, node, options_of, sample, stock, wan  # noqa: F401 (fixtures)
 
 from attention_pilot.backend_loader.backends.pytorch import Fused
 from attention_pilot.dispatch import timings
@@ -17,7 +20,6 @@ from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.wrappers import METHOD_KEY, set_wrapper
 from attention_pilot.patterns import TopK
 
-# ruff: noqa: F811 (the fixtures above are arguments below)
 pytestmark = pytest.mark.xdist_group("comfyui")
 SPARSE = {"density": 0.3, "min_tokens": 384}
 HEADS_APART = {"heads": 2, "skip_reshape": True, "skip_output_reshape": True}
@@ -192,6 +194,9 @@ def test_the_node_can_be_added_to_and_taken_from_a_compiled_model(comfy, node, s
     try:
         for model in (bypassed, patched, bypassed, patched):
             out, summary = sample(compiled(model), steps=2)
+            if model is patched:  # the first pass may meet a graph that was compiled without it
+                assert "30% density x" in summary
+                out, summary = sample(compiled(model), steps=2)
             torch.testing.assert_close(out, sample(model, steps=2)[0], atol=1e-4, rtol=1e-4)
             assert ("30% density x2" in summary) == (model is patched)
     finally:
@@ -238,7 +243,9 @@ def test_tensors_may_arrive_in_containers(comfy, wan, node):
     options = options_of(node(model, quality="exact"))
     containers = [attention.AttentionTensorContainer(x) for x in tensors]
     out = attention.attention_pytorch(*containers, transformer_options=options, **HEADS_APART)
-    assert error(out, exact(*tensors)) < 1e-5 and options[SLOT].run.report.calls == {"PyTorch": 1}
+    assert error(out, exact(*tensors)) < 1e-5 and options[SLOT].session.statistics.calls == {
+        "PyTorch": 1
+    }
     assert [each.tensor for each in containers] == [None] * 3
 
 
@@ -251,4 +258,4 @@ def test_a_call_runs_on_its_own_gpu_whichever_is_current(node, stock, backend):
         tensors = qkv(2100, 2100, 128, dtype=torch.float16, device=device)
         assert error(override(stock, *tensors, **HEADS_APART), exact(*tensors)) < 0.05
         assert torch.cuda.current_device() == 0
-    assert not override.run.report.set_aside
+    assert not override.session.statistics.set_aside

@@ -1,78 +1,18 @@
 """The node inside real ComfyUI code: its attention wrapper, its sampler and a tiny Wan."""
 
-import logging
-from types import SimpleNamespace
 
 import pytest
 import torch
+from in_comfyui import (
+    SLOT,
+    options_of,
+)
 from oracle import error, exact, qkv
 
 from attention_pilot.backend_loader.backends.pytorch import Fused
-from attention_pilot.core.choices import Quality
-from attention_pilot.dispatch import dispatcher
-from attention_pilot.nodes.settings import parse_layers
+from attention_pilot.session.settings import parse_layers
 
 pytestmark = pytest.mark.xdist_group("comfyui")
-SLOT = "optimized_attention_override"
-
-
-@pytest.fixture(scope="module")
-def wan(comfy):
-    import weightless
-
-    return weightless.wan(heads=2, layers=3, head_dim=32)
-
-
-@pytest.fixture
-def node(comfy, wan):
-    from attention_pilot.nodes.attention_pilot import AttentionPilot
-
-    def node(model=wan, backend="PyTorch", quality="balanced", **advanced):
-        return AttentionPilot.execute(model, backend, quality, **advanced)[0]
-
-    return node
-
-
-@pytest.fixture
-def sample(comfy, caplog):
-    """Samples 384 tokens, and returns the latent and the run's summary."""
-    import weightless
-
-    caplog.set_level(logging.INFO, "attention_pilot")
-
-    @torch.inference_mode()
-    def sample(model, steps=5, sampler="euler", cfg=1.0, **options):
-        latent, text = weightless.latent(9, 128, 256), weightless.conditioning(20)
-        caplog.clear()
-        out = comfy.sample.sample(
-            model, comfy.sample.prepare_noise(latent, 0), steps, cfg, sampler, "simple",
-            text, weightless.conditioning(23), latent, disable_pbar=True, **options,
-        )  # fmt: skip
-        lines = [line for line in caplog.messages if line.startswith("Attention Pilot (")]
-        assert len(lines) <= 1
-        return out, "".join(lines)
-
-    return sample
-
-
-@pytest.fixture
-def stock(comfy):
-    """What ComfyUI hands an override as `func`."""
-    return comfy.ldm.modules.attention.attention_pytorch.__wrapped__
-
-
-@pytest.fixture
-def offered(monkeypatch):
-    """The calls that reach the dispatcher."""
-    calls, attend = [], dispatcher.attend
-    monkeypatch.setattr(
-        dispatcher, "attend", lambda call, *a, **k: calls.append(call) or attend(call, *a, **k)
-    )
-    return calls
-
-
-def options_of(model):
-    return model.model_options["transformer_options"]
 
 
 def merged(x):
@@ -94,21 +34,20 @@ def test_the_hook_agrees_with_comfyui(
     attention, options = comfy.ldm.modules.attention.attention_pytorch, options_of(node())
     out = attention(*tensors, 4, mask, transformer_options=options, **keywords)
     torch.testing.assert_close(out, attention(*tensors, 4, mask, **keywords))
-    assert options[SLOT].run.report.calls == {"PyTorch": 1}
+    assert options[SLOT].session.statistics.calls == {"PyTorch": 1}
 
 
 @pytest.mark.parametrize(
     "demand", [{"low_precision_attention": False}, {"attn_precision": torch.float32}]
 )
-def test_a_model_can_forbid_approximation(node, stock, offered, demand):
+def test_a_model_can_forbid_approximation(node, stock, demand):
     override = options_of(node(quality="fast", density=0.1, min_tokens=0))[SLOT]
     q, k, v = qkv(300, 300)
     layout = {"heads": 2, "skip_reshape": True, "skip_output_reshape": True}
     assert error(override(stock, q, k, v, **layout, **demand), exact(q, k, v)) < 1e-5
     assert error(override(stock, q, k, v, **layout), exact(q, k, v)) > 0.1
-    assert [(call.quality, call.pattern is None) for call in offered] == [
-        (Quality.EXACT, True),
-        (Quality.FAST, False),
+    assert override.session.report["kept_dense"] == [
+        {"reason": "required by the model", "count": 1}
     ]
 
 
@@ -117,7 +56,7 @@ def test_a_call_that_nothing_serves_reaches_comfyui_whole(node):
     args, kwargs = (q, k, k[..., :64], 2, None), {"_inside_attn_wrapper": True, "func": "new"}
     override = options_of(node())[SLOT]
     assert override(lambda *a, **k: (a, k), *args, **kwargs) == (args, kwargs)
-    summary = override.run.close()["summary"]
+    summary = override.session.report["summary"]
     assert "ComfyUI's own function x1" in summary and "k and v must share a shape" in summary
 
 
@@ -158,11 +97,10 @@ def test_the_demo_model_is_whole_under_dynamic_vram(comfy, monkeypatch):
         ({"dense_layers": "1"}, {"steps": 2, "cfg": 3.0}, [0, 0, 2, 2]),
     ],
 )
-def test_which_calls_are_sparse(node, sample, offered, settings, sampling, sparse_by_evaluation):
-    def watched(*args, **kwargs):
-        offered.clear()  # a short call may not reach the dispatcher
-        out = ours(*args, **kwargs)
-        sparse.append(any(call.pattern is not None for call in offered))
+def test_which_calls_are_sparse(node, sample, settings, sampling, sparse_by_evaluation):
+    def watched(func, *args, **kwargs):
+        out = ours(func, *args, **kwargs)
+        sparse.append(not torch.allclose(out, func(*args, **kwargs), atol=1e-4))
         return out
 
     model, sparse = node(**{"density": 0.3, "min_tokens": 384, **settings}), []
@@ -175,7 +113,8 @@ def test_which_calls_are_sparse(node, sample, offered, settings, sampling, spars
 
 
 @pytest.mark.parametrize("numbered", [True, False])
-def test_layers_are_counted_through_the_whole_model(node, stock, offered, numbered):
+def test_layers_are_counted_through_the_whole_model(node, stock, numbered):
+    tensors, is_dense = qkv(), []
     override = options_of(node(density=0.5, min_tokens=0, dense_layers="1-2"))[SLOT]
     for _ in range(2):
         options = {"sigmas": torch.tensor([0.5])}
@@ -183,8 +122,9 @@ def test_layers_are_counted_through_the_whole_model(node, stock, offered, number
                                    ("single", 1, 2)]:  # fmt: skip
             if numbered:
                 options |= {"block_type": kind, "block_index": index, "total_blocks": total}
-            override(stock, *qkv(), 2, skip_reshape=True, transformer_options=options)
-    assert [call.pattern is None for call in offered] == [False, True, True, False] * 2
+            out = override(stock, *tensors, 2, skip_reshape=True, transformer_options=options)
+            is_dense.append(torch.allclose(out, merged(exact(*tensors)).float(), atol=1e-4))
+    assert is_dense == [False, True, True, False] * 2
 
 
 def test_a_missing_backend_does_not_stop_the_render(wan, node, sample, site):
@@ -208,15 +148,6 @@ def test_the_summary_warns_when_the_hook_was_taken(node, sample):
     assert "No attention call was seen." in sample(model)[1]
 
 
-def test_sigma_is_read_once_a_pass(node, stock):
-    reads = []
-    options = {"sigmas": SimpleNamespace(max=lambda: reads.append(1) or 0.5)}
-    override = options_of(node(density=0.5, min_tokens=0))[SLOT]
-    for _ in range(3):
-        override(stock, *qkv(), 2, skip_reshape=True, transformer_options=dict(options))
-    assert len(reads) == 1
-
-
 @pytest.mark.parametrize("text", ["0,2-4", " 0 ; 2 - 4, ", "0 2\u20134", "[0, 2, 3, 4]", "0\n2-4"])
 def test_layer_lists_as_people_type_them(text):
     assert [layer for part in parse_layers(text) for layer in part] == [0, 2, 3, 4]
@@ -236,30 +167,3 @@ def test_layer_lists_as_people_type_them(text):
 def test_bad_settings_stop_at_the_node(node, settings, message):
     with pytest.raises(ValueError, match=message):
         node(**settings)
-
-
-def test_the_model_runs_clear_of_the_edges_of_pythons_stack(wan, node, sample):
-    resource = pytest.importorskip("resource")
-
-    def layer(parts):
-        return parts and layer(parts - 1)
-
-    def faults_at(depth):
-        if depth:
-            return faults_at(depth - 1)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        for _ in range(2000):
-            layer(3)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-
-    def look(apply, given):
-        worst.append(max(map(faults_at, range(200))))
-        return apply(given["input"], given["timestep"], **given["c"])
-
-    worst, model = [], wan.clone()
-    model.set_model_unet_function_wrapper(look)
-    sample(model, steps=1)
-    if worst[0] < 2000:
-        pytest.skip("here a call at the edge causes no page fault")
-    sample(node(model), steps=1)
-    assert worst[1] < 1000

@@ -2,7 +2,6 @@
 
 import itertools
 import weakref
-from types import SimpleNamespace
 
 import definitions as define
 import pytest
@@ -12,7 +11,6 @@ from stand_ins import ATTEND, gpu
 
 import attention_pilot as ap
 from attention_pilot import packed
-from attention_pilot.backend_loader.backends.flash import Flash2
 from attention_pilot.patterns import SlidingTile
 
 QUERIES, KEYS = [70, 70, 0, 131, 5, 90, 64], [70, 70, 9, 40, 0, 200, 64]
@@ -108,13 +106,11 @@ def flash_attn_func(q, k, v, softmax_scale=None, causal=False, window_size=None)
     ("works", "told"), [(True, "No fallbacks"), (False, "no windows in this"), ("NaN", "NaN")]
 )
 def test_flash_is_asked_for_its_own_window_and_a_failure_is_made_up_for(
-    site, monkeypatch, works, told
+    pretend, site, monkeypatch, works, told
 ):
     site.add("flash_attn", f"{FLASH}\nWINDOWS = {works!r}", version="2.8.3")
-    monkeypatch.setattr(packed, "backends_for", lambda _: [Flash2])
-    monkeypatch.setattr(
-        packed, "loader", SimpleNamespace(load=lambda kind, _: kind.load(gpu("sm89")))
-    )
+    pretend("sm89", triton=False)
+    monkeypatch.setattr(packed, "describe", lambda device: gpu("sm89"))
     q, k, v = qkv(140, 200, batch=7, dtype=torch.float16)
     report = ap.Report()
     options = {"window": (None, 8), "scale": 0.2, "backend": "flash", "report": report}

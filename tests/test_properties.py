@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 from oracle import DEVICE, error, exact, qkv, random_blocks
-from test_kernels import kernel  # noqa: F401 (a fixture)
 
 import attention_pilot as ap
 from attention_pilot.core.inputs import validated_inputs
@@ -60,7 +59,7 @@ def test_top_k_computes_the_blocks_that_it_picks(seed):
 
 
 @pytest.mark.parametrize("seed", range(200, 280 if DEVICE == "cuda" else 208))
-def test_the_kernels(kernel, seed):  # noqa: F811
+def test_the_kernels(kernel, seed):
     dice, tensors, options = random_call(seed, 200, torch.float16, DEVICE)
     size = (dice.choice((64, 128)), dice.choice((64, 128)))
     if dice.random() < 0.5:

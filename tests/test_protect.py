@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 from oracle import DEVICE, error, exact, qkv
-from test_kernels import kernel  # noqa: F401 (a fixture)
 
 import attention_pilot as ap
 from attention_pilot.core.inputs import validated_inputs
@@ -91,7 +90,7 @@ def test_grouped_runs_dense_under_a_mask_of_the_picture():
     assert "Grouped: cannot reorder" in options["report"].summary()
 
 
-def test_the_kernels_protect_and_mask(kernel):  # noqa: F811
+def test_the_kernels_protect_and_mask(kernel):
     q, k, v, mask, live = padded_text(True, torch.float16, DEVICE, tokens=290)
     call = validated_inputs(q, k, v, quality=kernel.quality, mask=mask, layout=ap.Layout(150, 290))
     out = kernel.engine.attend(replace(call, pattern=Grouped(1)))

@@ -5,23 +5,24 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import partial
 
 import psutil
 import pytest
 import torch
-from oracle import error, exact, qkv
-from test_families_on_gpu import distance, require, with_override
-from test_node import SLOT, options_of, stock  # noqa: F401 (fixture)
+from in_comfyui import (
+    SLOT,
+    options_of,
+    require,
+    with_override,
+)
+from oracle import distance, error, exact, qkv
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attention_pilot.dispatch import estimator as checks
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.patch import patch
-from attention_pilot.nodes.settings import Settings
 from attention_pilot.patterns import Grouped, SlidingTile
+from attention_pilot.session.settings import Settings
 
-# ruff: noqa: F811 (the fixture above is an argument below)
 KERNELS = [
     SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION,
     SDPBackend.MATH,
@@ -157,13 +158,12 @@ def outliving(rig, model):
     ],
     ids=["exact", "budget", "density", "grouped", "tiles"],
 )
-def test_no_tensor_outlives_a_call(rig, monkeypatch, settings):
+def test_no_tensor_outlives_a_call(rig, settings):
     """Later ComfyUIs replay a block's allocations, and abort on one that is never freed."""
     rig.sample(rig.model)
     x = torch.ones(2, 64, 64, device=rig.device)
     assert (x @ x).all()  # PyTorch keeps the workspace of the first product
-    if not rig.is_gpu:  # leave out what belongs in host memory: unread checks, and index tables
-        monkeypatch.setattr(checks, "download", lambda x: partial(torch.tensor, x.numpy().copy()))
+    if not rig.is_gpu:  # leave out what belongs in host memory: index tables
         rig.sample(rig.patched(**settings), steps=3)
     left = outliving(rig, rig.patched(**settings))
     assert len(left) == 12 and max(left) <= 0, left
@@ -230,7 +230,9 @@ def test_threads_keep_their_own_layers_and_streams(rig, stock, backend):
     with sdpa_kernel(KERNELS), ThreadPoolExecutor(4) as pool:
         results = list(pool.map(passes, inputs))
         assert all(kernels_enabled())  # PyTorch's switches are shared between threads
-    assert override.run.report.calls.total() == 60 and not override.run.report.events
+    assert (
+        override.session.statistics.calls.total() == 60 and not override.session.statistics.events
+    )
     for tensors, outs, dense in zip(inputs, results, expected, strict=True):
         assert all(map(torch.equal, outs, passes(tensors, wait=lambda: None)))
         assert [error(out, dense) < 0.002 for out in outs[:3]] == [False, True, False]

@@ -1,58 +1,32 @@
-"""Whole sampling runs through ComfyUI: the budget, the guard's redoing, Auto and the report."""
+"""Whole sampling runs through ComfyUI: the budget, the guard, Auto and the report."""
 
-import json
-import weakref
+from unittest import mock
 
 import pytest
 import torch
-from oracle import error, exact, qkv
-from stand_ins import sage
-from test_budget import on_a_ring
-from test_node import SLOT, offered, options_of, sample, stock, wan  # noqa: F401 (fixtures)
+from in_comfyui import (
+    SLOT,
+    counts,
+    options_of,
+    timed_as,
+    with_override,
+)
+from oracle import error, exact, on_a_ring, qkv
+from stand_ins import flash
 
 import attention_pilot as ap
 from attention_pilot.backend_loader import constraints
+from attention_pilot.backend_loader.backends.flash import Flash2
 from attention_pilot.backend_loader.backends.sage import Sage
-from attention_pilot.core.choices import Quality
-from attention_pilot.core.inputs import validated_inputs
-from attention_pilot.dispatch import autotune, dispatcher, timings
-from attention_pilot.dispatch import estimator as checks
+from attention_pilot.core.choices import Choice, Quality
+from attention_pilot.dispatch import autotune, timings
+from attention_pilot.dispatch.autotune import SHORT_CALL_SECONDS
 from attention_pilot.dispatch.context import HOST
-from attention_pilot.dispatch.estimator import ErrorEstimator, Look
-from attention_pilot.nodes import run as run_module
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.patch import patch
-from attention_pilot.nodes.settings import Settings
+from attention_pilot.session.settings import Settings
 
-# ruff: noqa: F811 (the fixtures above are arguments below)
 pytestmark = pytest.mark.xdist_group("comfyui")
-
-
-@pytest.fixture
-def render(wan, sample, fresh):
-    """Five steps of three layers. Returns the latent and the run's report."""
-
-    def render(*choices, method=None, sampling=None, model=wan, **advanced):
-        reports = []
-        out, line = sample(
-            patch(model, Settings(*choices, **advanced), method, reports.append), **sampling or {}
-        )
-        (report,) = json.loads(json.dumps(reports, allow_nan=False))
-        assert report["summary"] == line
-        return out, report
-
-    return render
-
-
-def counts(report):
-    return {each["backend"]: each["count"] for each in report["calls"]}
-
-
-def timed_as(monkeypatch, seconds):
-    """Each call takes this long, by backend."""
-    monkeypatch.setattr(
-        timings, "rates", lambda _, call, *rest: {n: s / call.work for n, s in seconds.items()}
-    )
 
 
 def test_the_report_of_a_sparse_run(render):
@@ -75,21 +49,16 @@ def test_the_report_of_a_sparse_run(render):
     assert report["finished"] and not report["warnings"] and not report["events"]
 
 
-def test_time_saved_is_an_estimate_against_comfyuis_function(render, monkeypatch):
-    timed_as(monkeypatch, {HOST: 3e-6, "PyTorch": 1e-6})
+@pytest.mark.parametrize(("seconds", "word"), [(1.0, "saved"), (1e-9, "lost")])
+def test_time_saved_is_an_estimate_against_comfyuis_function(render, monkeypatch, seconds, word):
+    timed_as(monkeypatch, {HOST: seconds, "PyTorch": 1e-6})
     _, report = render("PyTorch", "exact")
     time = report["time"]
-    assert time["attention_seconds"] == pytest.approx(30e-6) and time["attention_estimated"]
-    assert time["saved_seconds"] == pytest.approx(60e-6)
-    assert time["attention_speedup"] == pytest.approx(3)
-    assert time["step_speedup"] == pytest.approx(1 + 2 * time["attention_share"])
-    assert "Estimated against ComfyUI's own function" in report["summary"]
-    assert "no backend could gain more than another 1.00x" in report["summary"]
-
-
-def test_a_loss_is_reported_as_one(render, monkeypatch):
-    timed_as(monkeypatch, {HOST: 1e-6, "PyTorch": 2e-6})
-    assert "lost (attention 0.50x" in render("PyTorch", "exact")[1]["summary"]
+    assert 0 < time["attention_seconds"] < time["model_seconds"] and not time["attention_estimated"]
+    assert time["saved_seconds"] == pytest.approx(30 * seconds - time["attention_seconds"])
+    assert time["attention_speedup"] == pytest.approx(30 * seconds / time["attention_seconds"])
+    assert time["step_speedup"] == pytest.approx(1 + time["saved_seconds"] / time["model_seconds"])
+    assert f" s {word} (attention" in report["summary"]
 
 
 def test_the_report_warns_when_the_patch_was_never_called(wan, sample):
@@ -110,41 +79,56 @@ def test_auto_measures_once_and_the_same_seed_gives_the_same_result(render, monk
     assert again["time"]["measuring_seconds"] == 0
 
 
-def test_where_comfyui_is_fastest_its_calls_are_not_even_read(
-    wan, render, sample, offered, monkeypatch
+@pytest.fixture
+def overridden(wan):
+    """For each attention layer that runs, whether ComfyUI has an override for it."""
+
+    def look(_, args, kwargs):
+        seen.append(SLOT in kwargs["transformer_options"])
+
+    seen, attention = [], wan.model.diffusion_model.blocks[0].self_attn
+    with attention.register_forward_pre_hook(look, with_kwargs=True):
+        yield seen
+
+
+def test_where_comfyui_is_fastest_auto_takes_its_override_off(
+    wan, render, sample, overridden, monkeypatch
 ):
     timed_as(monkeypatch, {HOST: 1e-3, "PyTorch": 2e-3})
     out, report = render("Auto")
+    assert overridden == [True, False, False, False, False]
     assert torch.equal(out, sample(wan)[0]) and counts(report) == {HOST: 30}
-    assert len(offered) == 2  # the first of self-attention, and of cross-attention
     assert report["time"]["saved_seconds"] == 0
 
 
-@pytest.mark.parametrize(
-    ("saved", "calls"), [(5e-4, {"PyTorch": 6, HOST: 24}), (1e-3, {"PyTorch": 30})]
-)
-def test_auto_steps_aside_where_an_evaluation_would_gain_too_little(
-    render, monkeypatch, saved, calls
-):
-    timed_as(monkeypatch, {HOST: 2e-3, "PyTorch": 2e-3 - saved})
-    assert counts(render("Auto")[1]) == calls
-    assert counts(render("PyTorch")[1]) == {"PyTorch": 30}
+@pytest.mark.parametrize("backend", [choice.value for choice in Choice])
+def test_calls_too_short_to_gain_go_to_comfyui(wan, render, sample, flaky, monkeypatch, backend):
+    flaky("True")
+    monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", SHORT_CALL_SECONDS)
+    timed_as(monkeypatch, {HOST: 1e-6, "Sage": 1e-7, "PyTorch": 1e-7})
+    out, report = render(backend)
+    assert torch.equal(out, sample(wan)[0]) and counts(report) == {HOST: 30}
+    assert report["events"] == [f"Calls too short to gain went to {HOST}."]
+    assert not report["fell_back"]
+    assert "no backend could gain more than another 1.0" in report["summary"]
 
 
-@torch.inference_mode()
-def test_auto_that_has_stepped_aside_still_serves_a_new_shape(wan, stock, fresh, monkeypatch):
-    run = options_of(patch(wan, Settings("Auto")))[SLOT].run
+def test_short_calls_stay_exact_if_comfyuis_function_may_not_be(wan, render, monkeypatch):
+    monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", SHORT_CALL_SECONDS)
+    timed_as(monkeypatch, {HOST: 1e-6})
+    model = wan.clone()
+    options_of(model)[SLOT] = lambda func, *a, **k: func(*a, **k)
+    assert counts(render("Auto", "exact", model=model)[1]) == {"PyTorch": 30}
+    assert counts(render("Auto", "high", model=model)[1]) == {HOST: 30}
 
-    def evaluation(tokens):
-        q, k, v = qkv(tokens, tokens)
-        run.evaluate(lambda: [run.attend(stock, (q, k, v, 2), {"skip_reshape": True})], q, True)
 
-    timed_as(monkeypatch, {HOST: 1e-3, "PyTorch": 2e-3})
-    evaluation(64)
-    timed_as(monkeypatch, {HOST: 2e-2, "PyTorch": 1e-2})
-    for tokens in (64, 256, 64, 256):
-        evaluation(tokens)
-    assert counts(run.close()) == {HOST: 3, "PyTorch": 2}
+def test_the_override_stays_while_some_calls_gain(render, overridden, monkeypatch):
+    def rates(_, call, *rest):
+        return {HOST: (1e-2 if call.seqlen_k > 100 else 1e-4) / call.work, "PyTorch": 1e-12}
+
+    monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", SHORT_CALL_SECONDS)
+    monkeypatch.setattr(timings, "rates", rates)
+    assert counts(render("Auto")[1]) == {"PyTorch": 15, HOST: 15} and all(overridden)
 
 
 def test_timing_shows_progress_and_can_be_cancelled(comfy, render, monkeypatch):
@@ -176,196 +160,114 @@ def test_each_layer_of_an_unknown_family_gets_its_own_budget(wan, stock, fresh, 
             tensors = on_a_ring(noise)
             out = override(stock, *tensors, 1, transformer_options=options, **layout)
             assert error(out, exact(*tensors)) <= 0.1
-    easy, hard = (cell["density"] for cell in override.run.close()["cells"])
+    easy, hard = (cell["density"] for cell in override.session.report["cells"])
     assert easy < hard < 1
 
 
-def test_the_node_protects_a_known_familys_text(comfy, offered):
+def test_the_node_protects_a_known_familys_text(comfy):
     import families
 
-    case = families.flux()
-    case.sample(patch(case.model, Settings("PyTorch", density=0.2, min_tokens=0, sparse_start=0)))
-    assert offered and all(
-        call.has_dense_tokens and call.layout.start and call.pattern for call in offered
-    )
+    def watched(func, *args, **kwargs):
+        out, dense = ours(func, *args, **kwargs), func(*args, **kwargs)
+        differs.append((out - dense).abs().amax((0, 2)) > 1e-4)
+        return out
 
-
-@pytest.fixture
-def flaky(pretend, site, monkeypatch):
-    """A Sage, taking float32, that spoils its results on the calls that `when` picks by number."""
-    pretend("sm89", triton=False)
-    timed_as(monkeypatch, {})
-    monkeypatch.setattr(Sage, "not_supported_reasons", lambda self, call: iter(()))
-
-    def flaky(when, statement="out[0, 0, 3, 1] = torch.nan"):
-        body = f"""n = core.calls = getattr(core, "calls", 0) + 1
-    out = attend(q, k, v, sm_scale, is_causal)
-    if {when}:
-        {statement}
-    return out"""
-        site.add("sageattention", sage(body))
-
-    return flaky
+    case, differs = families.flux(), []
+    case.latent = torch.randn(1, 16, 48, 48)
+    model = patch(case.model, Settings("PyTorch", density=0.2, min_tokens=0, sparse_start=0))
+    ours = options_of(model)[SLOT]
+    case.sample(with_override(model, watched))
+    text = case.text.shape[1]
+    assert differs and all(rows[text:].any() and not rows[:text].any() for rows in differs)
 
 
 @pytest.mark.parametrize(
-    ("when", "statement", "evaluation_redone"),
+    ("when", "statement", "served"),
     [
-        ("n == 2", "out[0, 0, 3, 1] = torch.nan", False),  # a sort's first is checked at once
-        ("n == 3", "out[0, 0, 3, 1] = torch.nan", True),  # the first evaluation is checked whole
-        ("n >= 3", "out *= 1.3", True),
-        ("n >= 13", "out[0, 0, 3, 1] = torch.nan", True),
-        ("n >= 13", "out *= 1.3", True),
-        ("n >= 26", "out = torch.randn_like(out)", True),  # in the last step
+        ("n == 2", "out[0, 0, 3, 1] = torch.nan", 1),
+        ("n == 13", "out[0, 0, 3, 1] = torch.nan", 12),
+        ("n >= 13", "out *= 1.3", 12),
+        ("n == 13", "raise RuntimeError('once')", 12),
+        ("n >= 26", "out = torch.randn_like(out)", 25),  # in the last step
     ],
 )
-def test_the_render_survives_a_backend_that_goes_wrong(
-    wan, render, sample, flaky, when, statement, evaluation_redone
+def test_a_fault_is_repaired_in_its_call_and_no_forward_pass_runs_twice(
+    wan, render, sample, flaky, overridden, when, statement, served
 ):
     flaky(when, statement)
     out, report = render("Sage")
+    assert len(overridden) == 5 and counts(report) == {"Sage 2": served, "PyTorch": 30 - served}
     torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
     assert report["fell_back"] and "Sage was set aside" in report["summary"]
-    assert ("One evaluation of the model was redone" in report["summary"]) == evaluation_redone
 
 
-def test_a_passing_fault_costs_one_evaluation_and_then_every_call_is_checked(
-    wan, render, sample, flaky
-):
-    flaky("n == 13")
-    out, report = render("Sage")
-    torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
-    assert counts(report) == {"Sage 2": 36} and report["error"]["checked_calls"] == 6 + 1 + 3 * 6
-    assert report["events"] == ["One evaluation of the model was redone with every call checked."]
+@pytest.mark.parametrize("spoiled", [2, 4])
+def test_one_nan_does_not_spoil_the_flux_kv_cache(comfy, flaky, spoiled):
+    import families
+    from comfy_extras.nodes_flux import FluxKVCache
+
+    def cached():
+        model = FluxKVCache.execute(case.model)[0]
+        model.object_patches.clear()  # its choice of timestep for references needs a trained Flux
+        return model
+
+    flaky(f"n == {spoiled}")
+    case, reports = families.flux_kontext(), []
+    out = case.sample(patch(cached(), Settings("Sage"), on_report=reports.append), steps=2)
+    torch.testing.assert_close(out, case.sample(cached(), steps=2), atol=1e-4, rtol=1e-4)
+    assert "Sage: returned NaN" in reports[0]["summary"] and "arrived" not in reports[0]["summary"]
 
 
-@pytest.mark.parametrize(("when", "is_wary"), [("n == 3", True), ("n % 6 == 3", False)])
-def test_a_new_layer_that_misses_is_redone_and_only_a_stray_miss_makes_the_run_wary(
-    render, flaky, when, is_wary
-):
-    flaky(when, "out *= 1.048")
+def test_every_call_of_a_backend_is_verified(render, flaky):
+    flaky("True", "out *= 1.01")
     _, report = render("Sage")
-    assert counts(report) == {"Sage 2": 36}
-    assert report["events"] == ["One evaluation of the model was redone with every call checked."]
-    assert (report["error"]["checked_calls"] >= 30) == is_wary
-
-
-def test_a_glance_reads_the_same_errors_as_a_full_comparison():
-    q, k, v = qkv()
-    call = validated_inputs(q, k, v)
-    out = exact(q, k, v).to(q.dtype)
-    out = out + 0.01 * torch.randn_like(out)
-    sample = ErrorEstimator(call, 0, Look.BRIEF)
-    rough, full = sample.glance(out)(), sample.read(out)
-    assert rough.errors == pytest.approx(full.errors) and full.stderr < rough.stderr < full.mean / 4
-    out[0, 0, 0, 0] = torch.nan  # in a row that is not sampled
-    spoiled = sample.glance(out)()
-    assert spoiled.errors == rough.errors and spoiled.exact_is_finite and not spoiled.usable
-
-
-def test_an_unread_glance_holds_nothing_that_was_computed_on_the_device(monkeypatch):
-    def download(*tensors):
-        on_device.extend(map(weakref.ref, tensors))
-        copies = [x.clone() for x in tensors]
-        return lambda: copies
-
-    on_device, (q, k, v) = [], qkv()
-    monkeypatch.setattr(checks, "download_together", download)
-    read = ErrorEstimator(validated_inputs(q, k, v), 0, Look.BRIEF).glance(q)
-    assert [ref() for ref in on_device] == [None, None] and read().usable
-
-
-def test_few_short_calls_are_checked(render, flaky):
-    flaky("False")
-    assert 6 + 4 <= render("Sage")[1]["error"]["checked_calls"] <= 6 + 2 + 4 * 2
-
-
-def test_every_call_of_a_stateful_model_is_checked_at_once(wan, render, flaky):
-    flaky("n == 13")
-    model = wan.clone()
-    options_of(model)["easycache"] = None
-    out, report = render("Sage", model=model)
-    assert out.isfinite().all() and counts(report) == {"Sage 2": 12, "PyTorch": 18}
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    """Every call counts as long. Lists the checks that were read as soon as they were made."""
-    monkeypatch.setattr(run_module, "_ALWAYS_CHECKED_FROM", 0)
-    waits, read = [], ErrorEstimator.read
-    monkeypatch.setattr(ErrorEstimator, "read", lambda *a: waits.append(None) or read(*a))
-    return waits
-
-
-@pytest.mark.parametrize(("gain", "waited"), [(1.01, 6), (1.045, 30)])
-def test_long_calls_are_all_checked_and_wait_only_when_new_or_near_the_ceiling(
-    render, flaky, waits, gain, waited
-):
-    flaky("True", f"out *= {gain}")
-    _, report = render("Sage")
-    assert counts(report) == {"Sage 2": 30} and len(waits) == waited and not report["events"]
-    assert report["error"]["checked_calls"] == 30
-    assert [cell["error"] for cell in report["cells"]] == pytest.approx([gain - 1] * 15, rel=0.01)
-
-
-@pytest.mark.parametrize(
-    ("statement", "calls"),
-    [
-        ("out[0, 0, 3, 1] = torch.nan", {"Sage 2": 24, "PyTorch": 12}),
-        ("out *= 1.06", {"Sage 2": 36}),
-    ],
-)
-def test_one_long_call_that_goes_wrong_is_redone_with_its_evaluation(
-    wan, render, sample, flaky, waits, statement, calls
-):
-    flaky("n == 13", statement)
-    out, report = render("Sage")
-    torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
-    assert counts(report) == calls and report["error"]["worst_call"] < 1e-4
-
-
-def test_short_calls_skip_dispatch_and_are_counted_all_the_same(render, flaky, offered):
-    flaky("False")
-    _, report = render("Sage")
-    assert len(offered) == 2 and 6 + 4 <= report["error"]["checked_calls"] < 20
-    assert counts(report) == {"Sage 2": 30}
-    assert {cell["step"] for cell in report["cells"]} == set(range(5))
-
-
-def test_a_short_call_near_the_ceiling_is_dispatched_for_its_check(render, flaky, offered):
-    flaky("True", "out *= 1.045")
-    _, report = render("Sage")
-    assert 6 + 4 <= len(offered) == report["error"]["checked_calls"] and not report["events"]
-    assert counts(report) == {"Sage 2": 30}
-    assert {cell["layer"] for cell in report["cells"]} == {0, 1, 2}
-
-
-def test_a_backend_that_raises_on_the_shortcut_is_set_aside(wan, render, sample, flaky):
-    flaky("n == 13", "raise RuntimeError('once')")
-    out, report = render("Sage")
-    torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
-    assert counts(report)["Sage 2"] == 12 and "Sage: raised RuntimeError: once" in report["summary"]
+    assert counts(report) == {"Sage 2": 30} and report["error"]["checked_calls"] == 30
+    assert [cell["error"] for cell in report["cells"]] == pytest.approx([0.01] * 15, rel=0.01)
 
 
 @torch.inference_mode()
-def test_a_call_that_must_be_exact_takes_no_8_bit_shortcut(wan, stock, flaky, monkeypatch):
+def test_a_call_that_must_be_exact_gets_no_8_bit_backend(wan, stock, flaky, monkeypatch):
     flaky("True", "out *= 1.01")
     monkeypatch.setattr(
         Sage, "not_supported_reasons", lambda _, call: constraints.accuracy(call, Quality.HIGH)
     )
-    run = options_of(patch(wan, Settings("Sage")))[SLOT].run
-    tensors = torch.randn(3, 1, 1, 64, 64).unbind()
+    override, tensors = options_of(patch(wan, Settings("Sage")))[SLOT], qkv(64, 64, heads=1)
     layout = {"skip_reshape": True, "skip_output_reshape": True}
+    for allowed in (True, False, True, True, False):
+        out = override(stock, *tensors, 1, low_precision_attention=allowed, **layout)
+        assert (error(out, exact(*tensors)) > 1e-4) == allowed
 
-    def evaluation(*flags):
-        calls = [layout | {"low_precision_attention": flag} for flag in flags]
-        return run.evaluate(
-            lambda: [run.attend(stock, (*tensors, 1), each) for each in calls], tensors[0], True
-        )
 
-    evaluation(*[True] * 6)
-    outs = evaluation(True, False, True, True, False, True)
-    assert [error(out, exact(*tensors)) < 1e-4 for out in outs] == [False, True, False] * 2
+def test_a_call_that_needs_gradients_reaches_comfyui_untouched(wan):
+    override = options_of(patch(wan, Settings("Sage", density=0.1, min_tokens=0)))[SLOT]
+    args = (*(x.requires_grad_() for x in qkv()), 2)
+    assert override(lambda *a, **k: a, *args, skip_reshape=True) == args
+    assert "Calls that need gradients went to" in override.session.report["summary"]
+
+
+def test_a_new_function_at_each_call_keeps_the_layers_history(wan, stock, fresh, monkeypatch):
+    monkeypatch.setattr(autotune, "break_even", lambda *_: 0.8)
+    tensors, layout = on_a_ring(0.5), {"skip_reshape": True, "skip_output_reshape": True}
+
+    def outs(func):
+        override = options_of(patch(wan, Settings("Auto", "fast", min_tokens=0)))[SLOT]
+        return [override(func(), *tensors, 1, **layout) for _ in range(3)]
+
+    changing = outs(lambda: lambda *a, **k: stock(*a, **k))
+    assert all(map(torch.equal, changing, outs(lambda: stock)))
+    assert not torch.equal(changing[0], changing[-1])  # so history does show in the result
+
+
+def test_a_pattern_that_gives_way_is_no_fallback_of_its_namesake(render, flaky, site):
+    class OffTheGrid(Method):
+        def pattern(self, call, place):
+            return type("FlashVSR", (ap.patterns.TopK,), {"objection": lambda *_: "does not fit"})()
+
+    site.add("flash_attn", flash("dropout_p"))
+    with mock.patch.object(Flash2, "not_supported_reasons", lambda *_: iter(())):
+        _, report = render("Flash", method=OffTheGrid(), min_tokens=384)
+    assert counts(report) == {"Flash 2": 30} and not report["fell_back"]
+    assert [each["backend"] for each in report["fallbacks"]] == ["FlashVSR"]
 
 
 def test_nan_from_the_model_is_not_blamed_on_the_backend(wan, render, flaky):
@@ -379,7 +281,7 @@ def test_nan_from_the_model_is_not_blamed_on_the_backend(wan, render, flaky):
 
 
 def test_a_fault_of_the_pack_itself_leaves_the_call_to_comfyui(wan, render, sample, monkeypatch):
-    monkeypatch.setattr(dispatcher, "attend", lambda *_: 1 / 0)
+    monkeypatch.setattr(autotune, "route", lambda *_: 1 / 0)
     out, report = render("Auto")
     assert torch.equal(out, sample(wan)[0]) and counts(report) == {HOST: 30}
     assert "Auto: raised ZeroDivisionError" in report["summary"]

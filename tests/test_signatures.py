@@ -52,7 +52,7 @@ def served(kind):
         if kind is Kitchen and call.pattern:
             backend.run(replace(call, layout=Layout(9, 309)))
         elif isinstance(backend, FlashBackend) and not call.pattern:
-            backend.run_window(call, 8, 8)
+            backend.run(replace(call, window=(8, 8)))
     return sorts
 
 

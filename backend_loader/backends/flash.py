@@ -33,23 +33,19 @@ class FlashBackend(Backend):
         yield from constraints.no_masks(call)
         yield from constraints.square_causal(call)
         yield from constraints.positive_scale(call)
+        if call.window and call.window[1] >= call.seqlen_k:  # version 2 would cut it to that
+            yield "takes no window that is wider than the keys"
         if not self.skips_blocks:
             yield from constraints.no_patterns(call)
 
     def run(self, call: AttentionInputs, **options: Any) -> Tensor:
         q, k, v = (aligned(x).transpose(1, 2) for x in (call.q, call.k, call.v))
+        if call.window:  # both sides are given, since the versions spell "no limit" differently
+            options["window_size"] = call.window
         # By keyword, since the fourth positional argument differs in every version.
         result = self._attend(q, k, v, softmax_scale=call.scale, causal=call.causal, **options)
         out: Tensor = result[0] if isinstance(result, tuple) else result
         return out.transpose(1, 2)
-
-    def run_window(self, call: AttentionInputs, left: int, right: int) -> Tensor:
-        """A dense call in which a query sees this many keys on either side of its own.
-
-        The last query's own key is the last key. Both sides are given, since the versions spell
-        "no limit" differently.
-        """
-        return FlashBackend.run(self, call, window_size=(left, right))
 
 
 class Flash2(FlashBackend):

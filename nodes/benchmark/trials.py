@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ...core.choices import Choice, Quality, parse
-from ..settings import Settings
+from ...session.settings import Settings
 
 _EXAMPLE = "Auto balanced density=0.2"
 #: The chart's legend has room for this many.

@@ -7,8 +7,9 @@ from comfy_api.latest import io
 
 from ...core.inputs import AttentionInputs, Pattern
 from ...patterns import ChunkAware
+from ...session.settings import Place
 from ..blocks import Blocks, family_of, is_causal_wan
-from ..method import Method, Place
+from ..method import Method
 from .schema import block_size_input, output, parse_block_size, schema, share_input
 
 

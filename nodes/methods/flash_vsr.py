@@ -6,7 +6,8 @@ from comfy_api.latest import io
 
 from ...core.inputs import AttentionInputs, Pattern
 from ...patterns import FlashVSR
-from ..method import Method, Place
+from ...session.settings import Place
+from ..method import Method
 from .grid import NO_GRID, grid_of
 from .schema import output, schema
 

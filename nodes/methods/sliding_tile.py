@@ -11,8 +11,9 @@ from ...files.reading import JSON_SUFFIXES
 from ...patterns import SlidingTile
 from ...patterns.checks import checked_triple
 from ...patterns.tiling import Triple
+from ...session.settings import Place
 from ..blocks import OUTSIDE, Blocks
-from ..method import Method, Place
+from ..method import Method
 from . import folder
 from .grid import NO_GRID, grid_of
 from .schema import output, schema

@@ -9,8 +9,9 @@ from ...core.inputs import AttentionInputs, Pattern
 from ...files import load_thresholds
 from ...files.reading import JSON_SUFFIXES, TENSOR_SUFFIXES
 from ...patterns import Sparge
+from ...session.settings import Place
 from ..blocks import OUTSIDE, Blocks
-from ..method import Method, Place
+from ..method import Method
 from . import folder
 from .schema import block_size_input, output, parse_block_size, schema, share_input
 

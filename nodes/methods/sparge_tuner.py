@@ -13,8 +13,9 @@ from ...core.inputs import AttentionInputs, Pattern
 from ...core.problem import one_line
 from ...files import save_thresholds
 from ...patterns import Sparge, SpargeTuner
+from ...session.settings import Place
 from ..blocks import OUTSIDE, Blocks
-from ..method import Method, Place
+from ..method import Method
 from ..wrappers import METHOD_KEY, set_wrapper
 from .folder import FOLDER
 from .schema import block_size_input, output, parse_block_size, schema, share_input

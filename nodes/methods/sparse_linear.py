@@ -9,8 +9,8 @@ from ...core.inputs import AttentionInputs, Pattern
 from ...files import load_projections
 from ...patterns import SparseLinear
 from ...patterns.sparse_linear import FEATURES
+from ...session.settings import Place
 from ..blocks import OUTSIDE
-from ..method import Place
 from . import folder
 from .schema import block_size_input, output, parse_block_size, schema, share_input
 from .trained import Trained

@@ -12,8 +12,8 @@ from ...files import load_gates
 from ...patterns import VideoSparse
 from ...patterns.checks import check_density
 from ...patterns.tiling import Triple
+from ...session.settings import Place
 from ..blocks import OUTSIDE
-from ..method import Place
 from . import folder
 from .grid import NO_GRID, grid_of
 from .schema import output, schema, share_input

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from ..settings import Settings
+from ...session.settings import Settings
 
 EVENT = "attention_pilot.run"
 #: A report with its cells can take a few hundred kilobytes.

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 
 #: The densities that a head can have.
 LADDER = (*(step / 100 for step in (*range(4, 40), *range(40, 92, 2))), 1.0)
-#: No head is accepted above this multiple of the ceiling.
-HEAD_LIMIT = 1.8
 #: A head with this much error is like noise, whose error falls far more slowly than `falloff`.
 _NOISE_LIKE = 0.6
 
 
 def falloff(density: float) -> float:
-    """How a head's error falls as it gets more blocks: its error is this times its hardness.
+    """How a head's error falls as it gets more blocks: its error is this times its sensitivity.
 
     It only steers: a poor fit costs another try, and never the ceiling.
     """
@@ -34,7 +32,7 @@ def density_for(sensitivity: float, error: float) -> float:
 def allocate(sensitivity: Sequence[float], total: float, most: float) -> list[float]:
     """Densities whose expected errors sum to `total` or less, with none above `most`.
 
-    Harder heads gain less from each block, so they get a larger share of the error. Heads that
+    Sensitive heads gain less from each block, so they get a larger share of the error. Heads that
     cannot use all of their share come first, and leave the rest to the others.
     """
     densities = [1.0] * len(sensitivity)

@@ -1,0 +1,1 @@
+"""Density and precision for each head, under the ceiling of a quality."""

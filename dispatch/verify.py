@@ -1,0 +1,194 @@
+"""Run one backend on one call, and compare sampled rows of its result with exact attention.
+
+Where the bundled kernels can, the GPU judges the sample itself and recomputes the heads that fail,
+dense and in 16 bits. Otherwise the call waits for the comparison, and a failure raises a `Fault`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..backend_loader import loader
+from ..backend_loader.backends.bundled import Bundled, Triton
+from ..backend_loader.backends.pytorch import Chunked, Fused
+from ..backend_loader.base import Backend
+from ..core.choices import Choice, Quality
+from ..core.device import describe, download
+from ..core.inputs import AttentionInputs
+from ..kernels import reference
+from ..kernels.engines import TritonEngine
+from .context import DispatchContext, DispatchResult, Verdict, Verify
+from .estimator import MARGIN, MARGIN_AS_PLANNED, ErrorEstimate, ErrorEstimator, summarise
+from .health import Fault, must_propagate
+from .report import Report
+
+#: No head of an exact result is this far from PyTorch's: rounding to bfloat16 gives a fifth of it.
+_BEYOND_ROUNDING = 0.02
+#: Nor does quantising, or a density that held in the last step, explain this much.
+_BEYOND_REASON = 0.5
+#: A pattern's error is put down to the pattern up to here, without a second opinion.
+_USUAL_FOR_A_PATTERN = 0.3
+_BAD_INPUTS = "NaN or infinity arrived in q, k or v. Its cause is before attention."
+HIGHER_PRECISION = "Heads that missed the ceiling were recomputed in higher precision."
+
+
+def run_verified(
+    backend: Backend, call: AttentionInputs, context: DispatchContext, budgeted: bool
+) -> DispatchResult:
+    """An estimate is unusable only if the inputs are.
+
+    `budgeted` says that the pattern is the error budget's, which answers any error with density.
+    """
+    density = 1.0 if call.pattern is None else call.pattern.density
+    result = functools.partial(DispatchResult, label=backend.label(call), fallbacks=[])
+    if not _is_verified(backend, call, context.verify):
+        return result(context.health.run(backend, call, context.report), density=density)
+    estimator = ErrorEstimator(call, context.seed, sparse=budgeted)
+    out = context.health.run(backend, call, context.report)
+
+    if context.on_device and (repairer := _repairer(backend, call, context, budgeted)):
+        try:
+            out, verdict = _repair(repairer, backend, call, out, estimator, context, budgeted)
+            return result(out, density=density, verdicts=(verdict,))
+        except Exception as error:
+            if must_propagate(error, repairer.title, call.q.device):
+                raise
+            why = context.health.record_failure(repairer, _dense_exact(call), error, context.report)
+            context.report.note(f"Calls wait for their checks, since none can be repaired ({why}).")
+
+    estimate = estimator.read(out)
+    if not estimate.usable and _has_bad_inputs(call):
+        context.report.note(_BAD_INPUTS)
+    elif not estimate.finite:
+        raise Fault("returned NaN or infinity")
+    elif not budgeted and _has_drifted(backend, call, estimate, context):
+        raise Fault("drifted from exact attention on the sampled rows")
+    return result(out, estimate=estimate, density=density)
+
+
+def _is_verified(backend: Backend, call: AttentionInputs, verify: Verify) -> bool:
+    if verify is Verify.OPTIONAL_PACKAGES:
+        return backend.choice not in (Choice.TRITON, Choice.PYTORCH)
+    is_the_reference = type(backend) in (Fused, Chunked) and call.pattern is None
+    return verify is Verify.ALL and not is_the_reference
+
+
+def _dense_exact(call: AttentionInputs) -> AttentionInputs:
+    return replace(call, pattern=None, quality=Quality.EXACT)
+
+
+def _repairer(
+    backend: Backend, call: AttentionInputs, context: DispatchContext, budgeted: bool
+) -> Bundled | None:
+    """The Triton kernel's backend, if that can put right whatever this one may get wrong."""
+    if call.pattern is not None and not budgeted:
+        # The GPU cannot tell a pattern's own error from drift, and repairs only NaN and infinity.
+        has_passed = (type(backend), type(call.pattern)) in context.health.explained_error
+        if not (has_passed and isinstance(backend, Bundled)):
+            return None
+    triton = loader.load(Triton, describe(call.q.device))
+    if not isinstance(triton, Bundled) or triton.problem_with(call):
+        return None
+    if triton is backend and not triton.engine.uses_int8(call) and call.pattern is None:
+        return None  # it would repair itself
+    if any(triton.not_supported_reasons(call)):
+        return None
+    return None if context.health.why_disabled(triton, _dense_exact(call)) else triton
+
+
+def _repair(
+    repairer: Bundled,
+    backend: Backend,
+    call: AttentionInputs,
+    out: Tensor,
+    estimator: ErrorEstimator,
+    context: DispatchContext,
+    budgeted: bool,
+) -> tuple[Tensor, Callable[[], Verdict]]:
+    """Nothing here waits, and the verdict holds no GPU memory meanwhile."""
+    from ..kernels.ops.judging import NOT_FINITE, heads_to_recompute
+
+    limits, suspect_from = (call.quality.ceiling, call.quality.head_ceiling), _BEYOND_REASON
+    if call.pattern is not None and not budgeted:
+        limits = (math.inf, math.inf)
+        suspect_from = context.health.explained_error[type(backend), type(call.pattern)]
+    elif call.quality is Quality.EXACT:
+        limits = (math.inf, _BEYOND_ROUNDING)
+    norms, sums = estimator.measure(out)
+    marks = heads_to_recompute(norms, sums, estimator.unseen, *limits, (MARGIN_AS_PLANNED, MARGIN))
+    assert isinstance(repairer.engine, TritonEngine)
+    out = repairer.engine.recompute(call, marks, out)
+
+    read_norms, read_marks = download(norms), download(marks)
+    unseen, title, report = estimator.unseen, backend.title, context.report
+
+    def verdict() -> Verdict:
+        marked = read_marks().tolist()
+        estimate = summarise(read_norms(), unseen, finite=NOT_FINITE.value not in marked)
+        is_a_miss = any(marked) and not budgeted  # the budget expects some
+        _tell(report, title, estimate, is_a_miss)
+        is_suspect = is_a_miss or not estimate.usable or max(estimate.errors) > suspect_from
+        return Verdict(estimate, [bool(mark) for mark in marked], is_suspect)
+
+    return out, verdict
+
+
+def _tell(report: Report, title: str, estimate: ErrorEstimate, is_a_miss: bool) -> None:
+    if not estimate.exact_is_finite:
+        report.note(_BAD_INPUTS)
+    elif not estimate.finite:
+        report.note(f"Heads of {title}'s result held NaN or infinity, and were recomputed.")
+    elif is_a_miss:
+        report.note(HIGHER_PRECISION)
+
+
+def _has_bad_inputs(call: AttentionInputs) -> bool:
+    if call.mask is not None and call.mask.is_floating_point() and not call.mask.max() < torch.inf:
+        return True
+    return not all(x.amax().isfinite() & x.amin().isfinite() for x in (call.q, call.k, call.v))
+
+
+def _has_drifted(
+    backend: Backend, call: AttentionInputs, estimate: ErrorEstimate, context: DispatchContext
+) -> bool:
+    worst = max(estimate.errors)
+    first = estimate.errors.index(worst) // call.gqa_ratio * call.gqa_ratio
+    suspect = call.part(slice(first, first + call.gqa_ratio))
+    if call.pattern is not None:
+        return type(backend) is not Chunked and not _pattern_explains(
+            backend, suspect, worst, context
+        )
+    if call.quality is Quality.EXACT:
+        return worst > _BEYOND_ROUNDING
+    if estimate.mean > _BEYOND_REASON:
+        return True
+    return worst > 2 * call.quality.ceiling and _fails_on_noise(backend, suspect, context.seed)
+
+
+def _pattern_explains(
+    backend: Backend, call: AttentionInputs, error: float, context: DispatchContext
+) -> bool:
+    """Whether the pattern's PyTorch reference is about as far from dense. It is slow, so it is
+    asked only when the error is well above any that it has explained."""
+    explained, key = context.health.explained_error, (type(backend), type(call.pattern))
+    known = explained.get(key, _USUAL_FOR_A_PATTERN)
+    if error > known:
+        own = ErrorEstimator(call, context.seed).read(reference.attend(call))
+        if error > 1.5 * max(own.errors) + 0.1:
+            return False
+        known = 1.5 * error
+    explained[key] = known
+    return True
+
+
+def _fails_on_noise(backend: Backend, call: AttentionInputs, seed: int) -> bool:
+    """Tell a faulty kernel from tensors that are hard to quantise: noise never is."""
+    generator = torch.Generator(call.q.device).manual_seed(0)
+    q, k, v = (x.new_empty(x.shape).normal_(generator=generator) for x in (call.q, call.k, call.v))
+    noise = replace(call, q=q, k=k, v=v, scale=call.head_dim**-0.5)
+    error = ErrorEstimator(noise, seed).read(backend.run(noise)).mean
+    return not error <= (backend.probe_tolerance or _BEYOND_ROUNDING)

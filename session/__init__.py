@@ -1,0 +1,1 @@
+"""A sampling run in any host: its settings, plans, layer states and statistics."""

@@ -1,0 +1,134 @@
+"""A run's settings, and what they allow for one call: a pattern, the budget, or dense only."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any
+
+from ..core.choices import Choice, Quality, parse
+from ..core.inputs import AttentionInputs, Pattern
+from ..dispatch.priority import sparsifies
+from ..patterns import TopK
+from ..patterns.checks import is_count
+
+OUTSIDE_THE_WINDOW, BELOW_MIN_TOKENS = "outside the sparse steps", "below min_tokens"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The node's inputs, checked."""
+
+    backend: str = Choice.AUTO.value
+    quality: str = Quality.BALANCED.value
+    density: float = 0.0
+    sparse_start: float = 0.2
+    sparse_end: float = 1.0
+    dense_layers: str = ""
+    min_tokens: int = 12_288
+
+    def __post_init__(self) -> None:
+        parse(Choice, self.backend)
+        parse(Quality, self.quality)
+        parse_layers(self.dense_layers)
+        for name in ("density", "sparse_start", "sparse_end"):
+            if not (isinstance(value := getattr(self, name), Real) and 0 <= float(value) <= 1):
+                raise ValueError(f"{name} must be from 0 to 1, not {value!r}.")
+        if not is_count(self.min_tokens, least=0):
+            raise ValueError(f"min_tokens must be a number of tokens, not {self.min_tokens!r}.")
+        if self.sparse_start > self.sparse_end:
+            raise ValueError(
+                f"sparse_start ({self.sparse_start}) is after sparse_end ({self.sparse_end})."
+            )
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in a sampling run a call is made. Everything counts from 0."""
+
+    step: int
+    steps: int
+    layer: int
+    #: Whatever else the host knows: in ComfyUI, the call's `transformer_options`.
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+class SparseMethod(ABC):
+    """Picks a pattern for each call of a run."""
+
+    #: False for a method that a model was trained with, or that brings a schedule of its own:
+    #: `sparse_start`, `sparse_end` and `min_tokens` then do not apply.
+    scheduled: bool = True
+
+    @property
+    def notes(self) -> list[str]:
+        """What the run's report should warn of, such as a branch that is left out."""
+        return []
+
+    @abstractmethod
+    def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
+        """The pattern for this call, or a short phrase that says why it stays dense."""
+
+
+class Policy:
+    def __init__(
+        self,
+        settings: Settings,
+        method: Pattern | SparseMethod | None,
+        window: Container[int] | None,
+    ) -> None:
+        """`window` holds the steps that may be sparse. None stands for all."""
+        self.choice = parse(Choice, settings.backend)
+        self.quality = parse(Quality, settings.quality)
+        self._method = method
+        self._fixed = TopK(settings.density) if 0 < settings.density < 1 else None
+        #: Whether the user has, so that the ceiling does not bound the error.
+        self.sets_sparsity = method is not None or self._fixed is not None
+        budgets = settings.density == 0 and sparsifies(self.choice, self.quality)
+        self.allows_sparsity = self.sets_sparsity or budgets
+        scheduled = not isinstance(method, SparseMethod) or method.scheduled
+        self._window = window if scheduled else None
+        self._min_tokens = settings.min_tokens if scheduled else 0
+        self._dense_layers = parse_layers(settings.dense_layers)
+
+    def reaches_min_tokens(self, call: AttentionInputs) -> bool:
+        return min(call.seqlen_q, call.seqlen_k) >= self._min_tokens
+
+    def apply(self, call: AttentionInputs, place: Place) -> AttentionInputs | str:
+        """Why the call must be dense; or else the call, with a pattern unless that is left to the
+        error budget. For settings that allow sparsity."""
+        if not self.reaches_min_tokens(call):
+            return BELOW_MIN_TOKENS
+        if self._window is not None and place.step not in self._window:
+            return OUTSIDE_THE_WINDOW
+        if any(place.layer in layers for layers in self._dense_layers):
+            return "in dense_layers"
+        if not call.may_approximate:
+            return "required by the model"
+        if call.layout is not None and not call.layout.tokens:
+            return "text, audio or cross-attention"
+        if self._method is None:
+            return replace(call, pattern=self._fixed, binding=self._fixed is None)
+        pattern = (
+            self._method if isinstance(self._method, Pattern) else self._method.pattern(call, place)
+        )
+        return pattern if isinstance(pattern, str) else replace(call, pattern=pattern)
+
+
+def parse_layers(text: str) -> list[range]:
+    """Read "0, 3-5". Commas, semicolons and spaces all separate, and any dash joins."""
+    if not isinstance(text, str):
+        raise ValueError(f'dense_layers must be text such as "0, 28-29", not {text!r}.')
+    layers = []
+    joined = re.sub(r"[\u2010-\u2015\u2212]", "-", text)
+    joined = re.sub(r"\s*-\s+", "-", joined)  # "2 - 4" is a range, and "0 -1" is not
+    for part in re.findall(r"[^\s,;\uff0c\u3001\[\]]+", joined):
+        match = re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", part)
+        if match is None or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(
+                f"dense_layers: {part!r} is neither a layer number nor a rising range. "
+                "Write something like: 0, 1, 28-29"
+            )
+        layers.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return layers

@@ -1,0 +1,151 @@
+"""The figures of one sampling run, as the report's data and as a line for the console."""
+
+import itertools
+from collections import Counter
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+from ..core.choices import Choice
+from ..core.clock import Clock
+from ..dispatch.context import DispatchResult
+from ..dispatch.estimator import ErrorEstimate
+from ..dispatch.report import Report
+from .settings import Place, Policy
+
+#: Below this share of the model's time, the summary says how little there is to gain.
+_SMALL_SHARE = 0.25
+
+
+class Statistics(Report):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.model_clock, self.attention_clock = Clock(), Clock()
+        #: The part of Auto's measuring that the attention clock saw.
+        self.measuring_while_timed = 0.0
+        self.sparse_steps: set[int] = set()
+        self.kept_dense: Counter[str] = Counter()
+        self._policy = policy
+        self._work: Counter[str] = Counter()
+        self._densities: list[float] = []
+        self._cells: dict[tuple[int, int], tuple[int, float | None, float | None]] = {}
+        #: By the timings of the host: all calls, and those that it did compute. NaN if unknown.
+        self._all_on_host, self._on_host = 0.0, 0.0
+        self._host_title: str | None = None
+
+    def add(
+        self, result: DispatchResult, work: int, host_seconds: float | None, calls: int = 1
+    ) -> None:
+        with self._lock:
+            self.count(result.label, result.fallbacks, calls=calls)
+            self._work[result.label] += calls * work
+            if result.why_dense is not None:
+                self.kept_dense[result.why_dense] += calls
+            self._all_on_host += calls * (float("nan") if host_seconds is None else host_seconds)
+            if result.out is None:
+                self._on_host += calls * (host_seconds or 0.0)
+                self._host_title = result.label
+
+    def add_cell(
+        self, place: Place, work: int, density: float | None, estimate: ErrorEstimate | None
+    ) -> None:
+        """A layer's largest call speaks for it, and of equal ones the worst."""
+        error = estimate.mean if estimate is not None and estimate.usable else None
+        with self._lock:
+            if estimate is not None and error is not None:
+                self.errors.add(estimate)
+            if density != 1:
+                self.sparse_steps.add(place.step)
+                self._densities += [] if density is None else [density]
+            held = self._cells.get((place.step, place.layer), (0, None, None))
+            if (work, error or 0.0) >= (held[0], held[2] or 0.0):
+                self._cells[place.step, place.layer] = (work, density, error)
+
+    def data(self, steps: int, finished: bool, warnings: list[str]) -> dict[str, Any]:
+        """The report as JSON data. docs/report.md describes it."""
+        policy, fallbacks = self._policy, self.fallbacks.most_common()
+        calls = sorted(self.calls.items(), key=lambda item: -self._work[item[0]])
+        data: dict[str, Any] = {
+            "backend": policy.choice.value,
+            "quality": policy.quality.value,
+            "ceiling": None if policy.sets_sparsity else policy.quality.ceiling,
+            "finished": finished,
+            "calls": [{"backend": label, "count": count} for label, count in calls],
+            "fallbacks": [
+                {"backend": why.backend, "reason": why.reason, "remedy": why.remedy, "count": count}
+                for why, count in fallbacks
+            ],
+            "fell_back": policy.choice is not Choice.AUTO
+            and any(why.choice is policy.choice for why, _ in fallbacks),
+            "events": list(self.events),
+            "warnings": warnings,
+            "kept_dense": [{"reason": why, "count": n} for why, n in self.kept_dense.most_common()],
+            "steps": steps,
+            "sparse_steps": sorted(self.sparse_steps),
+            "density": fmean(self._densities) if self._densities else None,
+            "error": asdict(self.errors) if self.errors.checked_calls else None,
+            "cells": [
+                {"step": step, "layer": layer, "density": density, "error": error}
+                for (step, layer), (_, density, error) in sorted(self._cells.items())
+            ],
+            # After an error the GPU may no longer answer.
+            "time": self._time() if finished and calls else None,
+        }
+        return {**data, "summary": summary(data, self.summary())}
+
+    def _time(self) -> dict[str, Any] | None:
+        model = self.model_clock.seconds() - self.measuring_seconds
+        attention = self.attention_clock.seconds() - self.measuring_while_timed + self._on_host
+        if model <= 0 or attention <= 0:
+            return None
+        attention = min(attention, model)  # estimates, and several GPUs at once, can overshoot
+        host = self._all_on_host if self._all_on_host >= 0 else None
+        if set(self.calls) == {self._host_title}:
+            host = attention
+        return {
+            "model_seconds": model,
+            "measuring_seconds": self.measuring_seconds,
+            "attention_seconds": attention,
+            "attention_share": attention / model,
+            "attention_estimated": self._host_title is not None,
+            "host_attention_seconds": host,
+            "saved_seconds": host and host - attention,
+            "attention_speedup": host and host / attention,
+            "step_speedup": host and (model + host - attention) / model,
+        }
+
+
+def summary(data: dict[str, Any], what_ran: str) -> str:
+    sentences = [f"Attention Pilot ({data['backend']}, {data['quality']}): {what_ran}"]
+    if steps := data["sparse_steps"]:
+        density = "" if data["density"] is None else f", at {data['density']:.0%} density"
+        which = f"step{'s' if steps[1:] else ''} {_ranges(steps)} of {data['steps']}"
+        sentences.append(f"Sparse in {which}{density}.")
+    if data["kept_dense"]:
+        reasons = ", ".join(f"{each['reason']} x{each['count']}" for each in data["kept_dense"])
+        sentences.append(f"Kept dense: {reasons}.")
+    if data["time"] is not None:
+        sentences += _time_sentences(data["time"])
+    return " ".join(sentences + data["warnings"])
+
+
+def _time_sentences(time: dict[str, Any]) -> list[str]:
+    share, about = time["attention_share"], "about " if time["attention_estimated"] else ""
+    text = f"Attention took {about}{share:.0%} of the model's {time['model_seconds']:.1f} s"
+    if share < _SMALL_SHARE:
+        text += f", so no backend could gain more than another {1 / (1 - share):.2f}x"
+    sentences = [f"{text}."]
+    if saved := time["saved_seconds"]:
+        sentences.append(
+            f"Estimated against ComfyUI's own function: {abs(saved):.1f} s "
+            f"{'saved' if saved > 0 else 'lost'} (attention {time['attention_speedup']:.2f}x, "
+            f"step {time['step_speedup']:.2f}x)."
+        )
+    return sentences
+
+
+def _ranges(steps: list[int]) -> str:
+    """[1, 2, 3, 5] as "2-4, 6": people count steps from 1."""
+    runs = itertools.groupby(enumerate(steps), lambda pair: pair[1] - pair[0])
+    spans = [[step + 1 for _, step in run] for _, run in runs]
+    return ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)

@@ -1,0 +1,121 @@
+"""`ap.Session`, as a host other than ComfyUI uses it."""
+
+import gc
+import json
+
+import pytest
+import torch
+from in_comfyui import counts, timed_as
+from oracle import error, exact, head_errors, on_a_ring, qkv
+
+import attention_pilot as ap
+from attention_pilot.dispatch import autotune
+from attention_pilot.dispatch.context import HOST
+
+
+@pytest.fixture(autouse=True)
+def _sparsity_pays(monkeypatch, fresh):
+    monkeypatch.setattr(autotune, "break_even", lambda *_: 0.8)
+
+
+def test_a_run_holds_the_ceiling_with_a_density_for_each_layer():
+    with ap.Session(quality="fast", steps=4, min_tokens=0, dense_layers="2") as session:
+        for step in range(4):
+            for layer, noise in enumerate((0.2, 1.4, 0.2)):
+                tensors = on_a_ring(noise)
+                out = session.attention(*tensors, layer=layer, step=step, branch="cond")
+                assert head_errors(out, *tensors).max() <= 0.1
+    report = json.loads(json.dumps(session.report))
+    easy, hard, dense = (cell["density"] for cell in report["cells"] if cell["step"] == 3)
+    assert easy < hard < dense == 1 and report["sparse_steps"] == [1, 2, 3]
+    assert report["finished"] and report["steps"] == 4 and sum(counts(report).values()) == 12
+    assert "Sparse in steps 2-4 of 4" in report["summary"] and "ComfyUI" not in report["summary"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "sparse"),
+    [
+        ({"steps": 10}, range(2, 10)),
+        ({"steps": 10, "sparse_start": 0.0, "sparse_end": 0.7}, range(7)),
+        ({"steps": 10, "sparse_steps": {4}}, [4]),
+        ({}, range(10)),
+    ],
+)
+def test_the_window_goes_by_step(settings, sparse):
+    tensors = qkv(300, 300)
+    expected = ap.attention(*tensors, pattern=ap.patterns.TopK(0.5))
+    with ap.Session(density=0.5, min_tokens=0, **settings) as session:
+        outs = [session.attention(*tensors, layer=0, step=step) for step in range(10)]
+    assert [step for step in range(10) if torch.equal(outs[step], expected)] == list(sparse)
+    assert session.report["sparse_steps"] == list(sparse) and session.report["steps"] == 10
+
+
+def test_it_takes_a_pattern_a_mask_a_scale_and_a_layout():
+    tensors, pattern = qkv(500, 500), ap.patterns.Grouped(0.3)
+    options = {"mask": torch.arange(500) > 9, "scale": 0.2, "layout": ap.Layout(100, 500)}
+    with ap.Session(pattern=pattern, min_tokens=0) as session:
+        out = session.attention(*tensors, **options)
+    assert torch.equal(out, ap.attention(*tensors, pattern=pattern, **options))
+
+
+def test_branches_have_histories_of_their_own():
+    def last_of(*branches):
+        with ap.Session(quality="fast", min_tokens=0) as session:
+            for _ in range(3):
+                outs = [session.attention(*given[name], layer=0, branch=name) for name in branches]
+        return outs[0]
+
+    given = {"cond": on_a_ring(0.2), "uncond": on_a_ring(1.4)}
+    assert torch.equal(last_of("cond", "uncond"), last_of("cond"))
+
+
+def test_short_calls_go_to_pytorch_with_their_arguments(monkeypatch):
+    monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", 1e-3)
+    timed_as(monkeypatch, {HOST: 1e-4})
+    tensors, options = qkv(), {"mask": torch.rand(150, 200) < 0.9, "causal": True, "scale": 0.3}
+    with ap.Session("sage") as session:
+        for _ in range(2):
+            assert error(session.attention(*tensors, **options), exact(*tensors, **options)) < 1e-5
+    assert session.report["events"] == ["Calls too short to gain went to PyTorch."]
+    assert counts(session.report) == {"PyTorch": 2}
+
+
+def test_gradients_are_those_of_dense_attention():
+    q, k, v = qkv(300, 300)
+    q.requires_grad_()
+    with ap.Session(density=0.2, min_tokens=0) as session:
+        (found,) = torch.autograd.grad(session.attention(q, k, v, layer=0).sum(), q)
+    assert error(found, torch.autograd.grad(exact(q, k, v).sum(), q)[0]) < 1e-5
+
+
+def test_leaving_the_block_frees_the_permutations():
+    def permutations():
+        gc.collect()
+        return sum(type(x) is torch.Tensor and x.dtype == torch.uint16 for x in gc.get_objects())
+
+    before = permutations()
+    with pytest.raises(KeyboardInterrupt), ap.Session(quality="fast", min_tokens=0) as session:
+        session.attention(*on_a_ring(0.3), layer=0)
+        assert permutations() > before and not session.report["finished"]
+        raise KeyboardInterrupt
+    assert permutations() == before and not session.report["finished"]
+    with pytest.raises(ValueError, match="session is closed"):
+        session.attention(*qkv())
+
+
+@pytest.mark.parametrize(
+    ("settings", "call", "message"),
+    [
+        ({"steps": 0}, {}, "steps must be"),
+        ({"density": "0.2"}, {}, "density must be"),
+        ({"min_tokens": -5}, {}, "min_tokens must be"),
+        ({"dense_layers": 3}, {}, "dense_layers must be text"),
+        ({"pattern": 0.2}, {}, "pattern must be"),
+        ({"steps": 4}, {"step": 4}, "step must be"),
+        ({}, {"layer": 1.5}, "layer must be"),
+        ({}, {"branch": []}, "branch must be"),
+    ],
+)
+def test_bad_arguments_are_named(settings, call, message):
+    with pytest.raises(ValueError, match=message):
+        ap.Session(**settings).attention(*qkv(), **call)
