@@ -43,7 +43,7 @@ class BackendHealth:
         if not is_out_of_memory(error):
             kind = _kind_of(backend, call)
             self._disabled[kind] = report.set_aside[kind] = why
-            report.note(f"{why.backend} was set aside, and its call was redone.")
+            report.note(f"{why.backend} was disabled, and its call was redone.")
         return why
 
     def run(self, backend: Backend, call: AttentionInputs, report: Report) -> Tensor:

@@ -28,8 +28,8 @@ class AttentionPilot(io.ComfyNode):
                     "backend",
                     options=[choice.value for choice in Choice],
                     default=Choice.AUTO.value,
-                    tooltip="What computes attention. Triton-sparse is built in. A backend that "
-                    "is missing, or cannot serve a call, hands it on, and the node says why.",
+                    tooltip="What computes attention. Triton-sparse is built in. If a backend "
+                    "is missing or does not support a call, the next runs, and the node says why.",
                 ),
                 io.Combo.Input(
                     "quality",

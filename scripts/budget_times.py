@@ -8,6 +8,7 @@ offset. Run this with ComfyUI's Python.
 """
 
 import argparse
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +51,18 @@ class Substitute:
         return float(1000 * self._steady.seconds() / (self._calls - SKIPPED * LAYERS))
 
 
+def in_a_session(quality: str) -> Callable[..., Tensor]:
+    """As another host would call the library."""
+    session = ours("session.session").Session("auto", quality, steps=STEPS, sparse_start=0.0)
+    calls = itertools.count()
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        step, layer = divmod(next(calls), LAYERS)
+        return session.attention(q, k, v, layer=layer, step=step)
+
+    return attend
+
+
 def rows(model: Any) -> dict[str, Any]:
     """Models whose override serves the calls. The peers and the fixed densities are unchecked."""
     found, as_result = {}, ours("nodes.hook").as_result
@@ -71,6 +84,8 @@ def rows(model: Any) -> dict[str, Any]:
         plain(f"Grouped, {density:.0%}", lambda *x, how=options: ours("api").attention(*x, **how))
     for quality in ("high", "balanced", "fast"):
         found[quality] = node(model, "Auto", quality, sparse_start=0.0)
+    for quality in ("balanced", "fast"):
+        plain(f"{quality}, through a Session", in_a_session(quality))
     return found
 
 

@@ -2,8 +2,7 @@
 
 A shared CPU's speed drifts by more than the differences to be shown, and within seconds. So the
 sampling runs of all rows are open at once, one inside the sampler of another, and a row is
-compared with its neighbours in time. Every row, the stock one too, is given room on Python's stack,
-or its depth there would count for more than its attention.
+compared with its neighbours in time.
 """
 
 import random
@@ -25,11 +24,24 @@ Step = Callable[[], float]
 _ENOUGH_TO_GIVE_UP = 3
 
 
+def with_room(compute: Callable[[], Any]) -> Any:
+    """Keep a row's depth in Python's stack from counting for more than its attention.
+
+    CPython keeps frames in chunks, and maps and unmaps one at each call that crosses its edge. A
+    chunk's size is a power of two, so this frame of just over 256 KiB leaves as much again free.
+    """
+    return compute()
+
+
+with_room.__code__ = with_room.__code__.replace(co_stacksize=1 << 15)
+
+
 class Turns:
     def __init__(self, render: Render, is_hopeless: Callable[["Turns", str], bool]) -> None:
         self._render, self._is_hopeless = render, is_hopeless
         self._order = random.Random(0)
-        #: Seconds by row: of each run's first step, and of all the others.
+        #: Seconds by row: of every step, of each run's first, and of all the others.
+        self.steps: defaultdict[str, list[float]] = defaultdict(list)
         self.first: defaultdict[str, list[float]] = defaultdict(list)
         self.later: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -41,13 +53,14 @@ class Turns:
             models = {name: model for name, model in models.items() if self._is_in(name)}
 
     def speed_up(self, name: str, over: str) -> float:
-        """The median of the rounds that both took part in."""
+        """The median of the later rounds that both took part in."""
         return statistics.median(self._ratios(name, over))
 
     def with_its_error(self, name: str, over: str) -> str:
-        """The speed-up of all those rounds together, since not every step has the same checks."""
+        """The speed-up of all their shared rounds together, first steps included."""
+        rounds = min(len(self.steps[over]), len(self.steps[name]))
+        theirs, own = (sum(self.steps[each][:rounds]) for each in (over, name))
         ratios = self._ratios(name, over)
-        theirs, own = (sum(self.later[each][: len(ratios)]) for each in (over, name))
         return f"{theirs / own:.3f} ± {statistics.stdev(ratios) / len(ratios) ** 0.5:.3f}"
 
     def _ratios(self, name: str, over: str) -> list[float]:
@@ -61,7 +74,8 @@ class Turns:
         for number in range(self._render.steps):
             self._order.shuffle(names)
             for name in names:
-                (self.later if number else self.first)[name].append(steps[name]())
+                self.steps[name].append(seconds := steps[name]())
+                (self.later if number else self.first)[name].append(seconds)
             names = [name for name in names if self._is_in(name)]
 
     def _open(
@@ -72,7 +86,6 @@ class Turns:
             then(steps)
             return
         render, model, wait_for = self._render, models[name], ours("core.device").wait_for
-        with_room = ours("core.stack").with_room
 
         def sampler(denoise: Any, x: torch.Tensor, sigmas: Any, extra_args: Any, **_: Any) -> Any:
             def step() -> float:

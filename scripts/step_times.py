@@ -29,7 +29,7 @@ def ours(name: str) -> Any:
 
 
 def node(model: Any, *choices: str, **advanced: Any) -> Any:
-    return ours("nodes.patch").patch(model, ours("nodes.settings").Settings(*choices, **advanced))
+    return ours("nodes.patch").patch(model, ours("session.settings").Settings(*choices, **advanced))
 
 
 def overridden(model: Any, override: Callable[..., Any]) -> Any:
@@ -38,41 +38,18 @@ def overridden(model: Any, override: Callable[..., Any]) -> Any:
     return clone
 
 
-def first_kernel(call: Any, backend: str) -> Any:
-    """The first of the backend's kernels, or of their fallbacks, that takes the call."""
-    kinds = ours("dispatch.autotune").priority_for(
-        call, ours("core.choices").Choice(backend), False
-    )
-    return ours("dispatch.loop").supported(call, kinds)[0]
-
-
-def bare(model: Any, backend: str) -> Any:
-    """A plain override: it reads each call and runs its kernel, and nothing else."""
-    read_call, high = ours("nodes.hook").read_call, ours("core.choices").Quality.HIGH
+def unguarded(model: Any, backend: str) -> Any:
+    """A plain override: it reads each call and runs its kernel, with no check, count or clock."""
+    read_call, choices = ours("nodes.hook").read_call, ours("core.choices")
     kernels: dict[object, Any] = {}
 
     def override(_: Any, *args: Any, **kwargs: Any) -> Any:
-        hooked = read_call(high, *args, **kwargs)
+        hooked = read_call(choices.Quality.HIGH, *args, **kwargs)
         call = hooked.call
         if (shape := (call.q.shape, call.seqlen_k)) not in kernels:
-            kernels[shape] = first_kernel(call, backend)
+            kinds = ours("dispatch.autotune").priority_for(call, choices.Choice(backend), False)
+            kernels[shape] = next(ours("dispatch.loop").supported(call, kinds))
         return hooked.result(kernels[shape].run(call))
-
-    return overridden(model, override)
-
-
-def unguarded(model: Any, backend: str) -> Any:
-    """The node's own way to the kernels, once found, with no check, count or clock."""
-    ways: dict[object, Any] = {}
-
-    @torch.compiler.disable
-    def override(_: Any, *args: Any, **kwargs: Any) -> Any:
-        if (shape := (args[0].shape, args[1].shape)) not in ways:
-            high, report = ours("core.choices").Quality.HIGH, ours("dispatch.report").Report()
-            hooked = ours("nodes.hook").read_call(high, *args, **kwargs)
-            kernel = first_kernel(hooked.call, backend)
-            ways[shape] = ours("nodes.shortcut").Shortcut(kernel, hooked, args, kwargs, report)
-        return ways[shape].serve(args, kwargs)
 
     return overridden(model, override)
 
@@ -86,13 +63,11 @@ def speed(model: Any) -> dict[str, Any]:
 
 
 def overhead(model: Any) -> dict[str, Any]:
-    """What the guard, the checks and the report cost, over a plain override and over their lack."""
-    rows = {}
-    for backend in ("Triton-sparse", "PyTorch"):
-        rows[f"{backend}, plain override"] = bare(model, backend)
-        rows[f"{backend}, unguarded"] = unguarded(model, backend)
-        rows[f"{backend}, high"] = node(model, backend, "high")
-    return rows
+    """What the guard, the checks and the report cost."""
+    return {
+        "Triton-sparse, unguarded": unguarded(model, "Triton-sparse"),
+        "Triton-sparse, high": node(model, "Triton-sparse", "high"),
+    }
 
 
 def auto(model: Any) -> dict[str, Any]:
@@ -115,17 +90,16 @@ def is_far_behind(turns: Any, name: str) -> bool:
     return is_a_backend and turns.speed_up("Auto", name) > FAR_BEHIND
 
 
-def print_table(title: str, render: Any, tables: list[str]) -> None:
+def print_table(title: str, render: Any, rows: dict[str, Any]) -> None:
     """A guarded row is also compared with the unguarded one, and a backend with Auto."""
-    models = {STOCK: render.model}
-    for table in tables:
-        models |= TABLES[table](render.model)
+    models = {STOCK: render.model} | rows
     turns = importlib.import_module("in_turn").Turns(render, is_far_behind)
     turns.time(models)
-    print(f"\n| {title} | Steps | First, ms | Later, ms | Speed-up | Over |\n" + "|---" * 6 + "|")
+    print(f"\n| {title} | Steps | First, ms | Later, ms | Speed-up of whole runs | Over |")
+    print("|---" * 6 + "|")
     for name in models:
         times = (1000 * statistics.median(each[name]) for each in (turns.first, turns.later))
-        cells = [name, str(len(turns.later[name])), *(f"{each:.4g}" for each in times)]
+        cells = [name, str(len(turns.steps[name])), *(f"{each:.4g}" for each in times)]
         cells.append(turns.with_its_error(name, STOCK))
         rival = name.replace("high", "unguarded") if "," in name else "Auto"
         has_one = rival in models and rival != name
@@ -155,7 +129,9 @@ def main() -> None:
     for name in options.models or ["wan"]:
         render = full_size.RENDERS[name]()
         render = replace(render, runs=options.runs or render.runs)
-        print_table(f"{name} on {torch.cuda.get_device_name()}", render, options.table)
+        tables = [TABLES[table](render.model) for table in options.table]
+        rows = {row: model for table in tables for row, model in table.items()}
+        print_table(f"{name} on {torch.cuda.get_device_name()}", render, rows)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,6 @@ class Plan:
     route: autotune.Route | None = None
     #: Set once they go straight to the host: what to count for each.
     pass_through: DispatchResult | None = None
-    why_dense: str | None = None
     calls: int = 0
 
     @property
@@ -104,6 +103,8 @@ class Session:
         #: The calls of each kind of forward pass that has none but the host's.
         self._idle_passes: dict[Hashable, Counter[Plan]] = {}
         self._awaits_sparsity = self.policy.sets_sparsity
+        #: Why calls of this forward pass were dense. None stands for one that had no such reason.
+        self._why_dense: set[str | None] = set()
         self._final: dict[str, Any] | None = None
 
     def __enter__(self) -> "Self":
@@ -173,7 +174,7 @@ class Session:
                 why = fallback_for(self.policy.choice.value, self.policy.choice, error)
                 result = DispatchResult(None, host.title, [why])
                 plan.pass_through = None if is_out_of_memory(error) else result
-        plan.why_dense = result.why_dense
+        self._why_dense.add(result.why_dense)
         self.statistics.add(result, plan.work, plan.host_seconds)
         return result.out
 
@@ -242,7 +243,7 @@ class Session:
 
     def _warn_if_all_dense(self) -> None:
         """Once, as soon as it shows, since the summary comes only after a long render."""
-        reasons = {plan.why_dense for plan in self._plans.values()}
+        reasons, self._why_dense = self._why_dense, set()
         self._awaits_sparsity = OUTSIDE_THE_WINDOW in reasons
         # Without a reason, a call was sparse, or went past the backends and that has been told.
         if reasons and not self._awaits_sparsity and None not in reasons:

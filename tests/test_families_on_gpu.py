@@ -102,7 +102,7 @@ class Render:
         errors = [(error, list(call.q.shape), call.seqlen_k) for call, error in self.calls]
         assert not [each for each in errors if not each[0] < bound], summary
         assert self.served_by("") == len(self.calls) > 0, summary
-        assert not any(word in summary for word in ("raised", "set aside", "cannot read")), summary
+        assert not any(word in summary for word in ("raised", "disabled", "cannot read")), summary
 
 
 @pytest.fixture

@@ -48,13 +48,13 @@ def with_sage(report, q=Q, k=K, v=V):
         ("out = out.transpose(1, 2)", "returned torch.float16 of shape [1, 1200, 6, 64]"),
     ],
 )
-def test_a_backend_that_fails_is_set_aside_and_its_call_redone(failing, caplog, statement, reason):
+def test_a_backend_that_fails_is_disabled_and_its_call_redone(failing, caplog, statement, reason):
     failing(statement)
     report = ap.Report()
     for _ in range(6):
         assert error(with_sage(report), EXPECTED) < 0.001
     assert report.calls == {"Sage 2": 2, "PyTorch": 4}
-    assert f"Sage: {reason} x4" in report.summary() and "Sage was set aside" in report.summary()
+    assert f"Sage: {reason} x4" in report.summary() and "Sage was disabled" in report.summary()
     assert sum(reason in record.getMessage() for record in caplog.records) == 1
 
 
@@ -92,7 +92,8 @@ def test_grouped_needs_a_quarter_of_q_beside_its_output():
         out = ap.attention(q, k, v, report=(report := ap.Report()), **options)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert torch.equal(out, expected) and not report.fallbacks and "heads at a" in report.events[0]
+    assert not report.fallbacks and "heads at a time" in report.events[0], report.summary()
+    assert torch.equal(out, expected)
 
 
 def test_smaller_groups_keep_their_own_masks_and_key_heads(pretend, site, monkeypatch):

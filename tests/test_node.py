@@ -1,6 +1,5 @@
 """The node inside real ComfyUI code: its attention wrapper, its sampler and a tiny Wan."""
 
-
 import pytest
 import torch
 from in_comfyui import (

@@ -198,7 +198,7 @@ def test_a_fault_is_repaired_in_its_call_and_no_forward_pass_runs_twice(
     out, report = render("Sage")
     assert len(overridden) == 5 and counts(report) == {"Sage 2": served, "PyTorch": 30 - served}
     torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
-    assert report["fell_back"] and "Sage was set aside" in report["summary"]
+    assert report["fell_back"] and "Sage was disabled" in report["summary"]
 
 
 @pytest.mark.parametrize("spoiled", [2, 4])
@@ -277,7 +277,7 @@ def test_nan_from_the_model_is_not_blamed_on_the_backend(wan, render, flaky):
         lambda apply, a: apply(a["input"] / (a["timestep"] > 0.9), a["timestep"], **a["c"])
     )
     _, report = render("Sage", model=model)
-    assert "NaN or infinity arrived" in report["summary"] and "set aside" not in report["summary"]
+    assert "NaN or infinity arrived" in report["summary"] and "disabled" not in report["summary"]
 
 
 def test_a_fault_of_the_pack_itself_leaves_the_call_to_comfyui(wan, render, sample, monkeypatch):
@@ -333,14 +333,18 @@ def test_causal_wans_own_sampler_reaches_the_node(comfy):
     assert list(counts(reports[0])) == ["PyTorch"]
 
 
-@pytest.mark.parametrize(("min_tokens", "warnings"), [(9000, 1), (384, 0)])
+@pytest.mark.parametrize(
+    ("min_tokens", "dense_layers", "warnings"),
+    [(9000, "", 1), (384, "", 0), (384, "1-2", 0), (384, "0-2", 1)],
+)
 def test_a_density_that_no_call_can_take_is_told_after_the_first_step(
-    render, caplog, min_tokens, warnings
+    render, caplog, min_tokens, dense_layers, warnings
 ):
     told = []
 
     def after_a_step(*_):
         told.append(sum("no call can be sparse" in line for line in caplog.messages))
 
-    render("PyTorch", density=0.3, min_tokens=min_tokens, sampling={"callback": after_a_step})
+    settings = {"density": 0.3, "min_tokens": min_tokens, "dense_layers": dense_layers}
+    render("PyTorch", **settings, sampling={"callback": after_a_step})
     assert told == [warnings] * 5
