@@ -114,7 +114,7 @@ class Backend(ABC):
 
 
 def capabilities_for(call: AttentionInputs) -> set[str]:
-    """What the call needs beyond dense attention. A backend may fail at one and serve the rest."""
+    """What the call needs beyond dense attention. A backend may fail at one and run the rest."""
     needs = {
         "sparse": call.pattern is not None,
         "masked": call.mask is not None,

@@ -58,7 +58,7 @@ def bundled(q: Tensor, k: Tensor, v: Tensor, quality: Quality, **options: Any) -
 
 
 def ours(q: Tensor, k: Tensor, v: Tensor, kept: Tensor | None = None) -> dict[str, Contender]:
-    """Both precisions; and the Triton kernel as well, for those that a CUDA engine serves."""
+    """Both precisions; and the Triton kernel as well, for those that a CUDA engine runs."""
     options = {} if kept is None else {"block_mask": kept}
     found: dict[str, Contender] = {
         f"Triton-sparse {name}": partial(bundled, q, k, v, quality, **options)
@@ -67,8 +67,8 @@ def ours(q: Tensor, k: Tensor, v: Tensor, kept: Tensor | None = None) -> dict[st
     device = describe(q.device)
     cuda = [kind for kind in BUNDLED.values() if kind is not Triton and kind.supports(device)]
     for name, quality in PRECISIONS.items():
-        served = any(quality is Quality.HIGH or not kind.always_quantises for kind in cuda)
-        if served and isinstance(triton := loader.load(Triton, device), Backend):
+        has_cuda = any(quality is Quality.HIGH or not kind.always_quantises for kind in cuda)
+        if has_cuda and isinstance(triton := loader.load(Triton, device), Backend):
             call = validated_inputs(q, k, v, quality=quality)
             if kept is not None:
                 call = replace(call, pattern=Fixed(call, kept, (128, 128)))

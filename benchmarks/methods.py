@@ -19,7 +19,7 @@ from ..patterns.tiled import Tiled
 from ..patterns.tiling import Triple
 from . import contenders, method_peers
 from .suites import Table
-from .timing import Contender, race
+from .timing import Contender, benchmark
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def overhead(video: Video = LARGE) -> Iterator[Table]:
         expected = {name: _first_head(each) for name, each in field.items()}
         for precision, quality in contenders.PRECISIONS.items():
             runs = {name: _ours(each, quality) for name, each in field.items()}
-            results = race(runs, lambda name, out: _errors(out, expected[name]))  # noqa: B023
+            results = benchmark(runs, lambda name, out: _errors(out, expected[name]))  # noqa: B023
             blocks = f"{density:.1%} of {size[0]} x {size[1]} blocks"
             yield Table(f"{title}, {blocks}, {precision}", results, part.q.nbytes)
 
@@ -104,7 +104,7 @@ def _beside_peers(title: str, call: AttentionInputs, pattern: Tiled) -> Table:
             out = out[:, :1].index_select(2, tiling.slots)
         return _errors(out, sparse_only if name.startswith("Flex") else whole)
 
-    return Table(title, race(field, errors_of), call.q.nbytes)
+    return Table(title, benchmark(field, errors_of), call.q.nbytes)
 
 
 def _bare(call: AttentionInputs) -> AttentionInputs:

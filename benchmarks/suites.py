@@ -12,7 +12,7 @@ from ..core.inputs import validated_inputs
 from ..kernels import reference
 from ..patterns.fixed import Fixed
 from . import contenders
-from .timing import Contender, Judge, Result, race
+from .timing import Contender, Judge, Result, benchmark
 
 #: Heads, tokens and head dim.
 SHAPES = {
@@ -72,7 +72,9 @@ def padding(shape: str) -> Iterator[Table]:
             name: partial(contenders.bundled, q, k, v, quality, mask=mask)
             for name, mask in masks.items()
         }
-        results = race(field, lambda name, out: judge_for(q, k, v, mask=masks[name])(name, out))
+        results = benchmark(
+            field, lambda name, out: judge_for(q, k, v, mask=masks[name])(name, out)
+        )
         yield Table(f"key padding, {precision}, {shape}", results, q.nbytes)
 
 
@@ -86,7 +88,7 @@ def scaling() -> Iterator[Table]:
             for name, quality in contenders.PRECISIONS.items()
         }
         title = f"24 x {tokens} x 128, {int(kept.sum())} blocks kept"
-        yield Table(title, race(field, judge_for(q, k, v, kept)), q.nbytes)
+        yield Table(title, benchmark(field, judge_for(q, k, v, kept)), q.nbytes)
 
 
 def real(path: str, dim: int) -> Iterator[Table]:
@@ -100,7 +102,7 @@ def real_sparse(path: str, dim: int) -> Iterator[Table]:
     """Each sparse method with its own selection, against exact dense attention."""
     q, k, v, judge = _real_set(path, dim)
     field = _dense_8_bit(q, k, v) | contenders.methods(q, k, v, (0.1, 0.14, 0.2, 0.33, 0.4))
-    yield Table(f"sparse methods, {_REAL_TITLES[dim]}", race(field, judge), q.nbytes)
+    yield Table(f"sparse methods, {_REAL_TITLES[dim]}", benchmark(field, judge), q.nbytes)
 
 
 def real_budget(path: str) -> Iterator[Table]:
@@ -108,7 +110,7 @@ def real_budget(path: str) -> Iterator[Table]:
     q, k, v, judge = _real_set(path, 64, bands=None)
     field = _dense_8_bit(q, k, v) | contenders.budgets(q, k, v)
     field |= _named(contenders.methods(q, k, v, (0.14, 0.33)), "Grouped")
-    yield Table("error budget, real set", race(field, judge), q.nbytes)
+    yield Table("error budget, real set", benchmark(field, judge), q.nbytes)
 
 
 def load_real_set(path: str, dim: int) -> list[Tensor]:
@@ -122,7 +124,7 @@ def load_real_set(path: str, dim: int) -> list[Tensor]:
 def _versus(
     title: str, own: dict[str, Contender], peers: dict[str, Contender], judge: Judge, q: Tensor
 ) -> Table:
-    return Table(title, race(own | peers, judge), q.nbytes, next(iter(own)), tuple(peers))
+    return Table(title, benchmark(own | peers, judge), q.nbytes, next(iter(own)), tuple(peers))
 
 
 def _named(field: dict[str, Contender], *prefixes: str) -> dict[str, Contender]:

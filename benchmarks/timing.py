@@ -28,7 +28,7 @@ class Result:
     peak_bytes: int  # above what was allocated before the call, so the output counts
 
 
-def race(contenders: dict[str, Contender], errors_of: Judge) -> dict[str, Result]:
+def benchmark(contenders: dict[str, Contender], errors_of: Judge) -> dict[str, Result]:
     """The median of a few rounds, each in another order."""
     checks, repeats = {}, {}
     for name, contender in contenders.items():

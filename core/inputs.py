@@ -53,7 +53,7 @@ class Pattern(ABC):
         self, call: "AttentionInputs", attend: Callable[["AttentionInputs"], Tensor]
     ) -> Tensor:
         """The call's result. A method that is more than a choice of blocks overrides this, and
-        has `attend` serve the calls that it is made of, on whichever backend suits each."""
+        has `attend` compute the calls that it is made of, on whichever backend suits each."""
         return attend(call)
 
 

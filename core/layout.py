@@ -1,4 +1,4 @@
-"""Where the picture lies among the tokens of a call."""
+"""Where the visual tokens lie in a call."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from numbers import Integral
 class Layout:
     """In a self-attention call, tokens `start` to `stop` are the image or video being made.
 
-    The others are text, audio or references. They are protected: as queries they attend every key,
-    and as keys every query attends them.
+    The others are text, audio or references. They are always dense: as queries they attend
+    every key, and as keys every query attends them.
     """
 
     start: int
     stop: int
-    #: Frames, rows and columns, if the picture's tokens are in that raster order.
+    #: Frames, rows and columns, if the visual tokens are in that raster order.
     grid: tuple[int, int, int] | None = None
 
     def __post_init__(self) -> None:
@@ -32,5 +32,5 @@ class Layout:
         return self.stop - self.start
 
 
-#: For a call with no picture tokens on one side, such as one of audio or of text alone.
+#: For a call with no visual tokens on one side, such as one of audio or of text alone.
 NO_VISUAL_TOKENS = Layout(0, 0)

@@ -36,7 +36,7 @@ class Problem:
 
 
 def is_fatal(problem: Problem | None) -> bool:
-    """Whether the backend can serve no call at all."""
+    """Whether the backend can run no call at all."""
     return problem is not None and not problem.only
 
 

@@ -109,11 +109,13 @@ def break_even(
         )
 
     def runners() -> Runners:
-        rival = next(supported(call, dense), None)
+        baseline = next(supported(call, dense), None)
         ours = next(supported(replace(call, pattern=pattern), sparse), None)
-        if not (rival and ours):
+        if not (baseline and ours):
             return {}
-        return {"dense": _runner(rival, context)} | {_name(d): at(ours, d) for d in (_LOW, _HIGH)}
+        return {"dense": _runner(baseline, context)} | {
+            _name(d): at(ours, d) for d in (_LOW, _HIGH)
+        }
 
     rates = timings.rates(type(pattern).__name__, call, context, runners, _SPARSITY_LIMIT)
     if not rates or math.inf in rates.values():

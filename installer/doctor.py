@@ -56,7 +56,7 @@ def _probe_all(device: Device) -> Findings:
 def next_in_line(
     choice: Choice, device: Device, findings: Findings, exact: bool = False
 ) -> type[Backend] | None:
-    """The first backend with no known problem that a long dense call is offered to."""
+    """The first backend with no known problem that a long dense call is dispatched to."""
     for backend in priority_list(choice, device, False, True, exact, True):
         if not is_fatal(findings.get(backend)) and not (exact and backend.always_quantises):
             return backend

@@ -1,4 +1,4 @@
-"""Follow a model's forward passes, to say where the picture lies in each attention call."""
+"""Follow a model's forward passes, to say where the visual tokens lie in each attention call."""
 
 import logging
 import threading

@@ -14,7 +14,7 @@ Options = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class SequenceLayout:
-    """Self-attention runs over `before` other tokens, then the picture, then `after` others.
+    """Self-attention runs over `before` other tokens, then the visual ones, then `after` others.
 
     One of the two counts may be None, which stands for whatever is left of the call.
     """
@@ -22,7 +22,7 @@ class SequenceLayout:
     grid: Grid
     before: int | None = 0
     after: int | None = 0
-    #: The lengths of the sequences that are kept apart from the picture, such as text or audio.
+    #: The lengths of the sequences that are kept apart from the visual one: text or audio.
     apart: tuple[int, ...] = ()
 
     def with_given_frames(self, frames: int) -> "SequenceLayout":

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.blocks import BlockMask, heads_of
 from ..core.inputs import AttentionInputs, Pattern, PreparedInputs
-from .protect import no_visual_tokens
+from .always_dense import no_visual_tokens
 from .scores import helpers_for
 
 Attend = Callable[[AttentionInputs], Tensor]

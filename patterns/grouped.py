@@ -16,8 +16,8 @@ from ..core.inputs import AttentionInputs, PreparedInputs
 from ..kernels import reference
 from ..kernels.reference import grouping as grouping_reference
 from ..kernels.reference.grouping import BLOCK, RUN
+from .always_dense import masks_visual_tokens, visual_part, with_dense_tokens
 from .permutations import PermutationCache
-from .protect import masks_visual_tokens, visual_part, with_dense_tokens
 from .ranked import Ranked
 
 

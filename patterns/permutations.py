@@ -29,13 +29,13 @@ class PermutationCache:
         return short and size <= _MOST_BYTES and not self._given_up
 
     def begin(self, lifetime: int) -> None:
-        """Count a call. Orders serve `lifetime` calls, the one that made them included."""
+        """Count a call. Orders last `lifetime` calls, the one that made them included."""
         self._age += bool(self._kept)
         if self._age >= lifetime:
             self.forget()
 
     def give_up(self) -> bool:
-        """For a call whose error was far off. True if its orders were old, and so to blame: the
+        """For a call whose error was far off. True if its orders were old, and so the cause: the
         layer sees other tokens each time, as under context windows."""
         if not self._age:
             return False

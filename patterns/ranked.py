@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..core.device import upload
 from ..core.inputs import AttentionInputs, Pattern
+from .always_dense import no_visual_tokens
 from .checks import blocks_to_keep, check_density
-from .protect import no_visual_tokens
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from torch import Tensor
 from ..core.blocks import BlockMask, cdiv
 from ..core.device import upload
 from ..core.inputs import AttentionInputs, Pattern, PreparedInputs
+from .always_dense import keep_dense_tokens
 from .checks import blocks_within, check_heads, checked_block_size, is_number
 from .composed import Attend
-from .protect import keep_dense_tokens
 from .scores import block_scores, helpers_for
 
 #: One value for every head, or one for each query head.

@@ -14,9 +14,9 @@ from torch import Tensor
 from ..core.device import without_autocast
 from ..core.inputs import AttentionInputs
 from ..kernels import reference
+from .always_dense import keep_dense_tokens
 from .checks import checked_block_size, is_number
 from .composed import Attend, Composed
-from .protect import keep_dense_tokens
 from .scores import block_scores
 from .sparge import Sparge, self_similarities, within_cdf
 

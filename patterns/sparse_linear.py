@@ -13,9 +13,9 @@ from ..core.device import upload, without_autocast
 from ..core.inputs import AttentionInputs
 from ..core.scratch import head_groups
 from ..kernels.reference import additive
+from .always_dense import keep_dense_tokens
 from .checks import blocks_within, check_density, checked_block_size
 from .composed import Attend, Chosen, Composed
-from .protect import keep_dense_tokens
 from .scores import block_scores, live_keys, mask_objection, products
 
 FEATURES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -54,7 +54,7 @@ class SparseLinear(Composed):
                 raise ValueError("projection must be the tensors (weight, bias) of proj_l.")
 
     def sparsity(self, keys: int) -> float:
-        """The share of blocks that a call with this many keys, none protected, skips."""
+        """The share of blocks that a call with this many keys, all visual, skips."""
         blocks = cdiv(keys, self.block_size[1])
         return 1 - blocks_within(self.density, blocks) / blocks
 

@@ -1,4 +1,4 @@
-"""What the methods share whose blocks are tiles of the picture."""
+"""What the methods share whose blocks are tiles of the visual tokens."""
 
 import math
 from abc import abstractmethod
@@ -50,7 +50,7 @@ class Tiles:
 
 
 class Tiled(Composed):
-    """Tokens arrive and leave in raster order. Those outside the picture stay exact."""
+    """Tokens arrive and leave in raster order. Those outside the layout stay exact."""
 
     grid: Triple
     tile: Triple
@@ -59,7 +59,7 @@ class Tiled(Composed):
     def choose(
         self, tiles: Tiles, call: AttentionInputs, heads: slice, helpers: ModuleType
     ) -> Tensor:
-        """`BlockMask.kept` among the picture's blocks, for a call in tile order."""
+        """`BlockMask.kept` among the visual blocks, for a call in tile order."""
 
     def add_branch(self, tiles: Tiles, call: AttentionInputs, heads: slice, out: Tensor) -> None:
         """Add to `out`, which is in raster order, what the method computes besides attention."""
@@ -78,7 +78,7 @@ class Tiled(Composed):
         return both, both
 
     def margins(self, call: AttentionInputs) -> tuple[int, int]:
-        """How many queries come before the picture, and how many after it."""
+        """How many queries come before the visual tokens, and how many after them."""
         tokens, layout = math.prod(self.grid), call.layout
         if layout is None and tokens != call.seqlen_q:
             raise ValueError(
@@ -123,8 +123,8 @@ class Tiled(Composed):
     ) -> Tensor:
         call = replace(call, q=call.q.detach(), k=call.k.detach())
         kept = self.choose(tiles, call, heads, helpers)
-        protected = len(tiles.queries.sizes) - tiles.queries.visual
-        return F.pad(kept, (0, protected, 0, protected), value=True) if protected else kept
+        dense = len(tiles.queries.sizes) - tiles.queries.visual
+        return F.pad(kept, (0, dense, 0, dense), value=True) if dense else kept
 
 
 def block_for(tile: Triple) -> int:

@@ -1,4 +1,4 @@
-"""Bring a picture's tokens from raster order into the order of its tiles, and back."""
+"""Bring visual tokens from raster order into the order of their tiles, and back."""
 
 import functools
 import math
@@ -18,11 +18,11 @@ Triple = tuple[int, int, int]
 class Tiling:
     """Each tile takes as few whole blocks as hold its tokens, which come first in them.
 
-    The tiles are in raster order. The tokens before the picture follow them, then those after it.
+    The tiles are in raster order. The tokens before the grid follow them, then those after it.
     """
 
     block: int
-    #: How many blocks the picture takes.
+    #: How many blocks the visual tokens take.
     visual: int
     #: Whether every token is in its slot already, and no slot is empty.
     in_order: bool
@@ -30,7 +30,7 @@ class Tiling:
     slots: Tensor  # [tokens]: the slot of each token
     empty: Tensor  # the empty slots
     sizes: Tensor  # [blocks]: the tokens in each block
-    places: Tensor  # [3, picture]: the frame, row and column of each block's tile, in tiles
+    places: Tensor  # [3, visual]: the frame, row and column of each block's tile, in tiles
 
     def to(self, device: torch.device) -> "Tiling":
         names = ("sources", "slots", "empty", "sizes", "places")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from ..core.blocks import BlockMask
 from ..core.inputs import AttentionInputs, PreparedInputs
+from .always_dense import keep_dense_tokens
 from .checks import checked_block_size
-from .protect import keep_dense_tokens
 from .ranked import Ranked
 from .scores import block_scores, helpers_for
 

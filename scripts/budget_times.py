@@ -64,7 +64,7 @@ def in_a_session(quality: str) -> Callable[..., Tensor]:
 
 
 def rows(model: Any) -> dict[str, Any]:
-    """Models whose override serves the calls. The peers and the fixed densities are unchecked."""
+    """Models whose override computes the calls. The peers and the fixed densities are unchecked."""
     found, as_result = {}, ours("nodes.hook").as_result
 
     def plain(name: str, attend: Callable[..., Tensor]) -> None:

@@ -101,9 +101,9 @@ def print_table(title: str, render: Any, rows: dict[str, Any]) -> None:
         times = (1000 * statistics.median(each[name]) for each in (turns.first, turns.later))
         cells = [name, str(len(turns.steps[name])), *(f"{each:.4g}" for each in times)]
         cells.append(turns.with_its_error(name, STOCK))
-        rival = name.replace("high", "unguarded") if "," in name else "Auto"
-        has_one = rival in models and rival != name
-        cells.append(f"{rival}: {turns.with_its_error(name, rival)}" if has_one else "")
+        baseline = name.replace("high", "unguarded") if "," in name else "Auto"
+        has_one = baseline in models and baseline != name
+        cells.append(f"{baseline}: {turns.with_its_error(name, baseline)}" if has_one else "")
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -62,8 +62,8 @@ def main() -> None:
             ),
             "peak": mmas_alone(engine.extra_mmas, rounds),
         }
-        race = ours("benchmarks.timing").race
-        call, peak = race(field, partial(errors_of, judge)).values()
+        benchmark = ours("benchmarks.timing").benchmark
+        call, peak = benchmark(field, partial(errors_of, judge)).values()
         times = f"{call.milliseconds:.4g} | {peak.milliseconds:.4g}"
         share = peak.milliseconds / call.milliseconds
         print(f"| {shape} | {times} | {share:.1%} | {call.error:.4f} |", flush=True)

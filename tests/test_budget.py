@@ -106,7 +106,7 @@ def test_short_sequences_stay_dense(tries, monkeypatch):
     assert not tries
 
 
-def test_grouped_heads_batches_and_protected_tokens(tries):
+def test_grouped_heads_batches_and_always_dense_tokens(tries):
     q, k, v = (torch.cat(pair) for pair in zip(on_a_ring(0.3, 1.2), on_a_ring(1, 1), strict=True))
     q = q.repeat_interleave(2, 1) + torch.randn(2, 4, TOKENS, 16) * 0.2
     out = ap.attention(q, k, v, quality="balanced", layout=ap.Layout(160, TOKENS))

@@ -184,7 +184,7 @@ def test_causal_wan_is_unknown_apart_from_its_cross_attention(families):
     assert {call.layout for call in calls[1::2]} == {NO_VISUAL_TOKENS}
 
 
-def test_weighted_ltx_guides_are_protected_whole(families):
+def test_weighted_ltx_guides_stay_dense(families):
     """The model then makes one call for the video's queries and another for the guides'."""
     case = families.ltx_video_guides()
     case.extras["guide_attention_entries"] = [{"pre_filter_count": 40, "strength": 0.5}]
@@ -193,7 +193,7 @@ def test_weighted_ltx_guides_are_protected_whole(families):
     assert {call.layout for call in calls} == {NO_VISUAL_TOKENS}
 
 
-def test_text_as_long_as_the_picture_is_still_protected(families):
+def test_text_as_long_as_the_video_stays_dense(families):
     case = families.wan()
     case.text = families.text(3 * 4 * 5)
     assert {call.layout for call in watch(case)} == {NO_VISUAL_TOKENS}

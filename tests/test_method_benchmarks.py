@@ -16,14 +16,14 @@ def _untimed_without_a_gpu(monkeypatch):
     if DEVICE == "cuda":
         return
 
-    def race(field, judge):
+    def benchmark(field, judge):
         errors = {name: judge(name, run())[0] for name, run in field.items()}
         return {name: Result(0, error, error, 0) for name, error in errors.items()}
 
     def plain(q, k, v, quality, **options):
         return api.attention(q, k, v, **options)
 
-    monkeypatch.setattr(methods, "race", race)
+    monkeypatch.setattr(methods, "benchmark", benchmark)
     monkeypatch.setattr(contenders, "bundled", plain)
     monkeypatch.setattr(contenders, "PRECISIONS", dict.fromkeys(["16-bit", "8-bit"]))
     # FlexAttention follows its lists only when compiled, which takes too long on a CPU.

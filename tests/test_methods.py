@@ -221,7 +221,7 @@ def test_sparge(attend, block_size, thresholds):
 
 
 @pytest.mark.parametrize("pattern", [Sparge(cdf=0.2), Sparge(0.2), SparseLinear(0.2, (128, 128))])
-def test_methods_in_token_order_protect_text(pattern):
+def test_methods_in_token_order_keep_text_dense(pattern):
     q, k, v = alike(896, 896)
     out = ap.attention(q, k, v, pattern=pattern, layout=ap.Layout(128, 768))
     thresholds = {"cdf": [0.2] * 2} if getattr(pattern, "cdf", None) else {"top_k": [0.2] * 2}

@@ -222,12 +222,12 @@ def test_timing_is_kept_out_of_comfyuis_record_of_allocations(node, sample, monk
         yield
         events.append("resume")
 
-    events, race = [], timings.benchmark
+    events, benchmark = [], timings.benchmark
     prefetch = SimpleNamespace(pause_malloc_graph=pause_malloc_graph)
     monkeypatch.setitem(sys.modules, "comfy.model_prefetch", prefetch)
-    monkeypatch.setattr(timings, "benchmark", lambda *args: events.append("race") or race(*args))
+    monkeypatch.setattr(timings, "benchmark", lambda *args: events.append("benchmark") or benchmark(*args))
     sample(node(quality="exact"), steps=2)
-    assert events == ["pause", "race", "resume"] * 2  # self-attention, and cross-attention
+    assert events == ["pause", "benchmark", "resume"] * 2  # self-attention, and cross-attention
 
 
 def test_tensors_may_arrive_in_containers(comfy, wan, node):

@@ -132,11 +132,11 @@ def test_sol_keeps_text_exact(backend, start, stop):
     text[start:stop] = False
     dense = replace(dense, q=dense.q + 0.2, k=dense.k - text.float().bfloat16(), v=dense.v * text)
     sparse = replace(dense, pattern=ap.patterns.TopK(0.1), binding=False)
-    protected = replace(sparse, layout=Layout(start, stop))
-    if reason := next(backend.not_supported_reasons(protected), None):
+    with_text = replace(sparse, layout=Layout(start, stop))
+    if reason := next(backend.not_supported_reasons(with_text), None):
         pytest.skip(reason)
     expected, rows = exact(dense.q, dense.k, dense.v, scale=0.07), text[:, 0]
-    out = backend.run(protected)
+    out = backend.run(with_text)
     assert error(out[:, :, rows], expected[:, :, rows]) < 0.05
     assert error(out, expected) < 0.5 * error(backend.run(sparse), expected)
 

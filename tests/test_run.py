@@ -164,7 +164,7 @@ def test_each_layer_of_an_unknown_family_gets_its_own_budget(wan, stock, fresh, 
     assert easy < hard < 1
 
 
-def test_the_node_protects_a_known_familys_text(comfy):
+def test_the_node_keeps_a_known_familys_text_dense(comfy):
     import families
 
     def watched(func, *args, **kwargs):

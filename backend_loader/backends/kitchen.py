@@ -109,7 +109,7 @@ class Kitchen(Backend):
 def _sinks(call: AttentionInputs) -> tuple[list[int] | None, int]:
     """The range of blocks that Sol must keep exact, and how far to roll the tokens beforehand.
 
-    It takes one range. So protected tokens on both sides of the picture are rolled together.
+    It takes one range. So always-dense tokens on both sides of the others are rolled together.
     """
     if call.layout is None or not call.has_dense_tokens:
         return None, 0

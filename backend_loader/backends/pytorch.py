@@ -1,4 +1,4 @@
-"""PyTorch's own kernels, and the plain version that serves whatever no kernel does."""
+"""PyTorch's own kernels, and the plain version that computes whatever no kernel does."""
 
 import contextlib
 import threading

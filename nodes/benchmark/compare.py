@@ -62,7 +62,7 @@ def compare(
     progress.say(f"Sampled {len(models)} times.")
 
     if not other.calls:
-        notes.append("No other exact kernel served this model, so the floor says nothing.")
+        notes.append("No other exact kernel ran this model, so the floor says nothing.")
     if caveat := stock_caveat(model):
         notes.append(caveat)
     if not warm_up.steps:

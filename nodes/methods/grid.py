@@ -1,4 +1,4 @@
-"""The picture's grid, for the methods whose blocks are tiles of it."""
+"""The visual tokens' grid, for the methods whose blocks are tiles of it."""
 
 from ...core.inputs import AttentionInputs
 from ...patterns.tiling import Triple

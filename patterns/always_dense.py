@@ -1,4 +1,4 @@
-"""Keep the tokens outside a call's picture exact, as queries and as keys."""
+"""Keep the tokens outside a call's layout dense, as queries and as keys."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from ..kernels.reference import OUT_OF_REACH, additive
 
 
 def keep_dense_tokens(kept: Tensor, call: AttentionInputs, block_size: tuple[int, int]) -> Tensor:
-    """A mask over tokens in their own order, with every block that holds a protected one added."""
+    """A mask over tokens in their own order, with every block of an always-dense one added."""
     if call.layout is None or not call.has_dense_tokens:
         return kept
     rows, columns = (kept.new_ones(blocks) for blocks in kept.shape[2:])
@@ -24,12 +24,12 @@ def keep_dense_tokens(kept: Tensor, call: AttentionInputs, block_size: tuple[int
 
 def no_visual_tokens(call: AttentionInputs) -> str | None:
     if call.layout is not None and not call.layout.tokens:
-        return "has only protected tokens in this call"
+        return "has only always-dense tokens in this call"
     return None
 
 
 def masks_visual_tokens(call: AttentionInputs) -> bool:
-    """Whether the mask does more than hide or bias protected keys. This may wait for the GPU."""
+    """Whether the mask does more than hide or bias always-dense keys. It may wait for the GPU."""
     if call.mask is None:
         return False
     if call.layout is None or not call.masks_keys_only or call.is_captured:
@@ -38,7 +38,7 @@ def masks_visual_tokens(call: AttentionInputs) -> bool:
 
 
 def visual_part(call: AttentionInputs) -> AttentionInputs:
-    """The call among the picture's tokens alone, which the mask must leave untouched."""
+    """The call among the visual tokens alone, which the mask must leave untouched."""
     span = slice(None) if call.layout is None else slice(call.layout.start, call.layout.stop)
     q, k, v = (x[:, :, span] for x in (call.q, call.k, call.v))
     return replace(call, q=q, k=k, v=v, mask=None, layout=None)
@@ -47,7 +47,7 @@ def visual_part(call: AttentionInputs) -> AttentionInputs:
 def with_dense_tokens(visual: PreparedInputs, call: AttentionInputs) -> PreparedInputs:
     """Extend a reordered `picture_of(call)`, whose leading keys are summaries, to the whole call.
 
-    Protected queries go last, in blocks that attend every real key and no summary. Protected keys
+    Always-dense queries go last, in blocks that attend every real key and no summary. Such keys
     go first, in whole blocks whose bias carries the mask.
     """
     if call.layout is None or not call.has_dense_tokens:

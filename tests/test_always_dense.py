@@ -22,7 +22,7 @@ def outside(layout, tokens=1100):
 
 @pytest.mark.parametrize("pattern", [TopK(0.1), Grouped(0.1)])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_protected_queries_equal_dense(pattern, layout):
+def test_always_dense_queries_equal_dense(pattern, layout):
     q, k, v = qkv(1100, 1100, 16, heads=4, kv_heads=2, batch=2)
     out, dense = ap.attention(q, k, v, pattern=pattern, layout=layout), exact(q, k, v)
     rows = outside(layout)
@@ -33,7 +33,7 @@ def test_protected_queries_equal_dense(pattern, layout):
 @pytest.mark.parametrize("pattern", [TopK(0.1), Grouped(0.1)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_strong_key_that_its_neighbour_cancels_is_kept(pattern, layout):
-    """Half the queries want one protected key, and half its opposite."""
+    """Half the queries want one always-dense key, and half its opposite."""
     q, k, v = qkv(1100, 1100, 16)
     first = outside(layout)[-2]
     q[..., 0] = torch.tensor([2.0, -2.0]).repeat(550)
@@ -90,7 +90,7 @@ def test_grouped_runs_dense_under_a_mask_of_the_picture():
     assert "Grouped: cannot reorder" in options["report"].summary()
 
 
-def test_the_kernels_protect_and_mask(kernel):
+def test_the_kernels_keep_text_dense_and_mask(kernel):
     q, k, v, mask, live = padded_text(True, torch.float16, DEVICE, tokens=290)
     call = validated_inputs(q, k, v, quality=kernel.quality, mask=mask, layout=ap.Layout(150, 290))
     out = kernel.engine.attend(replace(call, pattern=Grouped(1)))
