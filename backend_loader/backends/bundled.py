@@ -7,7 +7,6 @@ from types import ModuleType
 from typing import ClassVar
 
 import torch
-from packaging.requirements import Requirement
 from packaging.version import Version
 from torch import Tensor
 
@@ -76,6 +75,8 @@ class Bundled(Backend):
 
     @classmethod
     def requirement(cls, device: Device) -> str | None:
+        from packaging.requirements import Requirement  # slow to import, and rarely needed
+
         if sys.platform != "win32" and (device.is_amd or sys.platform != "linux"):
             return None  # on Linux, AMD's Triton comes with its torch
         name = "triton-windows" if sys.platform == "win32" else "triton"
