@@ -22,7 +22,7 @@ def is_worth_quantising(call: AttentionInputs, device: Device) -> bool:
 
 @functools.cache
 def priority_list(
-    choice: Choice, device: Device, sparse: bool, long: bool, exact: bool, host_can_serve: bool
+    choice: Choice, device: Device, sparse: bool, long: bool, exact: bool, has_host: bool
 ) -> PriorityList:
     """The chosen backends, then their fallbacks. The host is ComfyUI's own function."""
     # torch for Windows is built without its flash kernel, and cuDNN outruns the efficient one.
@@ -41,9 +41,9 @@ def priority_list(
     else:
         rest = tuple(backend for backend in ranked if long and backend.beats_pytorch(device, exact))
         # On other devices ComfyUI knows better whether PyTorch's kernels are safe and fast.
-        if not host_can_serve or device.sm or device.arch == "cpu":
+        if not has_host or device.sm or device.arch == "cpu":
             rest += (*torch_kernels, Triton)
-        if not host_can_serve:
+        if not has_host:
             rest += (Chunked,)
     rest = tuple(
         backend
