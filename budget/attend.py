@@ -48,7 +48,10 @@ def attend(
 
         route = route or autotune.route(call, context)
         sparsity = _sparsity(call, context, route) if may_sparsify else None
-        if call.quality is Quality.EXACT or (context.verify is Verify.NONE and not state.precision):
+        is_unbudgeted = context.verify is Verify.NONE and not state.precision
+        if not (route.hides_verification or may_sparsify or state.is_due_for_verification):
+            context, is_unbudgeted = replace(context, verify=Verify.OPTIONAL_PACKAGES), True
+        if call.quality is Quality.EXACT or is_unbudgeted:
             result = dispatch(call, route.before_host, context)
         else:
             usable = sparsity if isinstance(sparsity, Sparsity) else None

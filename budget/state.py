@@ -17,13 +17,16 @@ FAR_OFF = 1.25
 #: worst rows than it hits too many, so bad news counts for more.
 _RISE, _FALL = 0.7, 0.25
 _FIRST_BACKOFF = 6
+#: Where not every call can be verified, one in this many is.
+_VERIFY_INTERVAL = 8
 
 
 class LayerState:
-    """Keep one for each layer. It only saves time, since every result is verified anew."""
+    """Keep one for each layer. It only saves time: the ceiling holds without it too."""
 
-    def __init__(self, permutation_lifetime: int = PERMUTATION_LIFETIME) -> None:
-        self.permutation_lifetime = permutation_lifetime
+    def __init__(self, permutation_lifetime: int = PERMUTATION_LIFETIME, number: int = 0) -> None:
+        """`number` spreads the layers' periodic verification over the steps."""
+        self.permutation_lifetime, self._number = permutation_lifetime, number
         self._parts: dict[int, LayerState] = {}
         self._start(None, Quality.EXACT)
 
@@ -36,6 +39,7 @@ class LayerState:
         self.permutations = PermutationCache()
         #: Whether the GPU repaired something in the last call, whose cause the next must find.
         self.is_suspect = False
+        self._has_headroom = False
         #: The densities of the last call's heads, while its verdict is unread.
         self.planned: list[float] = []
         self._retry_at, self._backoff = 0, _FIRST_BACKOFF
@@ -56,12 +60,13 @@ class LayerState:
         """Take in the GPU's verdicts on the last call, and estimate the error that it returned."""
         self.is_suspect = any(verdict.is_suspect for verdict in verdicts)
         estimate, recomputed = verdicts[0].estimate, verdicts[0].recomputed
-        planned, self.planned = self.planned, []
-        if planned and estimate.usable:
-            ceiling = self._quality.ceiling
-            if not (estimate.mean > FAR_OFF * ceiling and self.permutations.give_up()):
-                for head, density in enumerate(planned):
-                    self.learn(head, density, estimate)
+        planned, self.planned, ceiling = self.planned, [], self._quality.ceiling
+        is_close = self._quality is not Quality.EXACT and max(estimate.errors) > ceiling / 2
+        self._has_headroom = not (self.is_suspect or is_close)
+        is_far_off = planned and estimate.usable and estimate.mean > FAR_OFF * ceiling
+        if estimate.usable and not (is_far_off and self.permutations.give_up()):
+            for head, density in enumerate(planned):
+                self.learn(head, density, estimate)
         errors = [
             0.0 if redone else x for x, redone in zip(estimate.errors, recomputed, strict=True)
         ]
@@ -76,6 +81,12 @@ class LayerState:
             head in self.sensitivity
         ):  # a dense head shows nothing, so it is let back in by degrees
             self.sensitivity[head] *= 0.9
+
+    @property
+    def is_due_for_verification(self) -> bool:
+        """In its turn, and always unless the GPU's last verdict was well within the ceiling."""
+        is_its_turn = (self.calls + self._number) % _VERIFY_INTERVAL == 0
+        return is_its_turn or not self._has_headroom or bool(self.precision)
 
     @property
     def is_backing_off(self) -> bool:

@@ -23,9 +23,11 @@ from .priority import PriorityList, candidates, is_worth_quantising, priority_li
 
 #: Seconds for the backends, and for sparsity: under three in all for a class of calls.
 _BACKEND_LIMIT, _SPARSITY_LIMIT = 1.7, 1.0
-#: Dispatching and verifying a call take the CPU about this long. If the host needs less for the
+#: Dispatching and launching a call take the CPU about this long. If the host needs less for the
 #: whole call, the model is bound by the CPU, and no kernel can gain.
 SHORT_CALL_SECONDS = 500e-6
+#: With verification they take this many times as long.
+_WITH_VERIFICATION = 3
 #: What verifying costs the GPU. Auto takes a backend only if it beats the host by this much.
 _VERIFYING_SECONDS = 100e-6
 #: Sparsity adds error, so it must save at least a tenth.
@@ -42,6 +44,11 @@ class Route:
     #: What the host takes for the call, if it was timed.
     host_seconds: float | None = None
     is_too_short: bool = False
+
+    @property
+    def hides_verification(self) -> bool:
+        """Whether such a call keeps the GPU busy for as long as verifying it takes the CPU."""
+        return (self.host_seconds or math.inf) >= _WITH_VERIFICATION * SHORT_CALL_SECONDS
 
 
 def priority_for(call: AttentionInputs, choice: Choice, has_host: bool) -> PriorityList:

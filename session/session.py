@@ -196,8 +196,9 @@ class Session:
         may_sparsify = isinstance(allowed, AttentionInputs)
         if read_verdict := self._unread.pop(key, None):
             read_verdict()
-        state = LayerState(self._permutation_lifetime)
-        state = state if key is None else self._layers.setdefault(key, state)
+        if (state := self._layers.get(key)) is None:
+            state = LayerState(self._permutation_lifetime, len(self._layers))
+            state = state if key is None else self._layers.setdefault(key, state)
 
         measured, clock = statistics.measuring_seconds, statistics.attention_clock
         with contextlib.nullcontext() if call.is_captured else clock.timing(call.q.device):

@@ -225,7 +225,9 @@ def test_timing_is_kept_out_of_comfyuis_record_of_allocations(node, sample, monk
     events, benchmark = [], timings.benchmark
     prefetch = SimpleNamespace(pause_malloc_graph=pause_malloc_graph)
     monkeypatch.setitem(sys.modules, "comfy.model_prefetch", prefetch)
-    monkeypatch.setattr(timings, "benchmark", lambda *args: events.append("benchmark") or benchmark(*args))
+    monkeypatch.setattr(
+        timings, "benchmark", lambda *args: events.append("benchmark") or benchmark(*args)
+    )
     sample(node(quality="exact"), steps=2)
     assert events == ["pause", "benchmark", "resume"] * 2  # self-attention, and cross-attention
 

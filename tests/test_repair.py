@@ -1,18 +1,20 @@
 """A result is judged and repaired on the device: the GPU, or Triton's interpreter."""
 
+import itertools
 from unittest import mock
 
 import pytest
 import torch
-from in_comfyui import timed_as
+from in_comfyui import counts, timed_as
 from oracle import DEVICE, error, exact, head_errors, on_a_ring, qkv
-from stand_ins import gpu
+from stand_ins import gpu, sage
 
 import attention_pilot as ap
 from attention_pilot.backend_loader.backends.bundled import BUNDLED, Triton
 from attention_pilot.core.device import local_devices
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.dispatch import autotune
+from attention_pilot.dispatch.context import HOST
 from attention_pilot.dispatch.estimator import ErrorEstimator
 from attention_pilot.kernels import reference
 from attention_pilot.kernels.engines import TritonEngine
@@ -94,7 +96,7 @@ def session(request, monkeypatch):
         monkeypatch.setattr(Triton, "label", lambda self, call: "Triton-sparse 8-bit")
     # In a run this short, each call groups its tokens anew.
     short = {"steps": 1, "sparse_start": 0, "min_tokens": 0}
-    return lambda *choices, **options: ap.Session(*choices, **short, **options)
+    return lambda *choices, **options: ap.Session(*choices, **short | options)
 
 
 def errors_of(session, tensors, waits=True):
@@ -174,6 +176,40 @@ def test_under_a_fixed_density_only_nan_is_repaired(session, monkeypatch):
         spoil(monkeypatch, one_nan)
         errors = errors_of(run, tensors, waits=False)
     assert errors[0] < 0.005 and errors[1] == first[1] and not run.report["fallbacks"]
+
+
+def verified_steps(run, monkeypatch, host_seconds):
+    """Of ten, for each of two layers."""
+    monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", 5e-4)
+    timed_as(monkeypatch, {HOST: host_seconds})
+    tensors = qkv(128, 128, heads=1, dtype=torch.float16, device=DEVICE)
+    for step, layer in itertools.product(range(10), range(2)):
+        run.attention(*tensors, layer=layer, step=step)
+    verified = [cell for cell in run.report["cells"] if cell["error"] is not None]
+    return [[cell["step"] for cell in verified if cell["layer"] == layer] for layer in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("host_seconds", "steps"), [(1e-3, [[0, 7], [0, 6]]), (2e-3, [[*range(10)]] * 2)]
+)
+def test_short_calls_of_the_bundled_kernels_are_verified_in_turn(
+    session, monkeypatch, host_seconds, steps
+):
+    run = session("Triton-sparse", "balanced", steps=10, density=1)
+    assert verified_steps(run, monkeypatch, host_seconds) == steps
+
+
+def test_short_calls_near_the_ceiling_are_all_verified(session, monkeypatch):
+    spoil(monkeypatch, lambda out: out.mul_(1.03), times=20)
+    run = session("Triton-sparse", "balanced", steps=10, density=1)
+    assert verified_steps(run, monkeypatch, 1e-3) == [[*range(10)]] * 2
+
+
+def test_short_calls_of_an_optional_package_are_all_verified(pretend, session, site, monkeypatch):
+    site.add("sageattention", sage())
+    run = session("Sage", "balanced", steps=10)
+    assert verified_steps(run, monkeypatch, 1e-3) == [[*range(10)]] * 2
+    assert counts(run.report) == {"Sage 2": 20}
 
 
 def test_nan_in_the_inputs_stays_in_its_rows_and_is_blamed_on_no_backend(session):
