@@ -334,17 +334,21 @@ def test_causal_wans_own_sampler_reaches_the_node(comfy):
 
 
 @pytest.mark.parametrize(
-    ("min_tokens", "dense_layers", "warnings"),
-    [(9000, "", 1), (384, "", 0), (384, "1-2", 0), (384, "0-2", 1)],
+    ("settings", "warnings"),
+    [
+        ({"min_tokens": 9000}, 1),
+        ({"min_tokens": 384}, 0),
+        ({"min_tokens": 384, "sparse_start": 0.0, "dense_layers": "1-2"}, 0),
+        ({"min_tokens": 384, "sparse_start": 0.0, "dense_layers": "0-2"}, 1),
+    ],
 )
 def test_a_density_that_no_call_can_take_is_told_after_the_first_step(
-    render, caplog, min_tokens, dense_layers, warnings
+    render, caplog, settings, warnings
 ):
     told = []
 
     def after_a_step(*_):
         told.append(sum("no call can be sparse" in line for line in caplog.messages))
 
-    settings = {"density": 0.3, "min_tokens": min_tokens, "dense_layers": dense_layers}
-    render("PyTorch", **settings, sampling={"callback": after_a_step})
+    render("PyTorch", density=0.3, **settings, sampling={"callback": after_a_step})
     assert told == [warnings] * 5
