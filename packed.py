@@ -14,7 +14,8 @@ from .core.choices import Choice, Quality, parse
 from .core.device import describe, on_device
 from .core.inputs import AttentionInputs, eager, validated_inputs
 from .dispatch.context import Verify
-from .dispatch.loop import dispatch, supported
+from .dispatch.loop import dispatch
+from .dispatch.priority import supported
 from .dispatch.report import Report
 from .patterns.checks import is_count
 
@@ -145,9 +146,11 @@ class _Samples:
 
     def _on_flash(self, call: AttentionInputs, left: int, right: int) -> Tensor | None:
         """FlashAttention takes no mask, but has windows of its own."""
+        if self.choice is not Choice.FLASH:
+            return None
         call = replace(call, window=(left, right))
         flash = tuple(x for x in backends_for(describe(call.q.device)) if x.choice is Choice.FLASH)
-        if self.choice is not Choice.FLASH or not any(supported(call, flash)):
+        if not any(supported(call, flash)):
             return None
         verify = Verify.ALL if self.check and not call.is_captured else Verify.NONE
         context = api.context_for(self.choice, self.report, verify)

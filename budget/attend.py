@@ -12,15 +12,13 @@ from ..core.inputs import AttentionInputs
 from ..dispatch import autotune
 from ..dispatch.autotune import Route
 from ..dispatch.context import DispatchContext, DispatchResult, Verify
-from ..dispatch.loop import dispatch, supported
-from ..dispatch.priority import sparsifies
+from ..dispatch.loop import dispatch
+from ..dispatch.priority import sparsifies, supported
 from ..dispatch.report import Fallback
 from ..patterns import Grouped, TopK
 from ..patterns.ranked import Ranked
 from .budget import Budget, Sparsity
 from .state import LayerState
-
-TOO_SHORT = "too short to gain"
 
 
 def attend(
@@ -48,10 +46,12 @@ def attend(
 
         route = route or autotune.route(call, context)
         sparsity = _sparsity(call, context, route) if may_sparsify else None
-        is_unbudgeted = context.verify is Verify.NONE and not state.precision
         if not (route.hides_verification or may_sparsify or state.is_due_for_verification):
-            context, is_unbudgeted = replace(context, verify=Verify.OPTIONAL_PACKAGES), True
-        if call.quality is Quality.EXACT or is_unbudgeted:
+            between_checks = replace(context, verify=Verify.OPTIONAL_PACKAGES)
+            result = dispatch(call, route.before_host, between_checks)
+        elif call.quality is Quality.EXACT or (
+            context.verify is Verify.NONE and not state.precision
+        ):
             result = dispatch(call, route.before_host, context)
         else:
             usable = sparsity if isinstance(sparsity, Sparsity) else None
@@ -105,7 +105,7 @@ def _sparsity(
     if context.verify is not Verify.ALL or not sparsifies(context.choice, call.quality):
         return None
     if route.is_too_short:
-        return TOO_SHORT
+        return "too short to gain"
     pattern: Ranked = Grouped()
     if context.choice is Choice.SPARGE and any(supported(replace(call, pattern=TopK()), (Sparge,))):
         pattern = TopK()

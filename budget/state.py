@@ -77,9 +77,8 @@ class LayerState:
             seen = sensitivity_of(estimate.errors[head] + estimate.stderrs[head], density)
             known = self.sensitivity.get(head, seen)
             self.sensitivity[head] = known + (_RISE if seen > known else _FALL) * (seen - known)
-        elif (
-            head in self.sensitivity
-        ):  # a dense head shows nothing, so it is let back in by degrees
+        elif head in self.sensitivity:
+            # A dense head shows nothing, so it is let back in by degrees.
             self.sensitivity[head] *= 0.9
 
     @property

@@ -18,8 +18,7 @@ from ..patterns.ranked import Ranked
 from . import timings
 from .benchmark import Runners
 from .context import HOST, DispatchContext
-from .loop import supported
-from .priority import PriorityList, candidates, is_worth_quantising, priority_list
+from .priority import PriorityList, candidates, is_worth_quantising, priority_list, supported
 
 #: Seconds for the backends, and for sparsity: under three in all for a class of calls.
 _BACKEND_LIMIT, _SPARSITY_LIMIT = 1.7, 1.0

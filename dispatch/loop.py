@@ -1,7 +1,6 @@
 """The fallback loop: try each backend in turn."""
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..backend_loader import loader
@@ -60,21 +59,6 @@ def dispatch(
         return replace(result, fallbacks=told)
     title = context.host.title if context.host else HOST
     return DispatchResult(None, title, _worth_telling(skipped, context.choice, None, device))
-
-
-def supported(call: AttentionInputs, backends: PriorityList) -> Iterator[Backend]:
-    """Those that are usable and support the call. Each is loaded only when it is reached."""
-    device = describe(call.q.device)
-    for kind in backends:
-        backend = loader.load(kind, device)
-        if isinstance(backend, Problem) or backend.problem_with(call):
-            continue
-        try:
-            is_supported = not any(backend.not_supported_reasons(call))
-        except Exception:  # `dispatch` meets it again, and reports it
-            continue
-        if is_supported:
-            yield backend
 
 
 def _worth_telling(

@@ -1,16 +1,19 @@
 """Which backends are tried for a call, and in what order before any has been timed."""
 
 import functools
+from collections.abc import Iterator
 
 import torch
 
+from ..backend_loader import loader
 from ..backend_loader.backends.bundled import BUNDLED, Triton
 from ..backend_loader.backends.pytorch import Chunked, Cudnn, Fused
 from ..backend_loader.base import Backend
 from ..backend_loader.registry import backends_for
 from ..core.choices import Choice, Quality
-from ..core.device import Device
+from ..core.device import Device, describe
 from ..core.inputs import AttentionInputs
+from ..core.problem import Problem
 
 PriorityList = tuple[type[Backend], ...]
 
@@ -52,6 +55,21 @@ def priority_list(
     )
     known = backends_for(device)
     return tuple(backend for backend in dict.fromkeys(chosen + rest) if backend in known)
+
+
+def supported(call: AttentionInputs, backends: PriorityList) -> Iterator[Backend]:
+    """Those that are usable and support the call. Each is loaded only when it is reached."""
+    device = describe(call.q.device)
+    for kind in backends:
+        backend = loader.load(kind, device)
+        if isinstance(backend, Problem) or backend.problem_with(call):
+            continue
+        try:
+            is_supported = not any(backend.not_supported_reasons(call))
+        except Exception:  # `dispatch` meets it again, and reports it
+            continue
+        if is_supported:
+            yield backend
 
 
 @functools.cache

@@ -12,18 +12,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..backend_loader import loader
 from ..backend_loader.backends.bundled import Bundled, Triton
 from ..backend_loader.backends.pytorch import Chunked, Fused
 from ..backend_loader.base import Backend
 from ..core.choices import Choice, Quality
-from ..core.device import describe, download
+from ..core.device import download
 from ..core.inputs import AttentionInputs
 from ..kernels import reference
 from ..kernels.engines import TritonEngine
 from .context import DispatchContext, DispatchResult, Verdict, Verify
 from .estimator import MARGIN, MARGIN_AS_PLANNED, ErrorEstimate, ErrorEstimator, summarise
 from .health import Fault, must_propagate
+from .priority import supported
 from .report import Report
 
 #: No head of an exact result is this far from PyTorch's: rounding to bfloat16 gives a fifth of it.
@@ -90,13 +90,11 @@ def _repairer(
         has_passed = (type(backend), type(call.pattern)) in context.health.explained_error
         if not (has_passed and isinstance(backend, Bundled)):
             return None
-    triton = loader.load(Triton, describe(call.q.device))
-    if not isinstance(triton, Bundled) or triton.problem_with(call):
+    triton = next(supported(call, (Triton,)), None)
+    if not isinstance(triton, Bundled):
         return None
     if triton is backend and not triton.engine.uses_int8(call) and call.pattern is None:
         return None  # it would repair itself
-    if any(triton.not_supported_reasons(call)):
-        return None
     return None if context.health.why_disabled(triton, _dense_exact(call)) else triton
 
 

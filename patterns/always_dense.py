@@ -45,7 +45,7 @@ def visual_part(call: AttentionInputs) -> AttentionInputs:
 
 
 def with_dense_tokens(visual: PreparedInputs, call: AttentionInputs) -> PreparedInputs:
-    """Extend a reordered `picture_of(call)`, whose leading keys are summaries, to the whole call.
+    """Extend a reordered `visual_part(call)`, whose leading keys are summaries, to the whole call.
 
     Always-dense queries go last, in blocks that attend every real key and no summary. Such keys
     go first, in whole blocks whose bias carries the mask.

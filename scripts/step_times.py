@@ -48,7 +48,7 @@ def unguarded(model: Any, backend: str) -> Any:
         call = hooked.call
         if (shape := (call.q.shape, call.seqlen_k)) not in kernels:
             kinds = ours("dispatch.autotune").priority_for(call, choices.Choice(backend), False)
-            kernels[shape] = next(ours("dispatch.loop").supported(call, kinds))
+            kernels[shape] = next(ours("dispatch.priority").supported(call, kinds))
         return hooked.result(kernels[shape].run(call))
 
     return overridden(model, override)
@@ -90,9 +90,11 @@ def is_far_behind(turns: Any, name: str) -> bool:
     return is_a_backend and turns.speed_up("Auto", name) > FAR_BEHIND
 
 
-def print_table(title: str, render: Any, rows: dict[str, Any]) -> None:
+def print_table(title: str, render: Any, tables: list[str]) -> None:
     """A guarded row is also compared with the unguarded one, and a backend with Auto."""
-    models = {STOCK: render.model} | rows
+    models = {STOCK: render.model}
+    for table in tables:
+        models |= TABLES[table](render.model)
     turns = importlib.import_module("in_turn").Turns(render, is_far_behind)
     turns.time(models)
     print(f"\n| {title} | Steps | First, ms | Later, ms | Speed-up of whole runs | Over |")
@@ -129,9 +131,7 @@ def main() -> None:
     for name in options.models or ["wan"]:
         render = full_size.RENDERS[name]()
         render = replace(render, runs=options.runs or render.runs)
-        tables = [TABLES[table](render.model) for table in options.table]
-        rows = {row: model for table in tables for row, model in table.items()}
-        print_table(f"{name} on {torch.cuda.get_device_name()}", render, rows)
+        print_table(f"{name} on {torch.cuda.get_device_name()}", render, options.table)
 
 
 if __name__ == "__main__":

@@ -24,8 +24,7 @@ from ..core.layout import Layout
 from ..dispatch import autotune
 from ..dispatch.context import DispatchContext, DispatchResult, Host, Verify
 from ..dispatch.health import BackendHealth, fallback_for, is_out_of_memory, must_propagate
-from ..dispatch.loop import supported
-from ..dispatch.priority import extra_candidates, priority_list
+from ..dispatch.priority import extra_candidates, priority_list, supported
 from ..dispatch.report import Fallback
 from ..patterns.checks import is_count
 from .settings import BELOW_MIN_TOKENS, OUTSIDE_THE_WINDOW, Place, Policy, Settings, SparseMethod
@@ -142,8 +141,10 @@ class Session:
             raise ValueError(f"step must be a number from 0, and below steps, not {step!r}.")
         if not isinstance(branch, Hashable):
             raise ValueError(f'branch must be a name such as "cond", not {branch!r}.')
-        options: dict[str, Any] = {"mask": mask, "scale": scale, "causal": causal, "layout": layout}
-        call = validated_inputs(q, k, v, quality=self.policy.quality, **options)
+        call = validated_inputs(
+            q, k, v, quality=self.policy.quality, mask=mask, scale=scale, causal=causal,
+            layout=layout,
+        )  # fmt: skip
         place = Place(step, self.steps or step + 1, layer or 0)
         out = self.run(call, place, None if layer is None else (layer, branch), _PYTORCH)
         return _on_pytorch(call) if out is None else out
@@ -218,7 +219,7 @@ class Session:
             statistics.add_cell(place, work, density, result.estimate)
         elif Fallback.OUT_OF_MEMORY not in [why.reason for why in result.fallbacks]:
             plan.pass_through = result
-        if result.out is None and plan.route and plan.route.is_too_short:
+        if result.out is None and plan.route.is_too_short:
             statistics.note(f"Calls too short to gain went to {host.title}.")
         return result
 

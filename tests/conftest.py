@@ -17,7 +17,7 @@ from attention_pilot.backend_loader.backends.bundled import Bundled, Triton
 from attention_pilot.backend_loader.backends.pytorch import Cudnn
 from attention_pilot.budget import attend
 from attention_pilot.core.problem import Kind, Problem
-from attention_pilot.dispatch import autotune, loop, report, timings, verify
+from attention_pilot.dispatch import autotune, loop, priority, report, timings
 
 
 def pytest_runtest_setup(item):
@@ -134,7 +134,7 @@ def pretend(site, monkeypatch):
             absent = backend is Cudnn or (is_cuda and not emulated)
             return Problem(Kind.NO_KERNEL, "pretended") if absent else None
 
-        for module in (attend, autotune, loop, timings, verify):
+        for module in (attend, autotune, loop, priority, timings):
             monkeypatch.setattr(module, "describe", lambda device: gpu(arch))
         if emulated:
             cuda_emulator.install(monkeypatch)

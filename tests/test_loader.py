@@ -21,7 +21,7 @@ from attention_pilot.backend_loader.backends.sparge import Sparge
 from attention_pilot.core import cache, device
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.core.problem import Kind, Problem, Unusable
-from attention_pilot.dispatch import autotune, loop, timings
+from attention_pilot.dispatch import autotune, loop, priority, timings
 from attention_pilot.installer import doctor
 
 RTX_4090 = gpu("sm89")
@@ -97,7 +97,7 @@ def test_a_build_that_ends_the_process_is_probed_once(site, children):
 @pytest.mark.parametrize("failure", ["raise TypeError('unexpected argument')", "os._exit(3)"])
 def test_a_capability_that_fails_costs_only_the_calls_that_need_it(site, monkeypatch, failure):
     site.add("comfy_kitchen", f"{stand_ins.KITCHEN}\nimport os\ndef sol_attn(*_, **__): {failure}")
-    for module in (autotune, loop, timings):
+    for module in (autotune, loop, priority, timings):
         monkeypatch.setattr(module, "describe", lambda device: gpu("sm75"))
     tensors, report = qkv(256, 256, 128, dtype=torch.float16), ap.Report()
     ap.attention(*tensors, backend="kitchen", quality="high", report=report)
