@@ -47,8 +47,9 @@ def attention(
     sparse.
 
     With no `pattern`, the result is held to the ceiling of `quality`. `memory`, one for each layer,
-    lets that start from the last call's densities. `check=False` compares nothing with exact
-    attention, which would wait for the GPU, and so stays dense. `report` counts what ran.
+    keeps which heads need more bits, and whether sparsity paid. `check=False` compares nothing
+    with exact attention, which would wait for the GPU, and so stays dense. `report` counts what
+    ran.
     """
     choice, level = parse(Choice, backend), parse(Quality, quality)
     call = validated_inputs(

@@ -20,6 +20,8 @@ from ..patterns.ranked import Ranked
 from .budget import Budget, Sparsity
 from .state import LayerState
 
+WOULD_NOT_PAY = "sparsity would not pay"
+
 
 def attend(
     call: AttentionInputs,
@@ -34,7 +36,7 @@ def attend(
     if call.is_captured or call.q.is_meta or call.needs_grad:
         context = replace(context, verify=Verify.NONE)
     waits = state.is_suspect or not context.on_device
-    context = replace(context, on_device=not waits, seed=state.calls)
+    context = replace(context, on_device=not waits, seed=state.seed)
     state.is_suspect = False
     with on_device(call.q.device):
         gave_way: list[Fallback] = []
@@ -57,8 +59,7 @@ def attend(
             usable = sparsity if isinstance(sparsity, Sparsity) else None
             result = Budget(call, context, state, route, usable).run()
     if sparsity is not None and result.density == 1:
-        why = sparsity if isinstance(sparsity, str) else "sparsity would not pay"
-        result = replace(result, why_dense=why)
+        result = replace(result, why_dense=sparsity if isinstance(sparsity, str) else WOULD_NOT_PAY)
     if gave_way:
         result = replace(result, fallbacks=list(dict.fromkeys(result.fallbacks + gave_way)))
     return result
@@ -82,7 +83,7 @@ def _under_pattern(call: AttentionInputs, context: DispatchContext) -> DispatchR
         # The first part is the method's sparse one. Its error is that of the blocks left out.
         result = replace(parts[0], out=out) if parts else DispatchResult(out, Chunked.title, [])
     else:
-        result = dispatch(call, autotune.route(call, context).backends, context)
+        result = _at_a_density(call, context)
         if result.out is None:
             why = Fallback("density", "no backend here can skip blocks in such a call")
             return replace(result, fallbacks=[*result.fallbacks, why])
@@ -96,6 +97,25 @@ def _under_pattern(call: AttentionInputs, context: DispatchContext) -> DispatchR
         density=density,
         verdicts=tuple(verdict for part in parts for verdict in part.verdicts),
     )
+
+
+def _at_a_density(call: AttentionInputs, context: DispatchContext) -> DispatchResult:
+    """For a pattern of which only the density binds. `Grouped` has far less error than top-k, so it
+    takes its place unless the backend that was chosen by name would then not run."""
+    assert call.pattern is not None and call.pattern.density is not None
+    backends, pattern = (
+        autotune.priority_for(call, context.choice, False),
+        Grouped(call.pattern.density),
+    )
+    grouped = replace(call, pattern=pattern)
+    chosen = tuple(kind for kind in backends if kind.choice is context.choice)
+    would_displace = any(supported(call, chosen)) and not any(supported(grouped, chosen))
+    if not (would_displace or pattern.objection(call)) and any(supported(grouped, backends)):
+        # The chosen backends go first all the same, so that the report tells why they did not run.
+        result = dispatch(grouped, autotune.route(grouped, context).backends, context)
+        if result.out is not None:
+            return result
+    return dispatch(call, autotune.route(call, context).backends, context)
 
 
 def _sparsity(

@@ -1,30 +1,29 @@
 """Hold a call to its quality's ceiling, at the least density and precision that each head needs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from statistics import fmean
 
+import numpy as np
 from torch import Tensor
 
 from ..core.choices import Choice, Quality
 from ..core.inputs import AttentionInputs
 from ..dispatch.autotune import Route, priority_for
-from ..dispatch.context import DispatchContext, DispatchResult
-from ..dispatch.estimator import MARGIN, MARGIN_AS_PLANNED, ErrorEstimate, ErrorEstimator
+from ..dispatch.context import DispatchContext, DispatchResult, Verdict
+from ..dispatch.estimator import MARGINS, ErrorEstimate
 from ..dispatch.loop import dispatch
 from ..dispatch.priority import PriorityList
 from ..dispatch.verify import HIGHER_PRECISION
-from ..patterns import Grouped
+from ..patterns.planner import Planner
 from ..patterns.ranked import Ranked
-from .allocation import allocate, falloff
-from .state import FAR_OFF, LayerState
+from .state import LayerState
 
-#: Plans aim at this share of the ceiling, so that few calls have to be redone.
-_AIM = 0.95
+#: Plans aim at this share of the ceiling. The rest is for what their sample misses, and for 8 bits.
+_AIM = 0.82
 #: No head is planned above this multiple of the ceiling.
-_HEAD_AIM = 1.3
-#: With no history, one cheap try shows how sensitive each head is.
-_FIRST_DENSITY = 0.08
-_SPARSE_TRIES = 3
+_HEAD_AIM = 1.2
+#: What the label of a planned call ends with, unless the plan turns out to keep everything.
+SPARSE = " sparse"
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,10 @@ class Sparsity:
 
 
 class Budget:
-    """One call's way to a result within the ceiling: compute, estimate the error, redo heads."""
+    """One call's way to a result within the ceiling: plan, compute, verify, redo heads.
+
+    A head that is not redone keeps its estimate, so no later sample can talk a miss away.
+    """
 
     def __init__(
         self,
@@ -48,170 +50,145 @@ class Budget:
     ) -> None:
         self._call, self._context, self._state = call, context, state
         self._route, self._sparsity = route, sparsity
-        self._ceiling = call.quality.ceiling
-        self._pays_below = sparsity.pays_below if sparsity and not state.is_backing_off else 0.0
         self._heads = list(range(call.heads))
-        self._density = [1.0] * call.heads
+        self._quality = [state.precision.get(head, call.quality) for head in self._heads]
+        self._sparse_heads: list[int] = []
         self._results: dict[int, DispatchResult] = {}
         self._out: Tensor | None = None
+        self._estimate: ErrorEstimate | None = None
 
     def run(self) -> DispatchResult:
-        state, is_first = self._state, not self._state.sensitivity
-        plan = self._plan(_AIM)
-        self._raise(plan)
-        todo, tries = self._heads, 0
-        # Only a first try that is planned from history, or is dense, may be left to the GPU.
-        on_device = self._context.on_device and not (plan and is_first)
-        while (estimate := self._compute(todo, on_device)) is not None:
-            on_device = False
-            if not estimate.usable:  # exact attention keeps NaN to the rows that it belongs in
-                return self._dense(self._heads, Quality.EXACT, False)
-            if estimate.mean > FAR_OFF * self._ceiling and state.permutations.give_up():
-                continue
-            tries += 1
-            for head in todo:
-                state.learn(head, self._density[head], estimate)
-            todo = self._after_first_try() if is_first and tries == 1 else []
-            margin = MARGIN if is_first or tries > 1 else MARGIN_AS_PLANNED
-            if not (todo := todo or self._after(estimate, margin, tries)):
-                break
-        parts = self._results.values()
+        sparse = self._sparse([head for head in self._heads if head not in self._state.precision])
+        self._dense([head for head in self._heads if head not in self._results])
+        # Only a first try may be left to the GPU.
+        self._context, recomputed = replace(self._context, on_device=False), 0.0
+        while redo := self._misses():
+            self._context = replace(self._context, seed=self._context.seed + 1)
+            self._dense(redo)
+            recomputed += len(redo) / self._call.heads
+
+        parts = [self._results[head] for head in self._heads]
         label = " and ".join(dict.fromkeys(part.label for part in parts))
-        fallbacks = list(dict.fromkeys(why for part in parts for why in part.fallbacks))
-        if verdicts := self._results[0].verdicts:
-            state.planned = self._density
-        density = fmean(self._density)
-        return DispatchResult(self._out, label, fallbacks, estimate, density, None, verdicts)
-
-    def _plan(self, aim: float) -> dict[int, float]:
-        """A density for each head that may be sparse. It is empty where sparsity would not pay."""
-        state = self._state
-        heads = [head for head in self._heads if head not in state.precision]
-        if not heads or self._pays_below <= _FIRST_DENSITY:
-            return {}
-        if not state.sensitivity:
-            return dict.fromkeys(heads, _FIRST_DENSITY)
-        sensitivity = [state.sensitivity[head] for head in heads]
-        densities = allocate(
-            sensitivity, aim * self._ceiling * len(heads), _HEAD_AIM * self._ceiling
-        )
-        if fmean(densities) < self._pays_below:
-            return dict(zip(heads, densities, strict=True))
-        self._stop_sparsifying()
-        return {}
-
-    def _stop_sparsifying(self) -> None:
-        self._pays_below = 0.0
-        self._state.back_off()
-
-    def _compute(self, heads: list[int], on_device: bool) -> ErrorEstimate | None:
-        """Compute these heads into the result. The estimate is of all heads, if one is at hand."""
-        parts: dict[Quality, list[int]] = {}
-        for head in heads:
-            parts.setdefault(self._state.precision.get(head, self._call.quality), []).append(head)
-        is_verified = len(heads) < self._call.heads
-        for quality, part in parts.items():
-            is_whole = len(part) == self._call.heads
-            if is_whole:
-                self._out = None  # free the last try first
-            result = self._sparse(part, quality, on_device and is_whole)
-            if result.out is None:
-                dense = self._dense(part, quality, on_device and is_whole)
-                result = replace(dense, fallbacks=result.fallbacks + dense.fallbacks)
-            self._results |= dict.fromkeys(part, replace(result, out=None))
-            if is_whole:
-                self._out = result.out
-                return result.estimate
-            assert result.out is not None
-            self._out = self._call.empty_output() if self._out is None else self._out
-            self._out[:, part] = result.out
-            is_verified |= result.estimate is not None
-        assert self._out is not None
-        if not is_verified:
-            return None
-        return ErrorEstimator(self._call, self._context.seed, min(self._density) < 1).read(
-            self._out
+        fallbacks = list(dict.fromkeys(why for part in (sparse, *parts) for why in part.fallbacks))
+        density, verdicts = sparse.density, parts[0].verdicts
+        if self._sparse_heads:
+            settle = self._settlement()
+            if density is not None:
+                density = settle(density, recomputed)
+            verdicts = tuple(_settled(verdict, settle) for verdict in verdicts)
+        return DispatchResult(
+            self._out, label, fallbacks, self._estimate, density, None, verdicts, recomputed
         )
 
-    def _sparse(self, heads: list[int], quality: Quality, on_device: bool) -> DispatchResult:
-        """Its `out` is None if these heads must be dense."""
-        densities = [self._density[head] for head in heads]
-        if self._sparsity is None or fmean(densities) >= self._pays_below:
+    def _settlement(self) -> Callable[[float, float], float]:
+        """Takes the planned heads' density and the share of heads that was redone. It records
+        whether the plan paid, and gives the density of the whole call. It holds no tensors."""
+        call, state = self._call, self._state
+        assert self._sparsity is not None
+        pays_below, planned = self._sparsity.pays_below, len(self._sparse_heads) / call.heads
+        visual = 1.0 if call.layout is None else call.layout.tokens / call.seqlen_k
+
+        def settle(density: float, recomputed: float) -> float:
+            state.record_plan(paid=density + recomputed < pays_below)
+            return 1 - (1 - density) * planned * visual**2
+
+        return settle
+
+    def _sparse(self, heads: list[int]) -> DispatchResult:
+        """Plan and compute these heads, if that may pay and a backend can."""
+        sparsity, ceiling = self._sparsity, self._call.quality.ceiling
+        if not heads or sparsity is None or sparsity.pays_below <= 0 or self._state.backs_off():
             return DispatchResult(None, "", [])
-        pattern, cache = self._sparsity.pattern.by_head(densities), self._state.permutations
-        is_reused = self._state.permutation_lifetime > 1 and len(heads) == self._call.heads
-        if isinstance(pattern, Grouped) and is_reused and cache.suit(self._call):
-            pattern = pattern.carrying(cache)
-        part = replace(self._call.picking(heads), quality=quality, pattern=pattern)
-        context = replace(self._context, on_device=on_device)
-        result = dispatch(part, self._sparsity.backends, context, budgeted=True)
+        part, context = self._part(heads)
+        planner = Planner.of(part, _AIM * ceiling, _HEAD_AIM * ceiling, context.seed)
+        part = replace(part, pattern=replace(sparsity.pattern, planner=planner))
+        result = dispatch(part, sparsity.backends, context)
         if result.out is None:
-            self._stop_sparsifying()
-        return replace(result, label=f"{result.label} sparse")
+            self._state.record_plan(paid=False)
+            return result
+        self._sparse_heads = heads
+        self._take(heads, replace(result, label=result.label + SPARSE * (result.density != 1)))
+        return replace(result, out=None)
 
-    def _dense(self, heads: list[int], quality: Quality, on_device: bool) -> DispatchResult:
-        self._raise(dict.fromkeys(heads, 1.0))
-        part, context = replace(self._call.picking(heads), quality=quality), self._context
-        backends = (
-            self._route.before_host if part.heads == self._call.heads else self._route.backends
-        )
-        if quality is Quality.EXACT:
-            backends = priority_for(part, context.choice, False)
-        # That the chosen backend is too coarse for a redo is no fallback: an event tells of it.
-        choice = context.choice if quality is self._call.quality else Choice.AUTO
-        return dispatch(part, backends, replace(context, choice=choice, on_device=on_device))
+    def _dense(self, heads: list[int]) -> None:
+        for quality in dict.fromkeys(self._quality[head] for head in heads):
+            alike = [head for head in heads if self._quality[head] is quality]
+            part, context = self._part(alike)
+            backends = self._route.backends
+            if len(alike) == self._call.heads:
+                backends, self._out = self._route.before_host, None  # free the last try first
+            if quality is not self._call.quality:
+                # That the chosen backend is too coarse for a redo is no fallback: an event tells.
+                part, context = replace(part, quality=quality), replace(context, choice=Choice.AUTO)
+            if quality is Quality.EXACT:
+                backends = priority_for(part, self._context.choice, False)
+            self._take(alike, dispatch(part, backends, context))
 
-    def _after_first_try(self) -> list[int]:
-        """One sample is thin evidence, so every head gets what the plan asks, even if it held."""
-        if min(self._density) == 1:
+    def _part(self, heads: list[int]) -> tuple[AttentionInputs, DispatchContext]:
+        if len(heads) == self._call.heads:
+            return self._call, self._context
+        return self._call.picking(heads), replace(self._context, on_device=False)
+
+    def _take(self, heads: list[int], result: DispatchResult) -> None:
+        self._results |= dict.fromkeys(heads, replace(result, out=None))
+        if len(heads) == self._call.heads:
+            self._out, self._estimate = result.out, result.estimate
+            return
+        assert result.out is not None
+        self._out = self._call.empty_output() if self._out is None else self._out
+        self._out[:, heads] = result.out
+        if (old := self._estimate) is None and (new := result.estimate) is not None:
+            old = replace(new, errors=np.zeros((len(new.errors), self._call.heads)))
+        if old is not None:
+            self._estimate = _merged(old, heads, result.estimate)
+
+    def _misses(self) -> list[int]:
+        """The heads to redo, with their precision raised: none if the estimate holds."""
+        estimate, quality = self._estimate, self._call.quality
+        coarse = [head for head in self._heads if self._quality[head] is not Quality.EXACT]
+        if estimate is None or not coarse:
             return []
-        return self._raise(self._denser(self._plan(_AIM)))
-
-    def _after(self, estimate: ErrorEstimate, margin: float, tries: int) -> list[int]:
-        """The heads to redo, with their settings changed: none if the estimate holds."""
-        errors = estimate.errors
-        bound = estimate.mean + margin * estimate.stderr
-        if bound <= self._ceiling and max(errors) <= self._call.quality.head_ceiling:
-            return []
-        # The larger the standard error, the lower the next estimate has to be.
-        aim = 0.9 * estimate.mean / (estimate.mean + MARGIN * estimate.stderr)
-        sparse = [head for head in self._heads if self._density[head] < 1]
-        if sparse and tries < _SPARSE_TRIES and (denser := self._denser(self._plan(aim))):
-            expected = {
-                h: errors[h] * falloff(d) / falloff(self._density[h]) for h, d in denser.items()
-            }
-            if redo := self._fewest(errors, expected, aim):
-                return self._raise({head: denser[head] for head in redo})
-        if self._pays_below:
-            sparse = self._fewest(errors, dict.fromkeys(sparse, 0.0), aim)
-        return self._raise(dict.fromkeys(sparse, 1.0)) or self._refine(errors, aim)
-
-    def _denser(self, plan: dict[int, float]) -> dict[int, float]:
-        return {head: density for head, density in plan.items() if density > self._density[head]}
-
-    def _raise(self, densities: dict[int, float]) -> list[int]:
-        for head, density in densities.items():
-            self._density[head] = density
-        return list(densities)
-
-    def _fewest(self, errors: list[float], expected: dict[int, float], aim: float) -> list[int]:
-        """The fewest heads whose `expected` errors would bring the call down to the aim."""
-        excess = sum(errors) - aim * self._ceiling * len(errors)
-        redo = []
-        for head in sorted(expected, key=lambda head: expected[head] - errors[head]):
-            if excess > 0 or errors[head] > self._call.quality.head_ceiling:
-                redo.append(head)
-                excess -= errors[head] - expected[head]
+        if not estimate.usable:  # exact attention keeps NaN to the rows that it belongs in
+            self._quality = [Quality.EXACT] * self._call.heads
+            return self._heads
+        redo = set()
+        for errors, stderr in zip(estimate.errors.tolist(), estimate.stderrs, strict=True):
+            room = quality.ceiling - sum(errors) / len(errors)
+            excess = (MARGINS[1] * stderr - room) * len(errors) * (MARGINS[0] * stderr > room)
+            for head in sorted(coarse, key=lambda head: -errors[head]):
+                if excess > 0 or errors[head] > quality.head_ceiling:
+                    redo.add(head)
+                    excess -= errors[head]
+        for head in redo:
+            self._raise_precision(head)
         return sorted(redo)
 
-    def _refine(self, errors: list[float], aim: float) -> list[int]:
-        """Move the worst dense heads from FP8 or FP4 to INT8, or from there to 16 bits."""
-        precision = self._state.precision
-        now = {head: precision.get(head, self._call.quality) for head in self._heads}
-        coarse = {h: 0.0 for h in now if now[h] is not Quality.EXACT and self._density[h] == 1}
-        redo = self._fewest(errors, coarse, aim)
-        for head in redo:
-            precision[head] = Quality.EXACT if now[head] is Quality.HIGH else Quality.HIGH
-        if redo:
-            self._context.report.note(HIGHER_PRECISION)
-        return redo
+    def _raise_precision(self, head: int) -> None:
+        """A sparse head goes to 16 bits, for this call. A dense one goes from FP8 or FP4 to INT8,
+        or from there to 16 bits, for the layer's later calls too."""
+        if head in self._sparse_heads:
+            self._quality[head] = Quality.EXACT
+            return
+        higher = Quality.EXACT if self._quality[head] is Quality.HIGH else Quality.HIGH
+        self._quality[head] = self._state.precision[head] = higher
+        self._context.report.note(HIGHER_PRECISION)
+
+
+def _merged(old: ErrorEstimate, heads: list[int], new: ErrorEstimate | None) -> ErrorEstimate:
+    """A result with no estimate is PyTorch's own, and so exact."""
+    errors = old.errors.copy()
+    errors[:, heads] = 0 if new is None else new.errors
+    new = new or old
+    finite = (old.finite and new.finite, old.exact_is_finite and new.exact_is_finite)
+    return ErrorEstimate(errors, np.maximum(old.stderrs, new.stderrs), *finite)
+
+
+def _settled(
+    read: Callable[[], Verdict], settle: Callable[[float, float], float]
+) -> Callable[[], Verdict]:
+    def verdict() -> Verdict:
+        found = read()
+        assert found.density is not None
+        return replace(found, density=settle(found.density, found.recomputed))
+
+    return verdict

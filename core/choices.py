@@ -16,6 +16,9 @@ class Choice(Enum):
     PYTORCH = "PyTorch"
 
 
+_CEILINGS = {"exact": 0.0, "high": 0.02, "balanced": 0.05, "fast": 0.10, "fastest": 0.20}
+
+
 class Quality(Enum):
     """How much error a call may trade for speed."""
 
@@ -23,11 +26,12 @@ class Quality(Enum):
     HIGH = "high"
     BALANCED = "balanced"
     FAST = "fast"
+    FASTEST = "fastest"
 
     @property
     def ceiling(self) -> float:
         """Relative L2 error allowed beyond the rounding of the input dtype."""
-        return {"exact": 0.0, "high": 0.02, "balanced": 0.05, "fast": 0.10}[self.value]
+        return _CEILINGS[self.value]
 
     @property
     def head_ceiling(self) -> float:

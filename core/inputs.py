@@ -156,6 +156,8 @@ class AttentionInputs:
 
     def for_heads(self, heads: slice) -> "AttentionInputs":
         """The dense call for these query heads, which must be whole groups."""
+        if heads.stop - heads.start == self.heads and self.pattern is None:
+            return self
         kv = slice(heads.start // self.gqa_ratio, heads.stop // self.gqa_ratio)
         mask = None if self.mask is None else heads_of(self.mask, heads)
         return replace(

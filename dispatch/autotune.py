@@ -29,8 +29,8 @@ SHORT_CALL_SECONDS = 500e-6
 _WITH_VERIFICATION = 3
 #: What verifying costs the GPU. Auto takes a backend only if it beats the host by this much.
 _VERIFYING_SECONDS = 100e-6
-#: Sparsity adds error, so it must save at least a tenth.
-_WORTHWHILE = 0.9
+#: Sparsity adds error, so it must save at least a tenth. Planning takes up to a twentieth.
+_WORTHWHILE = 0.85
 _LOW, _HIGH = 0.05, 0.4
 
 
@@ -109,10 +109,8 @@ def break_even(
     """
 
     def at(backend: Backend, density: float) -> Callable[[AttentionInputs], Tensor]:
-        by_head, run = pattern.by_head, _runner(backend, context)
-        return lambda part: run(
-            replace(part, pattern=by_head([density] * part.heads), mask=None, layout=None)
-        )
+        fixed, run = replace(pattern, density=density), _runner(backend, context)
+        return lambda part: run(replace(part, pattern=fixed, mask=None, layout=None))
 
     def runners() -> Runners:
         baseline = next(supported(call, dense), None)

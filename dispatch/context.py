@@ -65,9 +65,11 @@ class DispatchContext:
 class Verdict:
     """What the GPU found in a result that it verified by itself."""
 
-    #: Of the backend's result, before any repair.
+    #: Of the result that was returned.
     estimate: ErrorEstimate
-    recomputed: list[bool]
+    #: As in `DispatchResult`.
+    density: float | None
+    recomputed: float
     #: Whether the next such call should wait for its check, so that the cause can be found.
     is_suspect: bool
 
@@ -85,3 +87,5 @@ class DispatchResult:
     why_dense: str | None = None
     #: In place of `estimate`, one for each part that was verified on the device. Each waits for it.
     verdicts: tuple[Callable[[], Verdict], ...] = ()
+    #: The share of the heads that was computed again, which comes on top of `density`.
+    recomputed: float = 0.0

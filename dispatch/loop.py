@@ -14,7 +14,7 @@ from .context import HOST, DispatchContext, DispatchResult
 from .health import must_propagate
 from .priority import PriorityList
 from .report import Fallback
-from .verify import run_verified
+from .verify import planner_of, run_verified
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class _Skipped:
 
 
 def dispatch(
-    call: AttentionInputs, backends: PriorityList, context: DispatchContext, budgeted: bool = False
+    call: AttentionInputs, backends: PriorityList, context: DispatchContext
 ) -> DispatchResult:
     """The result of the first backend that is usable, supports the call and passes verification."""
     device, skipped = describe(call.q.device), []
@@ -45,9 +45,9 @@ def dispatch(
             if (reason := next(backend.not_supported_reasons(call), None)) is not None:
                 skipped.append(_Skipped(kind, Fallback(kind.title, reason, "", kind.choice), None))
                 continue
-            result = run_verified(backend, call, context, budgeted)
+            result = run_verified(backend, call, context)
         except Exception as error:
-            is_last_resort = kind is Chunked and call.binding and not budgeted
+            is_last_resort = kind is Chunked and call.binding and not planner_of(call)
             if is_last_resort or must_propagate(error, kind.title, call.q.device):
                 raise
             why = context.health.record_failure(backend, call, error, context.report)

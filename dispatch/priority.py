@@ -95,4 +95,4 @@ def candidates(usual: PriorityList, device: Device, sparse: bool, quality: Quali
 def sparsifies(choice: Choice, quality: Quality) -> bool:
     """Whether the error budget may make calls sparse. A chosen dense backend is what runs."""
     sparse_choices = (Choice.AUTO, Choice.TRITON, Choice.SPARGE)
-    return choice in sparse_choices and quality in (Quality.BALANCED, Quality.FAST)
+    return choice in sparse_choices and quality not in (Quality.EXACT, Quality.HIGH)

@@ -41,7 +41,7 @@ class Errors:
         self.checked_calls += 1
         self.mean += (estimate.mean - self.mean) / self.checked_calls
         self.worst_call = max(self.worst_call, estimate.mean)
-        self.worst_head = max(self.worst_head, *estimate.errors)
+        self.worst_head = max(self.worst_head, estimate.worst)
 
 
 #: What the console has been told in this process.

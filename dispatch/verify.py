@@ -4,11 +4,11 @@ Where the bundled kernels can, the GPU judges the sample itself and recomputes t
 dense and in 16 bits. Otherwise the call waits for the comparison, and a failure raises a `Fault`.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,15 +20,17 @@ from ..core.device import download
 from ..core.inputs import AttentionInputs
 from ..kernels import reference
 from ..kernels.engines import TritonEngine
+from ..patterns.planner import Planner
+from ..patterns.ranked import Ranked
 from .context import DispatchContext, DispatchResult, Verdict, Verify
-from .estimator import MARGIN, MARGIN_AS_PLANNED, ErrorEstimate, ErrorEstimator, summarise
+from .estimator import MARGINS, ErrorEstimate, ErrorEstimator
 from .health import Fault, must_propagate
 from .priority import supported
 from .report import Report
 
 #: No head of an exact result is this far from PyTorch's: rounding to bfloat16 gives a fifth of it.
 _BEYOND_ROUNDING = 0.02
-#: Nor does quantising, or a density that held in the last step, explain this much.
+#: Nor does quantising, or a planned density, explain this much.
 _BEYOND_REASON = 0.5
 #: A pattern's error is put down to the pattern up to here, without a second opinion.
 _USUAL_FOR_A_PATTERN = 0.3
@@ -37,23 +39,26 @@ HIGHER_PRECISION = "Heads that missed the ceiling were recomputed in higher prec
 
 
 def run_verified(
-    backend: Backend, call: AttentionInputs, context: DispatchContext, budgeted: bool
+    backend: Backend, call: AttentionInputs, context: DispatchContext
 ) -> DispatchResult:
-    """An estimate is unusable only if the inputs are.
-
-    `budgeted` says that the pattern is the error budget's, which answers any error with density.
-    """
+    """An estimate is unusable only if the inputs are."""
+    planner = planner_of(call)
     density = 1.0 if call.pattern is None else call.pattern.density
-    result = functools.partial(DispatchResult, label=backend.label(call), fallbacks=[])
+    out, label = context.health.run(backend, call, context.report), backend.label(call)
     if not _is_verified(backend, call, context.verify):
-        return result(context.health.run(backend, call, context.report), density=density)
-    estimator = ErrorEstimator(call, context.seed, sparse=budgeted)
-    out = context.health.run(backend, call, context.report)
+        return DispatchResult(out, label, [], density=density)
+    estimator = ErrorEstimator(call, context.seed, planner)
+    read_densities = planner and download(planner.densities)
 
-    if context.on_device and (repairer := _repairer(backend, call, context, budgeted)):
+    def reached() -> float | None:
+        return float(read_densities().numpy().mean()) if read_densities else density
+
+    if context.on_device and (repairer := _repairer(backend, call, context)):
         try:
-            out, verdict = _repair(repairer, backend, call, out, estimator, context, budgeted)
-            return result(out, density=density, verdicts=(verdict,))
+            out, verdict = _repair(repairer, backend, call, out, estimator, context, reached)
+            return DispatchResult(
+                out, label, [], None, None if planner else density, None, (verdict,)
+            )
         except Exception as error:
             if must_propagate(error, repairer.title, call.q.device):
                 raise
@@ -65,9 +70,14 @@ def run_verified(
         context.report.note(_BAD_INPUTS)
     elif not estimate.finite:
         raise Fault("returned NaN or infinity")
-    elif not budgeted and _has_drifted(backend, call, estimate, context):
+    elif estimate.usable and _has_drifted(backend, call, estimate, context):
         raise Fault("drifted from exact attention on the sampled rows")
-    return result(out, estimate=estimate, density=density)
+    return DispatchResult(out, label, [], estimate, reached())
+
+
+def planner_of(call: AttentionInputs) -> Planner | None:
+    """A call has one if its pattern is the error budget's, so that the ceiling applies."""
+    return call.pattern.planner if isinstance(call.pattern, Ranked) else None
 
 
 def _is_verified(backend: Backend, call: AttentionInputs, verify: Verify) -> bool:
@@ -81,11 +91,9 @@ def _dense_exact(call: AttentionInputs) -> AttentionInputs:
     return replace(call, pattern=None, quality=Quality.EXACT)
 
 
-def _repairer(
-    backend: Backend, call: AttentionInputs, context: DispatchContext, budgeted: bool
-) -> Bundled | None:
+def _repairer(backend: Backend, call: AttentionInputs, context: DispatchContext) -> Bundled | None:
     """The Triton kernel's backend, if that can put right whatever this one may get wrong."""
-    if call.pattern is not None and not budgeted:
+    if call.pattern is not None and not planner_of(call):
         # The GPU cannot tell a pattern's own error from drift, and repairs only NaN and infinity.
         has_passed = (type(backend), type(call.pattern)) in context.health.explained_error
         if not (has_passed and isinstance(backend, Bundled)):
@@ -105,32 +113,35 @@ def _repair(
     out: Tensor,
     estimator: ErrorEstimator,
     context: DispatchContext,
-    budgeted: bool,
+    density: Callable[[], float | None],
 ) -> tuple[Tensor, Callable[[], Verdict]]:
     """Nothing here waits, and the verdict holds no GPU memory meanwhile."""
-    from ..kernels.ops.judging import NOT_FINITE, heads_to_recompute
+    from ..kernels.ops.judging import EXACT_NOT_FINITE, NOT_FINITE, judge
 
+    is_planned = planner_of(call) is not None
     limits, suspect_from = (call.quality.ceiling, call.quality.head_ceiling), _BEYOND_REASON
-    if call.pattern is not None and not budgeted:
+    if call.pattern is not None and not is_planned:
         limits = (math.inf, math.inf)
         suspect_from = context.health.explained_error[type(backend), type(call.pattern)]
     elif call.quality is Quality.EXACT:
         limits = (math.inf, _BEYOND_ROUNDING)
-    norms, sums = estimator.measure(out)
-    marks = heads_to_recompute(norms, sums, estimator.unseen, *limits, (MARGIN_AS_PLANNED, MARGIN))
     assert isinstance(repairer.engine, TritonEngine)
-    out = repairer.engine.recompute(call, marks, out)
-
-    read_norms, read_marks = download(norms), download(marks)
-    unseen, title, report = estimator.unseen, backend.title, context.report
+    squares = estimator.measure(out, repairer.engine)
+    figures = judge(squares, estimator.visual, estimator.unseen, *limits, MARGINS)
+    out = repairer.engine.recompute(call, figures[:, 2], out)
+    read_figures, title, report = download(figures), backend.title, context.report
 
     def verdict() -> Verdict:
-        marked = read_marks().tolist()
-        estimate = summarise(read_norms(), unseen, finite=NOT_FINITE.value not in marked)
-        is_a_miss = any(marked) and not budgeted  # the budget expects some
-        _tell(report, title, estimate, is_a_miss)
-        is_suspect = is_a_miss or not estimate.usable or max(estimate.errors) > suspect_from
-        return Verdict(estimate, [bool(mark) for mark in marked], is_suspect)
+        *errors, marks = read_figures().double().numpy().swapaxes(0, 1)
+        finite, exact_is_finite = NOT_FINITE.value not in marks, EXACT_NOT_FINITE.value not in marks
+        found = ErrorEstimate(
+            np.concatenate(errors), np.zeros(2 * len(marks)), finite, exact_is_finite
+        )
+        is_a_miss = bool(marks.any()) and not is_planned  # a plan expects some
+        _tell(report, title, found, is_a_miss)
+        is_suspect = is_a_miss or not found.usable or found.worst > suspect_from
+        left = replace(found, errors=found.errors * np.tile(marks == 0, (2, 1)), finite=True)
+        return Verdict(left, density(), float((marks != 0).mean()), is_suspect)
 
     return out, verdict
 
@@ -153,8 +164,10 @@ def _has_bad_inputs(call: AttentionInputs) -> bool:
 def _has_drifted(
     backend: Backend, call: AttentionInputs, estimate: ErrorEstimate, context: DispatchContext
 ) -> bool:
-    worst = max(estimate.errors)
-    first = estimate.errors.index(worst) // call.gqa_ratio * call.gqa_ratio
+    if planner_of(call):  # no plan is this far off, and the budget redoes a smaller miss
+        return float(np.median(estimate.errors)) > _BEYOND_REASON
+    worst = estimate.worst
+    first = int(estimate.errors.max(0).argmax()) // call.gqa_ratio * call.gqa_ratio
     suspect = call.part(slice(first, first + call.gqa_ratio))
     if call.pattern is not None:
         return type(backend) is not Chunked and not _pattern_explains(
@@ -176,7 +189,7 @@ def _pattern_explains(
     known = explained.get(key, _USUAL_FOR_A_PATTERN)
     if error > known:
         own = ErrorEstimator(call, context.seed).read(reference.attend(call))
-        if error > 1.5 * max(own.errors) + 0.1:
+        if error > 1.5 * own.worst + 0.1:
             return False
         known = 1.5 * error
     explained[key] = known

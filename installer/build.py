@@ -21,7 +21,8 @@ from ..core.inputs import AttentionInputs, validated_inputs
 from ..core.problem import one_line
 from ..kernels.engines import TritonEngine
 from ..kernels.jit.dry_run import dry_run
-from ..patterns import Grouped, TopK
+from ..patterns import Grouped
+from ..patterns.planner import Planner
 
 TIME_LIMIT = 300.0
 #: Each holds a copy of torch.
@@ -93,7 +94,7 @@ def _on_gpu(device: Device, call: Callable[[], object]) -> None:
 
 
 def _likely_calls(device: Device) -> Iterator[Callable[[], object]]:
-    """The probe's, which come before any render; then the node's defaults; then a fixed density."""
+    """The probe's, which come before any render; then the node's."""
     backends = [kind.load(device) for kind in BUNDLED.values() if kind.supports(device)]
     for backend in backends:
         yield from (partial(backend.run, call) for call in probe.calls_for(backend))
@@ -110,17 +111,21 @@ def _likely_calls(device: Device) -> Iterator[Callable[[], object]]:
         padded = replace(short, mask=short.q.new_zeros(1, 1, 1, _SHORT))  # as LTX masks its text
         for call in (short, replace(short, quality=Quality.EXACT), padded):
             yield partial(run, call)
-        yield partial(run, replace(zeros(_LONG, dim, dtype), pattern=Grouped().by_head([0.1])))
-        yield from (partial(_recompute, backends[-1], call) for call in (short, padded))
-    for dim, dtype in _DIMS_AND_DTYPES:
-        yield partial(run, replace(zeros(_SHORT, dim, dtype), pattern=TopK(0.5)))
+        long = zeros(_LONG, dim, dtype)
+        planner = Planner.of(long, 0.1, 0.1, 0)
+        for pattern in (Grouped(), Grouped(planner=planner)):
+            yield partial(run, replace(long, pattern=pattern))
+        yield partial(_verify, backends[-1], long, planner)
+        yield from (partial(_verify, backends[-1], call, None) for call in (short, padded))
 
 
-def _recompute(backend: Bundled, call: AttentionInputs) -> None:
-    from ..kernels.ops.judging import heads_to_recompute
+def _verify(backend: Bundled, call: AttentionInputs, planner: Planner | None) -> None:
+    from ..kernels.ops.judging import judge
 
     assert isinstance(backend.engine, TritonEngine)
+    rows = planner.rows if planner else range(1)
+    backend.engine.compare(call, rows, planner.weights if planner else None, call.q)
     for heads in (32, 64):  # each takes that many or fewer
-        norms = call.q.new_ones((2, heads, 1), dtype=torch.float64)
-        marks = heads_to_recompute(norms, norms[0, :, 0].float(), 0, 1, 1, (0, 0))
-    backend.engine.recompute(call, marks, call.empty_output())
+        squares = call.q.new_ones((2, 1, heads, 1), dtype=torch.float64)
+        figures = judge(squares, range(1), 0, 1, 1, (0, 0))
+    backend.engine.recompute(call, figures[:, 2], call.empty_output())

@@ -16,7 +16,8 @@ def aligned(x: Tensor) -> Tensor:
     """`x` with rows that can be read 16 bytes at a time. Usual layouts are not copied."""
     if x.shape[3] % 8:
         return F.pad(x, (0, -x.shape[3] % 8)).contiguous()
-    if x.stride(3) != 1 or x.data_ptr() % 16 or any(stride % 8 for stride in strides(x)[:3]):
+    batch, head, row, channel = strides(x)
+    if channel != 1 or x.data_ptr() % 16 or (batch | head | row) % 8:
         return x.clone(memory_format=torch.contiguous_format)
     return x
 

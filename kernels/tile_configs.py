@@ -1,11 +1,12 @@
 """Tile configs of the Triton kernel, by architecture and head dim."""
 
+import math
 from dataclasses import dataclass, replace
 
 from .operands import padded_dim
 
-#: A pattern's blocks must be made of whole tiles, and no tile shrinks below this side.
-MIN_BLOCK = 64
+#: A pattern's blocks must be made of whole tiles, and no tile shrinks below these sides.
+MIN_BLOCK_M, MIN_BLOCK_N = 64, 32
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,9 @@ class Tile:
         """This tile, shrunk until its sides divide the block's."""
         tile = self
         if block_size and block_size[0] % tile.block_m:
-            tile = replace(tile, block_m=MIN_BLOCK, warps=4)
-        if block_size and block_size[1] % tile.block_n:
-            tile = replace(tile, block_n=MIN_BLOCK)
+            tile = replace(tile, block_m=MIN_BLOCK_M, warps=4)
+        if block_size:
+            tile = replace(tile, block_n=math.gcd(block_size[1], tile.block_n))
         return tile
 
     def with_room_for_a_mask(self) -> "Tile":

@@ -44,44 +44,56 @@ def visual_part(call: AttentionInputs) -> AttentionInputs:
     return replace(call, q=q, k=k, v=v, mask=None, layout=None)
 
 
-def with_dense_tokens(visual: PreparedInputs, call: AttentionInputs) -> PreparedInputs:
+def dense_token_numbers(call: AttentionInputs, slots: Tensor) -> Tensor:
+    """The place in the call of each of these always-dense tokens."""
+    assert call.layout is not None
+    return torch.where(slots < call.layout.start, slots, slots + call.layout.tokens)
+
+
+def dense_keys(call: AttentionInputs, block_k: int) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The always-dense keys and values in whole blocks, and a bias that carries the mask."""
+    if call.layout is None or not call.has_dense_tokens:
+        return None
+    count = call.seqlen_k - call.layout.tokens
+    slots = torch.arange(cdiv(count, block_k) * block_k, device=call.q.device, dtype=torch.int32)
+    places = dense_token_numbers(call, slots.clamp_max(count - 1))
+    bias, whole = additive(slots < count).view(1, 1, 1, -1), call.ungrouped()
+    k, v = (x.index_select(2, places) for x in whole)
+    if call.mask is not None:
+        bias = bias + additive(call.mask.index_select(3, places))
+        bias = bias.masked_fill(bias < -OUT_OF_REACH, -torch.inf)
+        # Padding may hold anything, and would set the quantisation steps of its neighbours.
+        hidden, last = bias.mT == -torch.inf, call.layout.stop - 1
+        k = torch.where(hidden, whole[0][:, :, last, None], k)
+        v = torch.where(hidden, whole[1][:, :, last, None], v)
+    return k, v, bias
+
+
+def with_dense_tokens(
+    visual: PreparedInputs, call: AttentionInputs, dense: tuple[Tensor, Tensor, Tensor]
+) -> PreparedInputs:
     """Extend a reordered `visual_part(call)`, whose leading keys are summaries, to the whole call.
 
-    Always-dense queries go last, in blocks that attend every real key and no summary. Such keys
-    go first, in whole blocks whose bias carries the mask.
+    Always-dense queries go last, in blocks that attend every real key and no summary. The
+    `dense_keys` go first.
     """
-    if call.layout is None or not call.has_dense_tokens:
-        return visual
-    blocks, start, tokens = visual.blocks, call.layout.start, call.layout.tokens
+    blocks, tokens, (k, v, key_bias) = visual.blocks, visual.call.seqlen_q, dense
     assert blocks is not None and blocks.bias is not None and visual.order is not None
     block_q, block_k = blocks.block_size
-    count = call.seqlen_k - tokens
-    slots = torch.arange(cdiv(count, block_k) * block_k, device=call.q.device, dtype=torch.int32)
-    places = slots.clamp_max(count - 1)
-    places = torch.where(places < start, places, places + tokens)
-
-    key_bias = additive(slots < count).view(1, 1, 1, -1)
-    k, v = (x.index_select(2, places) for x in call.ungrouped())
-    if call.mask is not None:
-        key_bias = key_bias + additive(call.mask.index_select(3, places))
-        key_bias = key_bias.masked_fill(key_bias < -OUT_OF_REACH, -torch.inf)
-        # Padding may hold anything, and would set the quantisation steps of its neighbours.
-        hidden = key_bias.mT == -torch.inf
-        k = torch.where(hidden, visual.call.k[:, :, -1:], k)
-        v = torch.where(hidden, visual.call.v[:, :, -1:], v)
+    slots = torch.arange(call.seqlen_q - tokens, device=call.q.device, dtype=visual.order.dtype)
+    places = dense_token_numbers(call, slots)
 
     sparse_rows = tokens // block_q
     dense_rows = cdiv(call.seqlen_q, block_q) - sparse_rows
-    leading = len(slots) // block_k
+    leading = k.shape[2] // block_k
     kept = F.pad(blocks.kept[:, :, :sparse_rows], (leading, 0, 0, dense_rows), value=True)
     bias = F.pad(blocks.bias[:, :, :sparse_rows], (0, 0, 0, dense_rows), value=-torch.inf)
     bias = torch.cat([key_bias.expand(*bias.shape[:3], -1), bias], 3).contiguous()
     whole = replace(
         visual.call,
-        q=torch.cat([visual.call.q, call.q.index_select(2, places[:count])], 2),
+        q=torch.cat([visual.call.q, call.q.index_select(2, places)], 2),
         k=torch.cat([k, visual.call.k], 2),
         v=torch.cat([v, visual.call.v], 2),
     )
-    homes = places[:count].to(visual.order.dtype).expand(*visual.order.shape[:2], -1)
-    order = torch.cat([visual.order + start, homes], 2)
+    order = torch.cat([visual.order, places.expand(*visual.order.shape[:2], -1)], 2)
     return PreparedInputs(whole, BlockMask(kept, blocks.block_size, bias), order)

@@ -7,6 +7,8 @@ from torch import Tensor
 from ..core.device import without_autocast
 from ..core.inputs import AttentionInputs
 from ..kernels import reference
+from ..kernels.reference import grouping as grouping_reference
+from ..kernels.reference import ordering as ordering_reference
 
 
 def helpers_for(fused: bool) -> ModuleType:
@@ -16,6 +18,15 @@ def helpers_for(fused: bool) -> ModuleType:
     from ..kernels.ops import selection
 
     return selection
+
+
+def grouping_helpers(fused: bool) -> tuple[ModuleType, ModuleType]:
+    """The `ordering` and `grouping` modules that may be used."""
+    if not fused:
+        return ordering_reference, grouping_reference
+    from ..kernels.ops import grouping, ordering
+
+    return ordering, grouping
 
 
 def products(left: Tensor, right: Tensor) -> Tensor:

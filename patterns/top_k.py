@@ -1,13 +1,23 @@
 """Keep the highest-scoring blocks, as SpargeAttn (Zhang et al.) does in its top-k mode."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from ..core.blocks import BlockMask
+from ..core.device import without_autocast
 from ..core.inputs import AttentionInputs, PreparedInputs
+from ..kernels.operands import aligned
+from ..kernels.reference.grouping import LEVELS, ranking_of, summaries_for
+from ..kernels.reference.ordering import BLOCK, RUN
+from ..kernels.reference.planning import Evidence
 from .always_dense import keep_dense_tokens
 from .checks import checked_block_size
+from .planner import Planner
 from .ranked import Ranked
-from .scores import block_scores, helpers_for
+from .scores import block_scores, grouping_helpers, helpers_for
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,31 @@ class TopK(Ranked):
     def arrange(self, call: AttentionInputs, heads: slice, fused: bool) -> PreparedInputs:
         helpers, part = helpers_for(fused), call.for_heads(heads)
         scores = block_scores(part, self.block_size, helpers)
-        kept = helpers.keep_highest(scores, self.counts(heads, scores.shape[3], scores.device))
+        if self.planner is None:
+            kept = helpers.keep_highest(scores, self.counts(heads, scores.shape[3], scores.device))
+        else:
+            kept = self._planned(part, scores, self.planner.for_heads(heads), fused)
         kept = keep_dense_tokens(kept, call, self.block_size)
         return PreparedInputs(part, BlockMask(kept, self.block_size))
+
+    def _planned(
+        self, call: AttentionInputs, scores: Tensor, planner: Planner, fused: bool
+    ) -> Tensor:
+        """For a call with no mask, and blocks of the default size. A block's rank is its place in
+        its row, so each row keeps equally many."""
+        places = scores.argsort(dim=3, stable=True).argsort(dim=3)
+        ranks = (places + 1) * ((LEVELS - 0.5) / scores.shape[3])
+        always = keep_dense_tokens(torch.zeros_like(ranks, dtype=torch.bool), call, self.block_size)
+        runs = ranks.masked_fill(always, LEVELS - 0.5).repeat_interleave(BLOCK // RUN, 3)
+        runs = F.pad(runs, (0, summaries_for(call.seqlen_k) - runs.shape[3]), value=-1)
+        # The density is that of the visual blocks.
+        ranking = replace(ranking_of(ranks.masked_fill(always, -1), None), ranks=runs)
+
+        q, k, v = (aligned(x) if fused else x for x in (call.q, *call.ungrouped()))
+        homes = torch.arange(call.seqlen_q, device=q.device, dtype=torch.int32)
+        homes = homes.repeat(*q.shape[:2], 1)
+        mean = scores.new_zeros((*q.shape[:2], q.shape[3]))
+        with without_autocast(q):
+            distances = grouping_helpers(fused)[1].gather_queries(q, homes, mean).distances
+            evidence = Evidence(q, k, v, call.scale, ranking, distances, None)
+            return ranks >= planner.thresholds(evidence, homes, fused)[..., None, None]

@@ -20,9 +20,9 @@ class Render:
     runs: int = 1
 
 
-def wan() -> Render:
+def wan(layers: int = 30) -> Render:
     """Wan 1.3B at 480p and 81 frames."""
-    model = weightless.wan(heads=12, layers=30, ffn=8960)
+    model = weightless.wan(heads=12, layers=layers, ffn=8960)
     return Render(model, weightless.latent(81, 480, 832), weightless.conditioning(), 1.0, 6)
 
 

@@ -16,8 +16,9 @@ import comfy.sample
 import comfy.samplers
 import torch
 from full_size import Render
-from step_times import ours
 
+#: Runs the model at the noise level of this step.
+Denoise = Callable[[int], torch.Tensor]
 #: Runs one step, and returns its seconds.
 Step = Callable[[], float]
 #: A row that is hopeless after this many steps gets no more.
@@ -36,6 +37,37 @@ def with_room(compute: Callable[[], Any]) -> Any:
 with_room.__code__ = with_room.__code__.replace(co_stacksize=1 << 15)
 
 
+def schedule(render: Render, steps: int) -> Any:
+    sampling = render.model.get_model_object("model_sampling")
+    return comfy.samplers.calculate_sigmas(sampling, "simple", steps)
+
+
+def open_runs(
+    render: Render,
+    models: dict[str, Any],
+    sigmas: torch.Tensor,
+    then: Callable[[dict[str, Denoise]], object],
+    runs: dict[str, Denoise],
+) -> None:
+    """Start a run of each model that is not in `runs` yet, and call `then` while all are going."""
+    if (name := next((name for name in models if name not in runs), None)) is None:
+        then(runs)
+        return
+
+    def sampler(model: Any, x: torch.Tensor, sigmas: Any, extra_args: Any, **_: Any) -> Any:
+        def denoise(step: int) -> Any:
+            return with_room(lambda: model(x, sigmas[step].repeat(len(x)), **extra_args))
+
+        open_runs(render, models, sigmas, then, runs | {name: denoise})
+        return x
+
+    latent, text = render.latent, render.conditioning
+    comfy.sample.sample_custom(
+        models[name], comfy.sample.prepare_noise(latent, 0), render.cfg,
+        comfy.samplers.KSAMPLER(sampler), sigmas, text, text, latent, disable_pbar=True,
+    )  # fmt: skip
+
+
 class Turns:
     def __init__(self, render: Render, is_hopeless: Callable[["Turns", str], bool]) -> None:
         self._render, self._is_hopeless = render, is_hopeless
@@ -47,9 +79,9 @@ class Turns:
 
     def time(self, models: dict[str, Any]) -> None:
         """One untimed run loads, compiles and measures. A second step has kernels of its own."""
-        self._open(models, lambda steps: [step() for step in [*steps.values()] * 2], {})
+        self._open(models, lambda steps: [step() for step in [*steps.values()] * 2])
         for _ in range(self._render.runs):
-            self._open(models, self._take_turns, {})
+            self._open(models, self._take_turns)
             models = {name: model for name, model in models.items() if self._is_in(name)}
 
     def speed_up(self, name: str, over: str) -> float:
@@ -78,34 +110,23 @@ class Turns:
                 (self.later if number else self.first)[name].append(seconds)
             names = [name for name in names if self._is_in(name)]
 
-    def _open(
-        self, models: dict[str, Any], then: Callable[..., object], steps: dict[str, Step]
-    ) -> None:
-        """Start a run of each model that has no step yet, and call `then` while all are going."""
-        if (name := next((name for name in models if name not in steps), None)) is None:
-            then(steps)
-            return
-        render, model, wait_for = self._render, models[name], ours("core.device").wait_for
+    def _open(self, models: dict[str, Any], then: Callable[[dict[str, Step]], object]) -> None:
+        sigmas = schedule(self._render, self._render.steps)
 
-        def sampler(denoise: Any, x: torch.Tensor, sigmas: Any, extra_args: Any, **_: Any) -> Any:
+        def timed(denoise: Denoise) -> Step:
             def step() -> float:
-                sigma = sigmas[len(sigmas) // 2].repeat(len(x))
-                wait_for(x.device)
+                torch.cuda.synchronize()
                 start = time.perf_counter()
-                out = with_room(lambda: denoise(x, sigma, **extra_args))
-                wait_for(x.device)
+                out = denoise(len(sigmas) // 2)
+                torch.cuda.synchronize()
                 seconds = time.perf_counter() - start
                 if not out.isfinite().all():
                     raise SystemExit("The sample is not finite.")
                 return seconds
 
-            self._open(models, then, steps | {name: step})
-            return x
+            return step
 
-        sampling = model.get_model_object("model_sampling")
-        sigmas = comfy.samplers.calculate_sigmas(sampling, "simple", render.steps)
-        latent, text = render.latent, render.conditioning
-        comfy.sample.sample_custom(
-            model, comfy.sample.prepare_noise(latent, 0), render.cfg,
-            comfy.samplers.KSAMPLER(sampler), sigmas, text, text, latent, disable_pbar=True,
-        )  # fmt: skip
+        def time_all(runs: dict[str, Denoise]) -> None:
+            then({name: timed(denoise) for name, denoise in runs.items()})
+
+        open_runs(self._render, models, sigmas, time_all, {})

@@ -1,11 +1,12 @@
 """One sampling run, in any host."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,8 +16,9 @@ from ..backend_loader import loader
 from ..backend_loader.backends.bundled import Triton
 from ..backend_loader.backends.pytorch import Chunked, Fused
 from ..backend_loader.base import Backend
-from ..budget.attend import attend
-from ..budget.state import PERMUTATION_LIFETIME, LayerState
+from ..budget.attend import WOULD_NOT_PAY, attend
+from ..budget.budget import SPARSE
+from ..budget.state import Backoff, LayerState
 from ..core.choices import Choice, Quality
 from ..core.device import Device, on_device
 from ..core.inputs import AttentionInputs, Pattern, eager, validated_inputs
@@ -53,6 +55,9 @@ class Plan:
     #: Set once they go straight to the host: what to count for each.
     pass_through: DispatchResult | None = None
     calls: int = 0
+    backoff: Backoff = field(default_factory=Backoff)
+    #: The layer of the last planned call. Until one has paid, the next call waits to hear of it.
+    on_trial: Hashable = None
 
     @property
     def host_seconds(self) -> float | None:
@@ -93,8 +98,6 @@ class Session:
         self.policy = Policy(checked, pattern, sparse_steps)
         self.statistics = Statistics(self.policy)
         self._health = BackendHealth()
-        # The fewer the steps, the further the tokens move in each.
-        self._permutation_lifetime = min(PERMUTATION_LIFETIME, (steps or 1000) // 3)
         self._plans: dict[Hashable, Plan] = {}
         self._layers: dict[Hashable, LayerState] = {}
         #: By layer: reads the GPU's verdict on its last call.
@@ -195,10 +198,11 @@ class Session:
                 plan.route = autotune.route(call, context)
         allowed = policy.apply(call, place) if policy.allows_sparsity else None
         may_sparsify = isinstance(allowed, AttentionInputs)
-        if read_verdict := self._unread.pop(key, None):
-            read_verdict()
+        for waited_for in (key, None if plan.backoff.has_paid else plan.on_trial):
+            if read_verdict := self._unread.pop(waited_for, None):
+                read_verdict()
         if (state := self._layers.get(key)) is None:
-            state = LayerState(self._permutation_lifetime, len(self._layers))
+            state = LayerState(len(self._layers), plan.backoff)
             state = state if key is None else self._layers.setdefault(key, state)
 
         measured, clock = statistics.measuring_seconds, statistics.attention_clock
@@ -209,19 +213,29 @@ class Session:
         if isinstance(allowed, str):
             result = replace(result, why_dense=allowed)
 
-        work, density, verdicts = plan.work, result.density, result.verdicts
         place = Place(place.step, place.steps, place.layer)  # a host's options may hold tensors
-        if verdicts:
-            self._unread[key] = lambda: statistics.add_cell(
-                place, work, density, state.settle([verdict() for verdict in verdicts])
-            )
+        plan.on_trial = key if result.verdicts and result.label.endswith(SPARSE) else None
+        if result.verdicts:
+            pending = replace(result, out=None)
+            self._unread[key] = functools.partial(self._settle, place, plan.work, state, pending)
         elif result.out is not None or allowed not in (None, BELOW_MIN_TOKENS):
-            statistics.add_cell(place, work, density, result.estimate)
+            statistics.add_cell(place, plan.work, result)
         elif Fallback.OUT_OF_MEMORY not in [why.reason for why in result.fallbacks]:
             plan.pass_through = result
         if result.out is None and plan.route.is_too_short:
             statistics.note(f"Calls too short to gain went to {host.title}.")
         return result
+
+    def _settle(self, place: Place, work: int, state: LayerState, result: DispatchResult) -> None:
+        """Complete the figures of a call that was left to the GPU."""
+        verdict = state.settle([read() for read in result.verdicts])
+        result = replace(result, estimate=verdict.estimate, recomputed=verdict.recomputed)
+        if result.label.endswith(SPARSE):
+            result = replace(result, density=verdict.density)
+            if verdict.density == 1:
+                dense = result.label.removesuffix(SPARSE)
+                self.statistics.relabel(result.label, dense, work, WOULD_NOT_PAY)
+        self.statistics.add_cell(place, work, result)
 
     @contextlib.contextmanager
     def forward_pass(self, device: torch.device, kind: Hashable = None) -> Iterator[bool]:

@@ -9,7 +9,6 @@ from typing import Any
 from ..core.choices import Choice
 from ..core.clock import Clock
 from ..dispatch.context import DispatchResult
-from ..dispatch.estimator import ErrorEstimate
 from ..dispatch.report import Report
 from .settings import Place, Policy
 
@@ -28,6 +27,7 @@ class Statistics(Report):
         self._policy = policy
         self._work: Counter[str] = Counter()
         self._densities: list[float] = []
+        self._recomputed_calls = 0
         self._cells: dict[tuple[int, int], tuple[int, float | None, float | None]] = {}
         #: By the timings of the host: all calls, and those that it did compute. NaN if unknown.
         self._all_on_host, self._on_host = 0.0, 0.0
@@ -46,15 +46,23 @@ class Statistics(Report):
                 self._on_host += calls * (host_seconds or 0.0)
                 self._host_title = result.label
 
-    def add_cell(
-        self, place: Place, work: int, density: float | None, estimate: ErrorEstimate | None
-    ) -> None:
+    def relabel(self, counted_as: str, label: str, work: int, why_dense: str) -> None:
+        """For a call that turns out to have been dense."""
+        with self._lock:
+            for counter, amount in ((self.calls, 1), (self._work, work)):
+                counter += Counter({label: amount, counted_as: -amount})
+            self.kept_dense[why_dense] += 1
+
+    def add_cell(self, place: Place, work: int, result: DispatchResult) -> None:
         """A layer's largest call speaks for it, and of equal ones the worst."""
+        estimate = result.estimate
         error = estimate.mean if estimate is not None and estimate.usable else None
+        density = None if result.density is None else result.density + result.recomputed
         with self._lock:
             if estimate is not None and error is not None:
                 self.errors.add(estimate)
-            if density != 1:
+            self._recomputed_calls += result.recomputed > 0
+            if result.density != 1:
                 self.sparse_steps.add(place.step)
                 self._densities += [] if density is None else [density]
             held = self._cells.get((place.step, place.layer), (0, None, None))
@@ -83,6 +91,7 @@ class Statistics(Report):
             "steps": steps,
             "sparse_steps": sorted(self.sparse_steps),
             "density": fmean(self._densities) if self._densities else None,
+            "recomputed_calls": self._recomputed_calls,
             "error": asdict(self.errors) if self.errors.checked_calls else None,
             "cells": [
                 {"step": step, "layer": layer, "density": density, "error": error}
@@ -121,6 +130,8 @@ def summary(data: dict[str, Any], what_ran: str) -> str:
         density = "" if data["density"] is None else f", at {data['density']:.0%} density"
         which = f"step{'s' if steps[1:] else ''} {_ranges(steps)} of {data['steps']}"
         sentences.append(f"Sparse in {which}{density}.")
+    if data["recomputed_calls"]:
+        sentences.append(f"Calls with heads recomputed: {data['recomputed_calls']}.")
     if data["kept_dense"]:
         reasons = ", ".join(f"{each['reason']} x{each['count']}" for each in data["kept_dense"])
         sentences.append(f"Kept dense: {reasons}.")

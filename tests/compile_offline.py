@@ -62,12 +62,13 @@ def attend(arch, name, dim, int8, queries=300, keys=300, density=0.5, mask=None,
     from attention_pilot.core.choices import Quality
     from attention_pilot.core.inputs import validated_inputs
     from attention_pilot.kernels.engines import TritonEngine
+    from attention_pilot.patterns.planner import Planner
 
     q, k = (torch.zeros(1, 2, length, dim, dtype=torch.bfloat16) for length in (queries, keys))
     call = validated_inputs(q, k, k, quality=Quality.HIGH if int8 else Quality.EXACT, mask=mask)
     pattern = getattr(patterns, kind)(density) if density else None
     if kind == "Grouped":  # as the error budget uses it
-        pattern = pattern.by_head([density, 1.0])
+        pattern = replace(pattern, planner=Planner.of(call, 0.1, 0.1, 0))
     TritonEngine(gpu(arch)).attend(replace(call, pattern=pattern))
     needed_by(f"{name}, {'8' if int8 else '16'}-bit")
 
@@ -93,9 +94,10 @@ def repair(arch):
     from attention_pilot.kernels.ops import judging
 
     x = torch.zeros(1, 2, 300, 128, dtype=torch.bfloat16)
-    norms, sums = torch.ones(2, 2, 9).double(), torch.ones(2)
-    marks = judging.heads_to_recompute(norms, sums, 0.5, 0.1, 0.2, (0.5, 1.5))
-    TritonEngine(gpu(arch)).recompute(validated_inputs(x, x, x), marks, x)
+    engine, call = TritonEngine(gpu(arch)), validated_inputs(x, x, x)
+    squares = engine.compare(call, range(0, 300, 7), None, x)
+    figures = judging.judge(squares, range(9), 0.5, 0.1, 0.2, (0.5, 1.5))
+    engine.recompute(call, figures[:, 2], x)
     needed_by("repair")
 
 

@@ -8,10 +8,10 @@ from oracle import DEVICE, error, exact, qkv
 
 import attention_pilot as ap
 from attention_pilot.core.inputs import validated_inputs
-from attention_pilot.kernels.ops import grouping
+from attention_pilot.kernels.ops import grouping, ordering
 from attention_pilot.kernels.reference import grouping as grouping_reference
+from attention_pilot.kernels.reference import ordering as ordering_reference
 from attention_pilot.patterns import Grouped, TopK
-from attention_pilot.patterns.permutations import PermutationCache
 
 SIZES = [(300, 700), (1, 1), (129, 31), (513, 128)]
 
@@ -27,7 +27,7 @@ def clustered(queries, keys, dim=64, heads=2, dtype=torch.float16, device=DEVICE
     return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def by_definition(q, k, v, q_order, k_order, kept, tilt, scale):
+def by_definition(q, k, v, q_order, k_order, kept, lift, tilt, scale):
     """One head at a time, with no summary keys: a skipped run adds its weight and its value."""
     out = torch.empty_like(q, dtype=torch.float64)
     for b, h in torch.cartesian_prod(*map(torch.arange, q.shape[:2])).tolist():
@@ -36,9 +36,10 @@ def by_definition(q, k, v, q_order, k_order, kept, tilt, scale):
         scores, values = [], []
         for run, tokens in enumerate(k_order[b, h].split(32)):
             run_k, run_v = k[b, kv, tokens].double(), v[b, kv, tokens].double()
-            whole = kept[b, h, :, run // 4].repeat_interleave(128)[: len(queries), None]
+            whole = kept[b, h, :, run].repeat_interleave(128)[: len(queries), None]
             p = (run_k @ tilt[b, h].double()).softmax(0)
             summary = queries @ (p @ run_k) * scale - (p * p.log()).sum()
+            summary += lift(b, h, queries, p @ (run_k - p @ run_k).square())
             scores.append((queries @ run_k.T * scale).masked_fill(~whole, -torch.inf))
             scores.append(summary[:, None].masked_fill(whole, -torch.inf))
             values += [run_v, (p @ run_v)[None]]
@@ -47,14 +48,19 @@ def by_definition(q, k, v, q_order, k_order, kept, tilt, scale):
 
 
 def expected_for(call, fused):
-    helpers = grouping if fused else grouping_reference
+    helpers = ordering if fused else ordering_reference
     q_side, k_side = helpers.sides(call.q, call.ungrouped()[0])
     orders = helpers.orders(q_side, k_side)
     blocks = call.arranged(fused=fused).blocks
-    kept = blocks.kept[..., blocks.bias.shape[3] // 128 :]
-    assert (kept.sum(3) == -(-kept.shape[3] * call.pattern.density // 1)).all()
+    kept = blocks.kept[..., blocks.bias.shape[3] // 32 :]
+
+    def lift(b, h, queries, key_variances):
+        """A quarter of the variance of the run's scores, in the mean over each block."""
+        variances = (queries - q_side.mean[b, h]).square() @ key_variances * call.scale**2
+        return torch.cat([x * 0 + (x.mean() / 4).clamp_max(1) for x in variances.split(128)])
+
     tilt = q_side.mean * call.scale
-    return by_definition(call.q, call.k, call.v, *orders, kept, tilt, call.scale)
+    return by_definition(call.q, call.k, call.v, *orders, kept, lift, tilt, call.scale)
 
 
 @pytest.mark.parametrize(("queries", "keys"), SIZES)
@@ -84,18 +90,18 @@ def test_fused_orders_are_permutations_whatever_the_data(fill, queries, keys):
     q, k, _ = clustered(queries, keys, heads=1)
     if fill is not None:
         q.fill_(fill), k.fill_(fill)
-    for order in grouping.orders(*grouping.sides(q, k)):
+    for order in ordering.orders(*ordering.sides(q, k)):
         assert order.sort().values.tolist() == [[list(range(order.shape[2]))]]
 
 
-@pytest.mark.parametrize("helpers", [grouping, grouping_reference])
+@pytest.mark.parametrize("helpers", [ordering, ordering_reference])
 def test_features_are_as_alike_as_the_scores_that_they_stand_for(helpers):
     """128 tokens, nearly all sampled, whose channels fade in q and in k in different orders."""
     q, k, _ = qkv(128, 128, 80, device=DEVICE)
-    fading = 0.93 ** torch.arange(80, device=DEVICE)
+    fading = 0.85 ** torch.arange(80, device=DEVICE)
     q, k = (q * fading + 1).half(), (k * fading[torch.randperm(80)] - 2).half()
     sides = helpers.sides(q, k)
-    rows = grouping_reference.sample_rows(128, 128, q.device)
+    rows = ordering_reference.sample_rows(128, 128, q.device)
     x, y = ((s.x[:, :, rows] - s.mean[:, :, None]) * s.gain[..., None, None] for s in sides)
     for own, other, side in ((x, y, sides[0]), (y, x, sides[1])):
         features, scores = own @ side.basis, own @ other.mT / 128**0.5
@@ -103,22 +109,54 @@ def test_features_are_as_alike_as_the_scores_that_they_stand_for(helpers):
 
 
 def test_the_fused_helpers_equal_their_twins():
-    q, k, v = clustered(300, 700, 80)
-    q_side, k_side = grouping.sides(q, k)
-    q_order, k_order = grouping.orders(q_side, k_side)
-    tilt, results = q_side.mean * 0.1, []
-    for helpers in (grouping, grouping_reference):
-        queries = helpers.gather_queries(q, q_order)
-        keys = helpers.gather_keys(k, v, k_order, tilt)
-        errors = helpers.block_errors(queries, keys, tilt, k_side.mean, 0.1)
-        results.append({**vars(queries), **vars(keys), "errors": errors})
-    torch.testing.assert_close(*results, atol=2e-3, rtol=2e-3)
+    q, k, v = clustered(1100, 700, 80, heads=1)
+    q_side, k_side = ordering.sides(q, k)
+    q_order, k_order = ordering.orders(q_side, k_side)
+    (queries, keys), (same_queries, same_keys) = (
+        (x.gather_queries(q, q_order, q_side.mean), x.gather_keys(k, v, k_order, q_side.mean, 0.1))
+        for x in (grouping, grouping_reference)
+    )
+    torch.testing.assert_close(vars(keys), vars(same_keys), atol=2e-3, rtol=2e-3)
+    for name in ("q", "reach", "distances"):
+        torch.testing.assert_close(getattr(queries, name), getattr(same_queries, name))
+    # A query that is as near to two seeds may join either.
+    assert ((queries.centroids - same_queries.centroids).abs().amax(3) < 0.01).float().mean() > 0.9
+    assert (queries.sizes == same_queries.sizes).float().mean() > 0.9
+
+    ranking, twin = (x.rank_runs(queries, keys, 0.1) for x in (grouping, grouping_reference))
+    assert (ranking.ranks - twin.ranks).abs().max() <= 1
+    assert (ranking.ranks == twin.ranks).float().mean() > 0.99
+    torch.testing.assert_close(ranking.bias, twin.bias, atol=2e-3, rtol=0)
+    twin = grouping_reference.ranking_of(ranking.ranks, ranking.bias.clone())
+    assert torch.equal(ranking.counts.sum(2), twin.counts.sum(2))
+    density = torch.tensor([0.3], device=DEVICE)
+    thresholds = grouping.thresholds_for(ranking, density)
+    torch.testing.assert_close(thresholds, grouping_reference.thresholds_for(twin, density))
+    kept = grouping.keep_runs(ranking, thresholds, 22)
+    assert torch.equal(kept, grouping_reference.keep_runs(twin, thresholds, 22))
+    assert torch.equal(ranking.bias, twin.bias)
+
+
+@pytest.mark.parametrize("make", [clustered, qkv, lambda *a, **kw: [x * 0 for x in qkv(*a, **kw)]])
+def test_each_head_keeps_its_density_whatever_the_data(make):
+    call = validated_inputs(*make(4000, 4000, 16, dtype=torch.float32, device="cpu"))
+    kept = replace(call, pattern=Grouped().by_head([0.05, 0.4])).arranged().blocks.kept[..., -125:]
+    assert kept.float().mean((0, 2, 3)).tolist() == pytest.approx([0.05, 0.4], abs=0.01)
+
+
+def test_a_lone_query_finds_its_one_distant_key():
+    q, k, v = clustered(2048, 2048, heads=1, dtype=torch.float32, device="cpu")
+    k[0, 0, 1500] += (far := torch.randn(64) * 2)
+    q[0, 0, 77] += far
+    out, expected = ap.attention(q, k, v, pattern=Grouped(0.3)), exact(q, k, v)
+    assert error(expected[:, :, 77, None], v[:, :, 1500, None]) < 0.01
+    assert error(out[:, :, 77, None], expected[:, :, 77, None]) < 0.01
 
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_similar_tokens_end_up_together(fused):
     q, k, _ = clustered(1024, 1024, heads=1)
-    helpers = grouping if fused else grouping_reference
+    helpers = ordering if fused else ordering_reference
     orders = helpers.orders(*helpers.sides(q, k))
     for x, order in zip((q, k), orders, strict=True):
         tokens = x[0, 0].float()
@@ -158,18 +196,3 @@ def test_a_long_call_repeats_exactly_and_never_waits_for_the_gpu(dim):
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(first, second) and not options["report"].fallbacks
     assert error(first, exact(q, k, v)) < 0.05
-
-
-def test_the_means_need_no_bases():
-    q, k, _ = qkv(300, 200, 64, dtype=torch.float16, device=DEVICE)
-    for alone, whole in zip(grouping.sides(q, k, True), grouping.sides(q, k), strict=True):
-        assert torch.equal(alone.mean, whole.mean)
-
-
-@pytest.mark.parametrize("queries", [300, 301, 303])
-def test_carried_orders_come_back_whole_and_aligned(queries):
-    call, orders = validated_inputs(*qkv(queries, 200, 16, device=DEVICE)), PermutationCache()
-    made = [torch.rand(x.shape[:3], device=DEVICE).argsort().int() for x in (call.q, call.k)]
-    orders.keep(call, 0, made)
-    for before, after in zip(made, orders.recall(call, 0), strict=True):
-        assert torch.equal(before, after) and after.data_ptr() % 16 == 0

@@ -67,6 +67,7 @@ class Kitchen(Backend):
             return
         if call.binding:
             yield "picks its own blocks, and takes no pattern"
+        yield from constraints.no_reordering(call)
         if not self._has_sol(call):
             yield f"has no sparse kernel switched on for head dim {call.head_dim}"
         yield from constraints.dims_and_dtypes(call, [call.head_dim])

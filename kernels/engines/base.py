@@ -61,14 +61,16 @@ class Engine(ABC):
         out = ready.empty_output()
         for heads in _head_groups(call, int8):
             self.launch(ready.arranged(heads, fused=True), int8, out[:, heads])
-        return out[..., : call.head_dim].to(call.q.dtype)
+        return out if ready is call else out[..., : call.head_dim].to(call.q.dtype)
 
 
 def launchable(call: AttentionInputs) -> AttentionInputs:
     """The same call as `Engine.launch` needs it."""
     # bf16 has the range of fp32, so this cast cannot overflow as one to fp16 would.
     dtype = torch.bfloat16 if call.q.dtype == torch.float32 else call.q.dtype
-    q, k, v = (aligned(x.to(dtype)) for x in (call.q, call.k, call.v))
+    q, k, v = (aligned(x if x.dtype == dtype else x.to(dtype)) for x in (call.q, call.k, call.v))
+    if q is call.q and k is call.k and v is call.v and call.scale >= 0:
+        return call
     return replace(call, q=-q if call.scale < 0 else q, k=k, v=v, scale=abs(call.scale))
 
 
@@ -82,9 +84,9 @@ def _head_groups(call: AttentionInputs, int8: bool) -> Iterator[slice]:
     allowed = max(_SCRATCH_FLOOR, int(_SCRATCH_SHARE * max(call.q.numel(), call.k.numel()) * 2))
     if call.pattern is not None and call.pattern.reorders:
         per_kv_head = (
-            call.gqa_ratio * 10 * max(call.seqlen_q, call.seqlen_k) * padded_dim(call.head_dim)
+            call.gqa_ratio * 11 * max(call.seqlen_q, call.seqlen_k) * padded_dim(call.head_dim)
         )
-        per_kv_head += call.gqa_ratio * blocks * 48  # the summaries' bias, in two units
+        per_kv_head += call.gqa_ratio * blocks * 16  # ranks, the summaries' bias and the list
         allowed *= _REORDERING_ALLOWANCE
     most = max(1, allowed // max(1, batch * per_kv_head))
     return head_groups(call, cdiv(kv_heads, most))

@@ -64,7 +64,7 @@ def prepare(
     block_m: int,
     block_n: int,
     quantised_block: int | None,
-    core_matrices: bool = False,
+    core_matrices: tuple[bool, bool],
 ) -> tuple[Params, "Quantised | None"]:
     """List the call's tiles of `block_m` x `block_n`, and quantise k and v unless that is None."""
     from ..ops.quantise import quantise

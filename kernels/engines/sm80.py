@@ -51,7 +51,7 @@ class Sm80Engine(Engine):
         call = work.call
         block_q, block_k = work.blocks.block_size if work.blocks else (128, _RUN)
         block_m, listed = math.gcd(block_q, 128), math.gcd(block_k, 128)
-        params, kv = cuda.prepare(work, out, block_m, listed, _RUN, core_matrices=True)
+        params, kv = cuda.prepare(work, out, block_m, listed, _RUN, core_matrices=(True, True))
         assert kv is not None
         inputs = Inputs(
             call.q.data_ptr(), *strides(call.q)[:3], kv.k8.data_ptr(), kv.v8.data_ptr(),

@@ -13,14 +13,16 @@ from . import cuda
 from .base import Engine
 
 _BLOCK = 128
+#: Under a mask whose blocks are narrower than a tile, keys are gathered in runs of this many.
+_RUN = 32
 _STAGES = 3
 
 
-def variant(dtype: torch.dtype, head_dim: int, int8: bool) -> cuda.Variant:
+def variant(dtype: torch.dtype, head_dim: int, int8: bool, runs: int = 1) -> cuda.Variant:
     tile_bytes = _BLOCK * head_dim * (1 if int8 else 2)
-    # Queries, the stages, statistics and barriers, and no more: the rest serves as the L1 cache.
-    shared = 2 * _BLOCK * head_dim + 2 * _STAGES * tile_bytes + int8 * 32 * head_dim + 512
-    defines = {"BF16": dtype == torch.bfloat16, "HEAD_DIM": head_dim, "INT8": int8}
+    # Queries, the stages, statistics, barriers and tile infos. The rest serves as the L1 cache.
+    shared = 2 * _BLOCK * head_dim + 2 * _STAGES * tile_bytes + int8 * 32 * head_dim + 4096
+    defines = {"BF16": dtype == torch.bfloat16, "HEAD_DIM": head_dim, "INT8": int8, "RUNS": runs}
     return cuda.Variant("sm90", 384, shared, (*defines.items(), ("STAGES", _STAGES)))
 
 
@@ -28,7 +30,7 @@ class Sm90Engine(Engine):
     title = "Triton-sparse (Hopper)"
     hardware = "an H100 or H200"
     max_head_dim = 128
-    block_multiples = (_BLOCK, _BLOCK)
+    block_multiples = (_BLOCK, _RUN)
 
     @classmethod
     def supports(cls, device: Device) -> bool:
@@ -37,15 +39,18 @@ class Sm90Engine(Engine):
     def launch(self, work: PreparedInputs, int8: bool, out: Tensor) -> None:
         call, head_dim = work.call, padded_dim(work.call.head_dim)
         tile_counter = call.q.new_zeros(1, dtype=torch.int32)
-        params, kv = cuda.prepare(work, out, _BLOCK, _BLOCK, _BLOCK if int8 else None)
-        compiled_as = variant(out.dtype, head_dim, int8)
+        run = _RUN if work.blocks and work.blocks.block_size[1] % _BLOCK else _BLOCK
+        runs = _BLOCK // run
+        params, kv = cuda.prepare(work, out, _BLOCK, run, run if int8 else None, (False, runs > 1))
+        compiled_as = variant(out.dtype, head_dim, int8, runs)
         if dry_run.is_dry():
             return dry_run.note(compiled_as)
         kernel = cuda.load(compiled_as, out.device)
         if kv is None:
-            k, v = tensor_map(call.k, _BLOCK, 128), tensor_map(call.v, _BLOCK, 128)
+            k, v = tensor_map(call.k, run, 128), tensor_map(call.v, run, 128)
         else:
-            k, v = tensor_map(kv.k8, _BLOCK, head_dim), tensor_map(kv.v8, head_dim, _BLOCK)
+            k, values = tensor_map(kv.k8, run, head_dim), kv.v8.view(*kv.v8.shape[:2], -1, 128)
+            v = tensor_map(values, head_dim // runs, 128, swizzled=runs == 1)
         work_tiles = call.q.shape[0] * call.heads * cdiv(call.seqlen_q, _BLOCK)
         sms = torch.cuda.get_device_properties(out.device).multi_processor_count
         kernel.launch(

@@ -6,7 +6,7 @@ from ...core.device import Device
 from ...core.inputs import AttentionInputs, PreparedInputs
 from ..jit.private_triton import import_triton
 from ..operands import aligned, padded_dim
-from ..tile_configs import MIN_BLOCK, configs_for
+from ..tile_configs import MIN_BLOCK_M, MIN_BLOCK_N, configs_for
 from .base import Engine, launchable
 
 
@@ -14,7 +14,7 @@ class TritonEngine(Engine):
     title = "Triton-sparse"
     hardware = "an NVIDIA GPU from the RTX 30 series on, or an AMD one from RDNA3 or MI200 on"
     max_head_dim = 256
-    block_multiples = (MIN_BLOCK, MIN_BLOCK)
+    block_multiples = (MIN_BLOCK_M, MIN_BLOCK_N)
     general_masks = True
 
     def __init__(self, device: Device) -> None:
@@ -57,6 +57,15 @@ class TritonEngine(Engine):
             else:
                 self.configs = configs
                 return
+
+    def compare(
+        self, call: AttentionInputs, rows: Tensor | range, weights: Tensor | None, out: Tensor
+    ) -> Tensor:
+        """See `ops.judging.compare`."""
+        from ..ops.judging import compare
+
+        tile = self.configs.half[padded_dim(call.head_dim)]
+        return compare(launchable(call), rows, weights, aligned(out), tile)
 
     def recompute(self, call: AttentionInputs, marks: Tensor, out: Tensor) -> Tensor:
         """`out`, with the heads that `marks` names on the device computed dense and in 16 bits."""

@@ -15,7 +15,7 @@ _BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # CU_LAUNCH_PARAM_*, the keys of a launch'
 _Extra: Any = ctypes.c_char_p * 5  # whose items take bytes and addresses alike
 _OUT_OF_MEMORY = 2  # CUresult
 _UNSIGNED_TYPE = {1: 0, 2: 1}  # CUtensorMapDataType, by element size
-_SWIZZLE = {64: 2, 128: 3}  # CUtensorMapSwizzle, by bytes in a row of the box
+_SWIZZLE = {0: 0, 64: 2, 128: 3}  # CUtensorMapSwizzle, by bytes in a row of the box
 _PROMOTE_128_BYTES = 2  # CUtensorMapL2promotion
 
 
@@ -75,16 +75,31 @@ class Kernel:
         )  # fmt: skip
 
 
-def tensor_map(x: Tensor, box_rows: int, box_bytes: int) -> ctypes.Array[ctypes.c_char]:
+def tensor_map(
+    x: Tensor, box_rows: int, box_bytes: int, swizzled: bool = True
+) -> ctypes.Array[ctypes.c_char]:
     """Describe a 4-D tensor to TMA, which fills whatever lies outside it with zeros."""
-    size = x.element_size()
+    layout = (x.element_size(), x.shape, x.stride())
+    return _tensor_map(x.data_ptr(), *layout, box_rows, box_bytes, swizzled)
+
+
+@functools.lru_cache(256)  # the allocator hands out the same addresses at every layer
+def _tensor_map(
+    address: int,
+    size: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    box_rows: int,
+    box_bytes: int,
+    swizzled: bool,
+) -> ctypes.Array[ctypes.c_char]:
     room = ctypes.create_string_buffer(128 + 64)
     descriptor = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 64)
-    strides = [x.stride(axis) * size if x.shape[axis] > 1 else 16 for axis in (2, 1, 0)]
+    in_bytes = [strides[axis] * size if shape[axis] > 1 else 16 for axis in (2, 1, 0)]
     _call(
-        "cuTensorMapEncodeTiled", descriptor, _UNSIGNED_TYPE[size], 4, c_void_p(x.data_ptr()),
-        (c_uint64 * 4)(*reversed(x.shape)), (c_uint64 * 3)(*strides),
+        "cuTensorMapEncodeTiled", descriptor, _UNSIGNED_TYPE[size], 4, c_void_p(address),
+        (c_uint64 * 4)(*reversed(shape)), (c_uint64 * 3)(*in_bytes),
         (c_uint32 * 4)(box_bytes // size, box_rows, 1, 1), (c_uint32 * 4)(1, 1, 1, 1),
-        0, _SWIZZLE[box_bytes], _PROMOTE_128_BYTES, 0,
+        0, _SWIZZLE[box_bytes if swizzled else 0], _PROMOTE_128_BYTES, 0,
     )  # fmt: skip
     return descriptor

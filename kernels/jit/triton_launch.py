@@ -26,7 +26,7 @@ from ...core.device import describe
 from . import driver, dry_run
 
 #: Pointers to the user's own tensors, or into the middle of ours. No alignment is assumed.
-UNALIGNED = ("mask", "kept", "gain")
+UNALIGNED = ("mask", "kept", "gain", "wanted")
 #: Fused multiply-adds are asked for by name, since Triton means to drop that default.
 _OPTIONS = {"enable_fp_fusion": True}
 _ELEMENTS = {
@@ -57,7 +57,7 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
     plain = list(arguments)
     key = [kernel.fn, *options.items()]
     for place, argument in enumerate(arguments):
-        if isinstance(argument, Tensor):
+        if type(argument) is not int and isinstance(argument, Tensor):  # the first test is cheap
             address = plain[place] = argument.data_ptr()
             key += (place, argument.dtype, address % 16 == 0)
             device: torch.device = argument.device

@@ -37,7 +37,7 @@ _HAS_PIECES = Version(triton.__version__).release >= (3, 4)
 def attend(
     work: PreparedInputs, configs: ArchConfigs, int8: bool, out: Tensor, wanted: Tensor | None
 ) -> None:
-    """With `wanted`, a uint8 for each head, only the marked heads of `out` are written."""
+    """With `wanted`, fp32 [batch, heads], only the heads where it is not zero are written."""
     call, blocks = work.call, work.blocks
     head_dim = padded_dim(call.head_dim)
     tile = (configs.int8 if int8 else configs.half)[head_dim]
@@ -58,7 +58,7 @@ def attend(
         *optional(call.mask if bias is None else None, 4),
         *bias_arguments(bias), *optional(work.order, 2),
         *tile_list(call, blocks, bias, tile.block_m, tile.block_n, pieces).arguments(), *scales,
-        wanted, call.heads, call.gqa_ratio, call.seqlen_q, call.seqlen_k,
+        *optional(wanted, 1), call.heads, call.gqa_ratio, call.seqlen_q, call.seqlen_k,
         blocks.block_size[0] if blocks else tile.block_m, int(call.causal),
         call.scale * LOG2_E.value,
         ACTUAL_DIM=call.head_dim, HEAD_DIM=head_dim, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
@@ -88,7 +88,7 @@ def _apply_masks(
 
 
 @triton.jit
-def _tile_16bit(
+def tile_16bit(
     state: tl.tuple, q: tl.tensor, qk_scale: tl.tensor, first: tl.tensor, within: tl.tensor,
     operands: tl.tuple, limits: tl.tuple, bias: tl.tensor, mask: tl.tensor,
     ACTUAL_DIM: tl.constexpr, PARTIAL: tl.constexpr, SCATTERED: tl.constexpr,
@@ -128,8 +128,8 @@ def _pieces_16bit(
         listed = done + places // PIECE < count
         tiles = tl.load(entries + done + places // PIECE, listed, 0) & TILE_NUMBER
         within = tl.where(listed, tiles * BLOCK_N + places % PIECE, limits[1])
-        state = _tile_16bit(state, q, qk_scale, piece * PIECE, within, operands, limits, bias, None,
-                            ACTUAL_DIM, True, True)  # fmt: skip
+        state = tile_16bit(state, q, qk_scale, piece * PIECE, within, operands, limits, bias, None,
+                           ACTUAL_DIM, True, True)  # fmt: skip
         most = 0
         for which in tl.static_range(PIECES):
             most = tl.maximum(most, tl.load(entries + tl.minimum(done + which, count - 1)))
@@ -192,7 +192,8 @@ def attend_tiles(
     order: tl.tensor, order_batch: tl.int64, order_head: tl.int64,
     counts: tl.tensor, indices: tl.tensor, list_batch: tl.int64, list_head: tl.int64,
     list_row: tl.int64, statistics: tl.tensor, scales: tl.tensor, offsets: tl.tensor,
-    wanted: tl.tensor, heads: tl.int32, gqa_ratio: tl.int32, seqlen_q: tl.int32, seqlen_k: tl.int32,
+    wanted: tl.tensor, wanted_batch: tl.int64,
+    heads: tl.int32, gqa_ratio: tl.int32, seqlen_q: tl.int32, seqlen_k: tl.int32,
     block_q: tl.int32, causal: tl.int32, qk_scale: tl.float32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     PIECES: tl.constexpr,
@@ -208,7 +209,7 @@ def attend_tiles(
     pair, row_tile = tl.program_id(0) // query_tiles, tl.program_id(0) % query_tiles
     batch, head = pair // heads, pair % heads
     if wanted is not None:  # noqa: SIM102 (this one is settled when compiling)
-        if tl.load(wanted + head) == 0:
+        if tl.load(wanted + batch * wanted_batch + head) == 0:
             return
     rows, channels = row_tile * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, HEAD_DIM)
     q = load_rows(
@@ -258,8 +259,8 @@ def attend_tiles(
         for place in tl.range(key_tiles - partial, key_tiles, num_stages=1):
             tile = tl.load(indices + place)
             if statistics is None:
-                state = _tile_16bit(state, q, qk_scale, tile * BLOCK_N, within, operands, limits,
-                                    bias, mask, ACTUAL_DIM, True, False)  # fmt: skip
+                state = tile_16bit(state, q, qk_scale, tile * BLOCK_N, within, operands, limits,
+                                   bias, mask, ACTUAL_DIM, True, False)  # fmt: skip
             else:
                 state = _tile_int8(state, q, qk_scale, tile, operands, limits, bias, BLOCK_N, True)
     # The list is read one tile ahead, or the compiler would spend a pipeline stage on it.
@@ -268,8 +269,8 @@ def attend_tiles(
         tile = upcoming
         upcoming = tl.load(indices + tl.minimum(place + 1, full - 1))
         if statistics is None:
-            state = _tile_16bit(state, q, qk_scale, tile * BLOCK_N, within, operands, limits, None,
-                                None, ACTUAL_DIM, False, False)  # fmt: skip
+            state = tile_16bit(state, q, qk_scale, tile * BLOCK_N, within, operands, limits, None,
+                               None, ACTUAL_DIM, False, False)  # fmt: skip
         else:
             state = _tile_int8(state, q, qk_scale, tile, operands, limits, None, BLOCK_N, False)
 

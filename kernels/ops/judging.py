@@ -1,86 +1,257 @@
-"""Judge a sample of a result on the device, so that the CPU need not wait for it."""
+"""Verify a sample of a result on the device, so that the CPU need not wait for it."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...core.blocks import cdiv
+from ...core.inputs import AttentionInputs
 from ..jit.triton_launch import launch
-from .common import kernel
+from ..operands import optional, padded_dim, row_arguments
+from ..tile_configs import Tile
+from .attention import tile_16bit
+from .common import LOG2_E, LOWEST, kernel, load_rows
+from .tile_lists import key_bias
 
-_NORMS_AT_ONCE = 1024
-#: The mark of a head that holds NaN or infinity. One that is too far off gets a 1.
-NOT_FINITE = tl.constexpr(2)
+#: A sample has too few rows to fill a GPU, so the keys are split to make about this many programs.
+_PROGRAMS = 256
+_ROWS_AT_ONCE, _SQUARES_AT_ONCE = 4, 1024
+#: Why a head is marked.
+TOO_FAR, NOT_FINITE, EXACT_NOT_FINITE = (tl.constexpr(number) for number in (1, 2, 3))
 
 
-def heads_to_recompute(
-    norms: Tensor,
-    sums: Tensor,
+def compare(
+    call: AttentionInputs, rows: Tensor | range, weights: Tensor | None, out: Tensor, tile: Tile
+) -> Tensor:
+    """`ErrorEstimator.measure` in two launches. The call is `launchable`, and has no causality and
+    no mask but one of keys. Tensors of rows and weights are contiguous [batch, heads, n]."""
+    batch, heads, _, dim = call.q.shape
+    pairs, count = batch * heads, len(rows) if isinstance(rows, range) else rows.shape[2]
+    picking = (None, rows.start, rows.step) if isinstance(rows, range) else (rows, 0, 0)
+    row_tiles, key_tiles = pairs * cdiv(count, tile.block_m), cdiv(call.seqlen_k, tile.block_n)
+    each = max(4, cdiv(key_tiles, max(1, _PROGRAMS // row_tiles)))
+    splits, head_dim = cdiv(key_tiles, each), padded_dim(dim)
+    partials = out.new_empty((pairs * count * splits, head_dim + 4), dtype=torch.float32)
+    launch(
+        attend_sampled_rows, row_tiles * splits,
+        *row_arguments(call.q), *row_arguments(call.k), *row_arguments(call.v), *picking,
+        *optional(key_bias(call, None, tile.block_n), 2), partials, heads, call.gqa_ratio, count,
+        call.seqlen_k, splits, each * tile.block_n, call.scale * LOG2_E.value,
+        ACTUAL_DIM=dim, HEAD_DIM=head_dim, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
+        num_warps=tile.warps, num_stages=min(2, tile.stages),
+    )  # fmt: skip
+    squares = out.new_empty((2, batch, heads, count), dtype=torch.float64)
+    launch(
+        compare_rows, pairs * cdiv(count, _ROWS_AT_ONCE),
+        *row_arguments(out), *picking, weights, partials, squares,
+        pairs, heads, count, call.seqlen_q, splits,
+        ACTUAL_DIM=dim, HEAD_DIM=head_dim, ROWS=_ROWS_AT_ONCE,
+    )  # fmt: skip
+    return squares
+
+
+def judge(
+    squares: Tensor,
+    visual: range,
     unseen: float,
     ceiling: float,
     head_limit: float,
     margins: tuple[float, float],
 ) -> Tensor:
-    """A uint8 mark for each head that is not finite or is above `head_limit`, and for the fewest
-    others that bring the mean error under the ceiling.
+    """fp32 [batch, 3, heads]: each head's error on the `visual` part of the sample, that on all of
+    it, and a mark that is zero unless it must be recomputed.
 
-    `norms` is float64 [2, heads, rows]: those of the error and of the exact result, on a sample
-    that leaves the share `unseen` of the rows out. `sums` is float32 [heads]. The mean stands if it
-    is under the ceiling by the first margin, in standard errors, and else is brought under by the
-    second.
+    Marked are the heads that are not finite or are above `head_limit`, and the fewest others that
+    bring each batch item's mean errors under the ceiling. A mean stands if it is under by the first
+    margin, in standard errors, and else is brought under by the second. The sample leaves out the
+    share `unseen` of the rows.
     """
-    _, heads, rows = norms.shape
-    marks, room = norms.new_empty(heads, dtype=torch.uint8), max(32, 1 << (heads - 1).bit_length())
-    figures = map(float, (unseen, ceiling, head_limit, *margins))
+    _, batch, heads, rows = squares.shape
+    figures = squares.new_empty((batch, 3, heads), dtype=torch.float32)
+    room = max(32, 1 << (heads - 1).bit_length())
     launch(
-        mark_heads, 1, norms.contiguous(), sums, marks, heads, rows, *figures,
-        HEADS=room, STEP=max(1, _NORMS_AT_ONCE // room), num_warps=8,
+        mark_heads, batch, squares, figures, batch, heads, rows, visual.start, visual.stop,
+        *map(float, (unseen, ceiling, head_limit, *margins)),
+        HEADS=room, STEP=max(1, _SQUARES_AT_ONCE // room), num_warps=8,
     )  # fmt: skip
-    return marks
+    return figures
 
 
 @triton.jit
-def _squares(norms: tl.tensor, columns: tl.tensor, lines: tl.tuple) -> tl.tuple:
-    """Of the error and of the exact result, [heads, columns] each, and zero past the edges."""
-    numbers, heads, rows = lines
-    places = norms + numbers[:, None] * rows + columns[None, :]
-    inside = (numbers < heads)[:, None] & (columns < rows)[None, :]
-    wrong, right = tl.load(places, inside, 0.0), tl.load(places + heads * rows, inside, 0.0)
-    return wrong * wrong, right * right
+def _picked(
+    rows: tl.tensor, first: tl.tensor, step: tl.tensor, pair: tl.tensor, count: tl.tensor,
+    samples: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    samples = tl.minimum(samples, count - 1)
+    if rows is None:  # noqa: SIM108 (this is settled when compiling)
+        picked = first + samples * step
+    else:
+        picked = tl.load(rows + pair * count + samples)
+    return picked
 
 
 @kernel
-def mark_heads(
-    norms: tl.tensor, sums: tl.tensor, marks: tl.tensor, heads: tl.int32, rows: tl.int32,
-    unseen: tl.float32, ceiling: tl.float32, head_limit: tl.float32, to_stand: tl.float32,
-    after_a_redo: tl.float32, HEADS: tl.constexpr, STEP: tl.constexpr,
+def attend_sampled_rows(
+    q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64,
+    k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
+    v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
+    rows: tl.tensor, first_row: tl.int32, row_step: tl.int32,
+    bias: tl.tensor, bias_batch: tl.int64, bias_head: tl.int64, partials: tl.tensor,
+    heads: tl.int32, gqa_ratio: tl.int32, count: tl.int32, seqlen_k: tl.int32, splits: tl.int32,
+    keys_a_split: tl.int32, qk_scale: tl.float32,
+    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program. See `heads_to_recompute`."""
-    numbers, within = tl.arange(0, HEADS), tl.arange(0, STEP)
-    lines = (numbers, heads, rows)
-    missed, whole = tl.zeros((HEADS,), tl.float64), tl.zeros((HEADS,), tl.float64)
-    for start in tl.range(0, rows, STEP, num_stages=1):
-        wrong, right = _squares(norms, start + within, lines)
-        missed += tl.sum(wrong, 1)
-        whole += tl.sum(right, 1)
-    finite = tl.abs(tl.load(sums + numbers, numbers < heads, 0.0)) < float("inf")
-    judged = finite & (missed + whole < float("inf"))  # the others count as exact
-    whole = tl.where(judged, whole, 1.0) + 1e-30
-    share = tl.where(judged, missed, 0.0) / whole
+    """Split-KV attention, as in Flash-Decoding. A partial is the weighted values, their weight and
+    the score that both are relative to."""
+    tiles = tl.cdiv(count, BLOCK_M)
+    pair, split = tl.program_id(0) // tiles // splits, tl.program_id(0) // tiles % splits
+    batch, head = pair // heads, pair % heads
+    samples = tl.program_id(0) % tiles * BLOCK_M + tl.arange(0, BLOCK_M)
+    offsets = _picked(rows, first_row, row_step, pair, count, samples) * q_row
+    x = load_rows(q, batch * q_batch + head * q_head + offsets, samples >= 0, ACTUAL_DIM, HEAD_DIM)
+    k += (batch * k_batch + head // gqa_ratio * k_head) * 8
+    v += (batch * v_batch + head // gqa_ratio * v_head) * 8
+    if bias is not None:
+        bias += batch * bias_batch + head * bias_head
+    state = (
+        tl.zeros((BLOCK_M, HEAD_DIM), tl.float32),
+        tl.zeros((BLOCK_M,), tl.float32),
+        tl.full((BLOCK_M,), LOWEST, tl.float32),
+    )
+    limits = (tl.full((BLOCK_M,), -1, tl.int32) + seqlen_k, seqlen_k, samples, seqlen_k)
+    start = split * keys_a_split
+    for first in range(start, tl.minimum(start + keys_a_split, seqlen_k), BLOCK_N):
+        within = tl.arange(0, BLOCK_N)
+        if bias is not None:  # padding may hold anything
+            hidden = tl.load(bias + first + within) == -float("inf")
+            within = tl.where(hidden, seqlen_k, within)
+        state = tile_16bit(state, x, qk_scale, first, within, (k, k_row, v, v_row), limits, bias,
+                           None, ACTUAL_DIM, True, True)  # fmt: skip
+    partials += ((pair.to(tl.int64) * count + samples) * splits + split) * (HEAD_DIM + 4)
+    live = samples < count
+    tl.store(partials[:, None] + tl.arange(0, HEAD_DIM)[None, :], state[0], live[:, None])
+    tl.store(partials + HEAD_DIM, state[1], live)
+    tl.store(partials + HEAD_DIM + 1, state[2], live)
+
+
+@kernel
+def compare_rows(
+    out: tl.tensor, out_batch: tl.int64, out_head: tl.int64, out_row: tl.int64,
+    rows: tl.tensor, first_row: tl.int32, row_step: tl.int32, weights: tl.tensor,
+    partials: tl.tensor, squares: tl.tensor,
+    pairs: tl.int64, heads: tl.int32, count: tl.int32, seqlen_q: tl.int32, splits: tl.int32,
+    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each program also scans its share of the whole head for NaN and infinity."""
+    parts = tl.cdiv(count, ROWS)
+    pair, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    base = pair // heads * out_batch + pair % heads * out_head
+    SCANNED: tl.constexpr = 8192 // HEAD_DIM
+    zeros = tl.zeros((SCANNED, HEAD_DIM), tl.float32)
+    for start in range(part * SCANNED, seqlen_q, parts * SCANNED):
+        scanned = start + tl.arange(0, SCANNED)
+        zeros += (
+            load_rows(out, base + scanned * out_row, scanned < seqlen_q, ACTUAL_DIM, HEAD_DIM) * 0
+        )
+
+    samples = part * ROWS + tl.arange(0, ROWS)
+    lines = pair.to(tl.int64) * count + tl.minimum(samples, count - 1)
+    partials += lines * splits * (HEAD_DIM + 4)
+    exact, total = tl.zeros((ROWS, HEAD_DIM), tl.float32), tl.zeros((ROWS,), tl.float32)
+    top = tl.full((ROWS,), LOWEST, tl.float32)
+    for split in range(splits):
+        own = partials + split * (HEAD_DIM + 4)
+        level = tl.load(own + HEAD_DIM + 1)
+        raised = tl.maximum(top, level)
+        decay, share = tl.exp2(top - raised), tl.exp2(level - raised)
+        values = tl.load(own[:, None] + tl.arange(0, HEAD_DIM)[None, :])
+        exact = exact * decay[:, None] + values * share[:, None]
+        total, top = total * decay + tl.load(own + HEAD_DIM) * share, raised
+    exact /= tl.where(total == 0, 1.0, total)[:, None]
+    offsets = base + _picked(rows, first_row, row_step, pair, count, samples) * out_row
+    wrong = load_rows(out, offsets, samples >= 0, ACTUAL_DIM, HEAD_DIM).to(tl.float32) - exact
+    # Squares of large bfloat16 values overflow float32.
+    wide, right = wrong.to(tl.float64), exact.to(tl.float64)
+    missed, whole = tl.sum(wide * wide, 1) + tl.sum(zeros), tl.sum(right * right, 1)
+    if weights is not None:
+        missed, whole = missed * tl.load(weights + lines), whole * tl.load(weights + lines)
+    tl.store(squares + lines, missed, samples < count)
+    tl.store(squares + pairs * count + lines, whole, samples < count)
+
+
+@triton.jit
+def _sums(
+    lines: tl.tuple, first: tl.tensor, last: tl.tensor, STEP: tl.constexpr
+) -> tl.tuple:  # fmt: skip
+    """Of the squared errors and the squared outputs of each head."""
+    wrong, right, live = lines
+    missed, whole = tl.zeros(live.shape, tl.float64), tl.zeros(live.shape, tl.float64)
+    for start in tl.range(first, last, STEP, num_stages=1):
+        columns = start + tl.arange(0, STEP)[None, :]
+        inside = live[:, None] & (columns < last)
+        missed += tl.sum(tl.load(wrong[:, None] + columns, inside, 0.0), 1)
+        whole += tl.sum(tl.load(right[:, None] + columns, inside, 0.0), 1)
+    return missed, whole
+
+
+@triton.jit
+def _misses(
+    lines: tl.tuple, first: tl.tensor, last: tl.tensor, sums: tl.tuple, heads: tl.tensor,
+    limits: tl.tuple, STEP: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Each head's error on these columns, and whether it is to be redone. Those that are not live
+    count as exact."""
+    wrong, right, live = lines
+    unseen, ceiling, head_limit, to_stand, after_a_redo = limits
+    whole = tl.where(live, sums[1], 1.0) + 1e-30
+    share = tl.where(live, sums[0], 0.0) / whole
     errors = tl.sqrt(share)
 
     # How far each row pulls the mean error one way or the other.
     lever, variance = 0.5 / (heads * whole * (errors + 1e-12)), tl.zeros((STEP,), tl.float64)
-    for start in tl.range(0, rows, STEP, num_stages=1):
-        wrong, right = _squares(norms, start + within, lines)
-        pulls = (wrong - share[:, None] * right) * lever[:, None]
-        pulls = tl.sum(tl.where(judged[:, None], pulls, 0.0), 0)
-        variance += pulls * pulls
+    for start in tl.range(first, last, STEP, num_stages=1):
+        columns = start + tl.arange(0, STEP)[None, :]
+        inside = live[:, None] & (columns < last)
+        pulls = tl.load(wrong[:, None] + columns, inside, 0.0)
+        pulls -= share[:, None] * tl.load(right[:, None] + columns, inside, 0.0)
+        pull = tl.sum(pulls * lever[:, None], 0)
+        variance += pull * pull
     stderr = tl.sqrt(tl.sum(variance) * unseen)
 
     room = ceiling - tl.sum(errors) / heads
     excess = tl.where(to_stand * stderr > room, (after_a_redo * stderr - room) * heads, 0.0)
     of_worse_heads = tl.sum(tl.where(errors[None, :] > errors[:, None], errors[None, :], 0.0), 1)
-    redo = (of_worse_heads < excess) | (errors > head_limit)
-    mark = tl.where(finite, (redo | ~judged).to(tl.int32), NOT_FINITE)
-    tl.store(marks + numbers, mark.to(tl.uint8), numbers < heads)
+    return errors, (of_worse_heads < excess) | (errors > head_limit)
+
+
+@kernel
+def mark_heads(
+    squares: tl.tensor, figures: tl.tensor, batch: tl.int64, heads: tl.int32, rows: tl.int32,
+    first: tl.int32, last: tl.int32, unseen: tl.float32, ceiling: tl.float32,
+    head_limit: tl.float32, to_stand: tl.float32, after_a_redo: tl.float32,
+    HEADS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program a batch item. See `judge`."""
+    numbers = tl.arange(0, HEADS)
+    wrong = squares + (tl.program_id(0).to(tl.int64) * heads + numbers) * rows
+    right, limits = (
+        wrong + batch * heads * rows,
+        (unseen, ceiling, head_limit, to_stand, after_a_redo),
+    )
+    missed, whole = _sums((wrong, right, numbers < heads), 0, rows, STEP)
+    lines = (wrong, right, (numbers < heads) & (missed + whole < float("inf")))
+    errors, redo = _misses(lines, 0, rows, (missed, whole), heads, limits, STEP)
+    visual = errors
+    if last - first < rows:
+        visual, too = _misses(
+            lines, first, last, _sums(lines, first, last, STEP), heads, limits, STEP
+        )
+        redo |= too
+    mark = tl.where(missed < float("inf"), redo.to(tl.int32) * TOO_FAR, NOT_FINITE)
+    figures += tl.program_id(0) * 3 * heads + numbers
+    tl.store(figures, visual, numbers < heads)
+    tl.store(figures + heads, errors, numbers < heads)
+    tl.store(
+        figures + 2 * heads, tl.where(whole < float("inf"), mark, EXACT_NOT_FINITE), numbers < heads
+    )

@@ -18,6 +18,7 @@ from ..operands import optional, padded_dim, row_arguments
 from .common import (
     BALANCE,
     KEY_MEAN,
+    LOWEST,
     MAGIC_BITS,
     VALUE_MEAN,
     VALUE_SPREAD,
@@ -29,6 +30,11 @@ from .common import (
 )
 
 _SAMPLES = 256
+_SCORED_AT_ONCE = 512
+#: A key counts as a sink from this share of the mean query's weight...
+_SINK = tl.constexpr(1 / 64)
+#: ...if all such keys together have this much, and a value with under this much of the usual power.
+_SINKS, _SMALL_VALUE = tl.constexpr(0.25), tl.constexpr(0.25)
 #: Keeps a constant tile's inverse scale, and sums of it, far from overflow.
 _LEAST_SCALE = tl.constexpr(2.0**-60)
 
@@ -44,8 +50,8 @@ class Quantised:
     is the order in which a tensor core leaves the scores in a thread's registers, so the weights
     feed the second product without moving between threads.
 
-    With `core_matrices`, a tile is stored as ldmatrix reads it, so it needs no swizzle: in slabs of
-    32 columns, each a sequence of 8 x 16 matrices, left and right half in turn.
+    `core_matrices` says, for k and for v, to store a tile as the tensor cores read it, with no
+    swizzle: in slabs of 32 columns, each a row of 8 x 16 matrices, left and right half in turn.
     """
 
     k8: Tensor  # [batch, kv_heads, tiles * block_n, head_dim]
@@ -62,7 +68,7 @@ def quantise(
     bias: Tensor | None,
     block_n: int,
     unsigned_values: bool,
-    core_matrices: bool = False,
+    core_matrices: tuple[bool, bool] = (False, False),
 ) -> Quantised:
     batch, kv_heads = call.k.shape[:2]
     tiles, head_dim = cdiv(call.seqlen_k, block_n), padded_dim(call.head_dim)
@@ -79,15 +85,22 @@ def quantise(
     )
     padding = optional(bias if call.mask is not None and call.mask.shape[1] == 1 else None, 1)
     inputs = (*row_arguments(call.k), *row_arguments(call.v), *padding, result.statistics)
+    scores = new(torch.float32, call.seqlen_k)
+    sampling = (*row_arguments(call.q), kv_heads, call.gqa_ratio, call.seqlen_q, call.seqlen_k)
     launch(
-        channel_statistics, batch * kv_heads,
-        *row_arguments(call.q), *inputs, kv_heads, call.gqa_ratio, call.seqlen_q, call.seqlen_k,
+        score_keys, batch * kv_heads * cdiv(call.seqlen_k, _SCORED_AT_ONCE),
+        *sampling, *inputs[:4], *padding, scores, call.scale,
+        ACTUAL_DIM=call.head_dim, HEAD_DIM=head_dim, KEYS=_SCORED_AT_ONCE, STEP=64,
+    )  # fmt: skip
+    launch(
+        channel_statistics, batch * kv_heads, *sampling, *inputs, scores,
         ACTUAL_DIM=call.head_dim, HEAD_DIM=head_dim, SAMPLES=_SAMPLES, num_warps=16,
     )  # fmt: skip
     launch(
         quantise_tiles, batch * kv_heads * tiles,
         *inputs, result.k8, result.v8, result.scales, result.offsets, kv_heads, call.seqlen_k,
-        ACTUAL_DIM=call.head_dim, HEAD_DIM=head_dim, BLOCK_N=block_n, CORE_MATRICES=core_matrices,
+        ACTUAL_DIM=call.head_dim, HEAD_DIM=head_dim, BLOCK_N=block_n,
+        K_MATRICES=core_matrices[0], V_MATRICES=core_matrices[1],
         num_warps=8 if block_n > 32 else 2,
     )  # fmt: skip
     return result
@@ -110,41 +123,113 @@ def _relative(power: tl.tensor, FLOOR: tl.constexpr, ACTUAL_DIM: tl.constexpr) -
     return tl.where(usable, power / tl.where(usable, mean, 1.0) + FLOOR, 1.0)
 
 
+@triton.jit
+def _sample_queries(
+    q: tl.tensor, strides: tl.tuple, pair: tl.tensor, kv_heads: tl.tensor, gqa_ratio: tl.tensor,
+    seqlen_q: tl.tensor, ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, COUNT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Rows of all the query heads that share one key head."""
+    sample = tl.arange(0, COUNT)
+    heads = pair % kv_heads * gqa_ratio + sample % gqa_ratio
+    offsets = pair // kv_heads * strides[0] + heads * strides[1]
+    offsets += spread_out(seqlen_q, COUNT) * strides[2]
+    return load_rows(q, offsets, sample >= 0, ACTUAL_DIM, HEAD_DIM).to(tl.float32)
+
+
+@kernel
+def score_keys(
+    q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64,
+    kv_heads: tl.int32, gqa_ratio: tl.int32, seqlen_q: tl.int32, seqlen_k: tl.int32,
+    k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
+    bias: tl.tensor, bias_batch: tl.int64, scores: tl.tensor, scale: tl.float32,
+    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, KEYS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """The mean query's score of every key, since a sample would miss a sink."""
+    parts = tl.cdiv(seqlen_k, KEYS)
+    pair, first = tl.program_id(0) // parts, tl.program_id(0) % parts * KEYS
+    x = _sample_queries(q, (q_batch, q_head, q_row), pair, kv_heads, gqa_ratio, seqlen_q,
+                        ACTUAL_DIM, HEAD_DIM, STEP)  # fmt: skip
+    mean, base = (
+        tl.sum(x, 0) * (scale / STEP),
+        pair // kv_heads * k_batch + pair % kv_heads * k_head,
+    )
+    for start in range(first, tl.minimum(first + KEYS, seqlen_k), STEP):
+        rows = start + tl.arange(0, STEP)
+        live = rows < seqlen_k
+        x = load_rows(k, base + rows * k_row, live, ACTUAL_DIM, HEAD_DIM).to(tl.float32)
+        score = tl.sum(x * mean[None, :], 1)
+        if bias is not None:
+            shown = tl.load(bias + pair // kv_heads * bias_batch + rows, live, 0.0) > -1000.0
+            score = tl.where(shown, score, LOWEST)
+        tl.store(scores + pair.to(tl.int64) * seqlen_k + rows, score, live)
+
+
+@triton.jit
+def _heavy_keys(scores: tl.tensor, seqlen_k: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The best key of each residue modulo COUNT, and its weight: zero unless it may be a sink."""
+    places = tl.arange(0, 16)[:, None] * COUNT + tl.arange(0, COUNT)[None, :]
+    best, total = tl.full(places.shape, LOWEST, tl.float32), tl.zeros(places.shape, tl.float32)
+    rows = tl.zeros(places.shape, tl.int32)
+    for start in range(0, seqlen_k, 16 * COUNT):
+        score = tl.load(scores + start + places, start + places < seqlen_k, -float("inf"))
+        rows, top = tl.where(score > best, start + places, rows), tl.maximum(best, score)
+        best, total = top, total * tl.exp(best - top) + tl.exp(score - top)
+    top, own = tl.max(best), tl.max(best, 0)
+    weights = tl.exp(own - top) / tl.sum(total * tl.exp(best - top))
+    rows = tl.max(tl.where(best == own[None, :], rows, 0), 0)
+    return rows, tl.where(weights > _SINK, weights, 0.0)
+
+
 @kernel
 def channel_statistics(
     q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64,
+    kv_heads: tl.int32, gqa_ratio: tl.int32, seqlen_q: tl.int32, seqlen_k: tl.int32,
     k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
     v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
-    bias: tl.tensor, bias_batch: tl.int64, statistics: tl.tensor,
-    kv_heads: tl.int32, gqa_ratio: tl.int32, seqlen_q: tl.int32, seqlen_k: tl.int32,
+    bias: tl.tensor, bias_batch: tl.int64, statistics: tl.tensor, scores: tl.tensor,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, SAMPLES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Estimate shifts and scales per channel from a few rows.
 
     Attention is invariant to all four, so a poor estimate costs precision and nothing else.
+
+    An attention sink takes most of the weight and has a small value, so the output is small too,
+    and a rounding step of that value would swamp it. Values are then centred on the sink's, which
+    makes it exact.
     """
     program = tl.program_id(0)
     batch, head = program // kv_heads, program % kv_heads
-    sample, rows = tl.arange(0, SAMPLES), spread_out(seqlen_k, SAMPLES)
-    live = sample >= 0
-    q_offsets = batch * q_batch + (head * gqa_ratio + sample % gqa_ratio) * q_head
-    q_offsets += spread_out(seqlen_q, SAMPLES) * q_row
-    x = load_rows(q, q_offsets, live, ACTUAL_DIM, HEAD_DIM).to(tl.float32)
-    q_power = _relative(tl.sum(x * x, 0), 1 / 4096, ACTUAL_DIM)
+    k_base, v_base = batch * k_batch + head * k_head, batch * v_batch + head * v_head
+    rows = spread_out(seqlen_k, SAMPLES)
+    live = rows >= 0
     if bias is not None:
         live = tl.load(bias + batch * bias_batch + rows) > -1000.0  # padding may hold anything
-
     row = statistics + program * 4 * HEAD_DIM + tl.arange(0, HEAD_DIM)
-    x = load_rows(k, batch * k_batch + head * k_head + rows * k_row, live, ACTUAL_DIM, HEAD_DIM)
+
+    x = load_rows(v, v_base + rows * v_row, live, ACTUAL_DIM, HEAD_DIM)
+    mean, variance = _moments(x.to(tl.float32), live)
+    heavy, weights = _heavy_keys(scores + program.to(tl.int64) * seqlen_k, seqlen_k, SAMPLES)
+    share = tl.sum(weights)
+    x = load_rows(v, v_base + heavy * v_row, weights > 0, ACTUAL_DIM, HEAD_DIM).to(tl.float32)
+    sink = tl.sum(x * weights[:, None], 0) / tl.maximum(share, _SINKS)
+    is_small = tl.sum(sink * sink) < _SMALL_VALUE * tl.sum(mean * mean + variance)
+    has_sink = (share > _SINKS) & is_small
+    variance += tl.where(has_sink, (mean - sink) * (mean - sink), 0.0)
+    tl.store(row + VALUE_MEAN * HEAD_DIM, tl.where(has_sink, sink, mean))
+    tl.store(row + VALUE_SPREAD * HEAD_DIM, tl.sqrt(_relative(variance, 1 / 16, ACTUAL_DIM)))
+
+    x = load_rows(k, k_base + rows * k_row, live, ACTUAL_DIM, HEAD_DIM)
     mean, variance = _moments(x.to(tl.float32), live)
     tl.store(row + KEY_MEAN * HEAD_DIM, mean)
+    if has_sink:  # the channels that set it apart may be flat in every other key
+        away = load_rows(k, k_base + heavy * k_row, weights > 0, ACTUAL_DIM, HEAD_DIM)
+        apart = away.to(tl.float32) - mean[None, :]
+        variance += tl.sum(apart * apart * weights[:, None], 0) * _SINK
+    x = _sample_queries(q, (q_batch, q_head, q_row), program, kv_heads, gqa_ratio, seqlen_q,
+                        ACTUAL_DIM, HEAD_DIM, SAMPLES)  # fmt: skip
+    q_power = _relative(tl.sum(x * x, 0), 1 / 4096, ACTUAL_DIM)
     k_power = _relative(variance, 1 / 4096, ACTUAL_DIM)
     tl.store(row + BALANCE * HEAD_DIM, tl.sqrt(tl.sqrt(k_power / q_power)))
-
-    x = load_rows(v, batch * v_batch + head * v_head + rows * v_row, live, ACTUAL_DIM, HEAD_DIM)
-    mean, variance = _moments(x.to(tl.float32), live)
-    tl.store(row + VALUE_MEAN * HEAD_DIM, mean)
-    tl.store(row + VALUE_SPREAD * HEAD_DIM, tl.sqrt(_relative(variance, 1 / 16, ACTUAL_DIM)))
 
 
 @triton.jit
@@ -177,7 +262,7 @@ def quantise_tiles(
     k8: tl.tensor, v8: tl.tensor, scales: tl.tensor, offsets: tl.tensor,
     kv_heads: tl.int32, seqlen_k: tl.int32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_N: tl.constexpr,
-    CORE_MATRICES: tl.constexpr,
+    K_MATRICES: tl.constexpr, V_MATRICES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a tile. The layouts are described at `Quantised`."""
     program = tl.program_id(0).to(tl.int64)
@@ -194,7 +279,7 @@ def quantise_tiles(
         live &= tl.load(bias + batch * bias_batch + rows) != -float("inf")
     x = load_rows(k, batch * k_batch + head * k_head + rows * k_row, live, ACTUAL_DIM, HEAD_DIM)
     x, scale = _to_int8(x, live, row + KEY_MEAN * HEAD_DIM, row + BALANCE * HEAD_DIM)
-    places = _place(within[:, None], channels[None, :], BLOCK_N, HEAD_DIM, CORE_MATRICES)
+    places = _place(within[:, None], channels[None, :], BLOCK_N, HEAD_DIM, K_MATRICES)
     tl.store(k8 + start + places, x.to(tl.int8))
     tl.store(scales + program * 4, scale)
 
@@ -208,7 +293,7 @@ def quantise_tiles(
         x += 128
     else:
         tl.store(offsets + program * HEAD_DIM + channels, tl.sum(x, 0) * 128 + MAGIC_BITS)
-    places = _place(channels[None, :], within[:, None], HEAD_DIM, BLOCK_N, CORE_MATRICES)
+    places = _place(channels[None, :], within[:, None], HEAD_DIM, BLOCK_N, V_MATRICES)
     tl.store(v8 + start + places, x.to(tl.int8))
     tl.store(scales + program * 4 + 1, scale)
     tl.store(scales + program * 4 + 2, tl.log2(scale))

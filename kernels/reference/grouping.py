@@ -1,4 +1,7 @@
-"""What the grouping kernels compute, in plain PyTorch. `ops.grouping` has the fused twins."""
+"""Gather ordered tokens, summarise the keys, and rank their runs, in plain PyTorch.
+
+`ops.grouping` has the fused twins.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,33 +11,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from ..operands import padded_dim
+from .ordering import BLOCK, RUN, take
 
-BLOCK = 128
-#: Keys that share one summary.
-RUN = 32
-#: Tokens are compared in this many dimensions.
-FEATURES = 32
-#: Rows from which a part's leading direction is found.
-SAMPLES = 128
-
-
-@dataclass(frozen=True)
-class Side:
-    """Queries or keys, and the map (x - mean) * gain @ basis to their features."""
-
-    x: Tensor  # [batch, heads, tokens, dim]
-    mean: Tensor  # fp32 [batch, heads, dim]
-    gain: Tensor  # fp32 [batch, heads]
-    basis: Tensor  # fp32 [batch, heads, dim, FEATURES]
-    leaf: int  # tokens in a part that is not split further
+#: A block of queries is represented by the centroids of this many clusters.
+CLUSTERS = 16
+#: Costs are cut into this many levels, each this wide in their logarithm.
+LEVELS, LEVEL_WIDTH = 64, 0.25
+#: The least spread that a run's values are taken to have, over the mean one.
+LEAST_VALUE_VARIANCE = 0.05
 
 
 @dataclass(frozen=True)
 class Queries:
     q: Tensor  # in grouped order
-    means: Tensor  # fp32 [batch, heads, blocks, dim]
-    variances: Tensor
+    centroids: Tensor  # [batch, heads, blocks * CLUSTERS, dim]
+    sizes: Tensor  # fp32 [batch, heads, blocks * CLUSTERS]
+    #: fp32 [batch, heads, blocks, dim]: the mean squared distance from the head's mean query.
+    reach: Tensor
+    #: fp32 [batch, heads, tokens]: each query's squared distance from its block's mean.
+    distances: Tensor
 
 
 @dataclass(frozen=True)
@@ -47,131 +42,116 @@ class Keys:
 
     k: Tensor
     v: Tensor
+    outliers: Tensor  # [batch, heads, summaries, dim]: each run's key farthest from its summary
     entropies: Tensor  # fp32 [batch, heads, summaries]; -inf for padding
     key_variances: Tensor  # fp32 [batch, heads, summaries, dim], under the same weights
     value_variances: Tensor  # fp32 [batch, heads, summaries], summed over channels
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A run is computed exactly for a block of queries if its rank reaches the head's threshold."""
+
+    #: fp32 [batch, heads, blocks, summaries], from 0 to LEVELS, and -1 for padding. Ranks lie
+    #: evenly within a level, so a fractional threshold keeps that fraction of it.
+    ranks: Tensor
+    #: int32 [batch, heads, parts, LEVELS]. Summed over the parts, the histogram of the ranks.
+    counts: Tensor
+    #: As `ranks`: what is added to a summary's score. None if skipped runs are dropped.
+    bias: Tensor | None
 
 
 def summaries_for(keys: int) -> int:
     return cdiv(keys, RUN * BLOCK) * BLOCK
 
 
-def levels_for(tokens: int, leaf: int) -> int:
-    return (cdiv(tokens, leaf) - 1).bit_length()
+def gather_queries(q: Tensor, order: Tensor, mean: Tensor) -> Queries:
+    """One step of k-means in each block. Its seeds are the farthest of every few rows, so that an
+    outlier gets a cluster of its own."""
+    q = take(q, order)
+    tokens, padding = q.shape[2], -q.shape[2] % BLOCK
+    x = F.pad(q.float(), (0, 0, 0, padding)).unflatten(2, (-1, BLOCK))
+    live = (torch.arange(tokens + padding, device=q.device) < tokens).view(-1, BLOCK, 1)
+    middle = x.sum(3, keepdim=True) / live.sum(1, keepdim=True)
+    centred = (x - middle) * live
+    distances = centred.square().sum(4)
+    farthest = distances.unflatten(3, (CLUSTERS, -1)).argmax(4)[..., None, None]
+    seeds = centred.unflatten(3, (CLUSTERS, -1)).take_along_dim(farthest, 4)[..., 0, :]
+    nearest = (centred @ seeds.mT - seeds.square().sum(4)[..., None, :] / 2).argmax(4, True)
+    members = ((nearest == torch.arange(CLUSTERS, device=q.device)) & live).float().mT
+    sizes = members.sum(4)
+    centroids = middle + members @ centred / sizes.clamp_min(1)[..., None]
+    reach = ((x - mean[:, :, None, None]).square() * live).sum(3) / live.sum(1)
+    return Queries(
+        q, centroids.flatten(2, 3).to(q.dtype), sizes.flatten(2), reach,
+        distances.flatten(2)[..., :tokens],
+    )  # fmt: skip
 
 
-def sample_rows(tokens: Tensor | int, count: int, device: torch.device) -> Tensor:
-    """Golden-ratio steps: even, and blind to any grid."""
-    return (torch.arange(count, device=device) * 2654435769 & 0xFFFFFFFF) * tokens >> 32
-
-
-def basis_samples(dim: int) -> int:
-    """As many rows as fit in 32 KiB."""
-    return max(64, 16384 // padded_dim(dim))
-
-
-def sides(q: Tensor, k: Tensor, means_only: bool = False) -> tuple[Side, Side]:
-    """Find, from a sample, the directions of q and of k that move the scores most.
-
-    Two keys are alike if the queries score them alike, so keys are measured by the covariance of
-    the queries, and queries by that of the keys. One step of subspace iteration is enough.
-    With `means_only`, the bases may hold anything.
-    """
-    count = basis_samples(q.shape[3])
-    samples = torch.stack([x[:, :, sample_rows(x.shape[2], count, x.device)] for x in (q, k)])
-    means = samples.mean(3, dtype=torch.float32)
-    centred = samples.float() - means[:, :, :, None]
-    gains = (centred.square().mean((3, 4)) + 1e-30).rsqrt()
-    centred *= gains[..., None, None]
-    own = centred.mT @ centred / count
-    other = own.flip(0)
-    identity = torch.eye(FEATURES, device=q.device)
-
-    def readers(directions: Tensor) -> Tensor:
-        """Rows that read off these directions, after making them orthonormal under `other`."""
-        weighted = directions @ other
-        gram = weighted @ directions.mT
-        floor = gram.amax((3, 4), keepdim=True) * 1e-5 + 1e-20
-        factor, _ = torch.linalg.cholesky_ex(torch.addcmul(gram, floor, identity))
-        result: Tensor = torch.linalg.solve_triangular(factor, weighted, upper=False)
-        return result
-
-    bases = readers(readers(centred[:, :, :, :FEATURES]) @ own).mT
-    return Side(q, means[0], gains[0], bases[0], BLOCK), Side(k, means[1], gains[1], bases[1], RUN)
-
-
-def orders(queries: Side, keys: Side) -> tuple[Tensor, Tensor]:
-    """For each side, [batch, heads, tokens] positions that bring similar tokens together."""
-    return _order(queries), _order(keys)
-
-
-def _order(side: Side) -> Tensor:
-    """Halve each part at the median of its leading direction, until the parts are leaves."""
-    centred = (side.x.float() - side.mean[:, :, None]) * side.gain[:, :, None, None]
-    features, tokens = centred @ side.basis, side.x.shape[2]
-    places = torch.arange(tokens, device=features.device)
-    order = places.expand(*features.shape[:3])
-    for level in range(levels_for(tokens, side.leaf)):
-        parts = torch.arange(2**level + 1, device=places.device)
-        edges = ((parts * cdiv(tokens, side.leaf) >> level) * side.leaf).clamp_max(tokens)
-        rows = edges[:-1, None] + sample_rows(edges.diff()[:, None], SAMPLES, places.device)
-        sample = features[:, :, rows.clamp_max(tokens - 1)]
-        sample = sample - sample.mean(3, keepdim=True)
-        power = sample.mT @ sample
-        for _ in range(3):
-            power = power / power.abs().amax((3, 4), keepdim=True).clamp_min(1e-30)
-            power = power @ power
-        strongest = power.diagonal(0, 3, 4).argmax(3)[..., None, None]
-        directions = power.take_along_dim(strongest, 3)[:, :, :, 0]
-        part = torch.bucketize(places, edges[1:], right=True)
-        rising = (features * directions[:, :, part]).sum(3).argsort(dim=2, stable=True)
-        moves = rising.gather(2, part[rising].argsort(dim=2, stable=True))
-        order, features = order.gather(2, moves), _take(features, moves)
-    return order
-
-
-def gather_queries(q: Tensor, order: Tensor) -> Queries:
-    q = _take(q, order)
-    moments = [torch.var_mean(part.float(), 2, correction=0) for part in q.split(BLOCK, 2)]
-    variances, means = (torch.stack(each, 2) for each in zip(*moments, strict=True))
-    return Queries(q, means, variances)
-
-
-def gather_keys(k: Tensor, v: Tensor, order: Tensor, tilt: Tensor) -> Keys:
-    """`tilt` is the scaled mean query, [batch, heads, dim]."""
-    k, v = _take(k, order), _take(v, order)
+def gather_keys(k: Tensor, v: Tensor, order: Tensor, mean_query: Tensor, scale: float) -> Keys:
+    k, v = take(k, order), take(v, order)
     keys, padding = k.shape[2], -k.shape[2] % RUN
     k_runs, v_runs = (F.pad(x.float(), (0, 0, 0, padding)).unflatten(2, (-1, RUN)) for x in (k, v))
-    scores = F.pad((k.float() @ tilt[..., None])[..., 0], (0, padding), value=-torch.inf)
-    weights = scores.unflatten(2, (-1, RUN)).softmax(3)[..., None]
+    scores = (k.float() @ mean_query[..., None])[..., 0] * scale
+    scores = F.pad(scores, (0, padding), value=-torch.inf).unflatten(2, (-1, RUN))
+    weights = scores.softmax(3)[..., None]
     k_means, v_means = ((weights * runs).sum(3) for runs in (k_runs, v_runs))
+    squares = (k_runs - k_means[:, :, :, None]).square()
+    farthest = squares.sum(4).masked_fill(scores == -torch.inf, -1).argmax(3)[..., None, None]
     slots = torch.arange(summaries_for(keys), device=k.device)
     run = slots.clamp_max(cdiv(keys, RUN) - 1)  # padding repeats the last run
     return Keys(
         torch.cat([k_means[:, :, run].to(k.dtype), k], 2),
         torch.cat([v_means[:, :, run].to(v.dtype), v], 2),
+        k_runs.take_along_dim(farthest, 3)[:, :, run, 0].to(k.dtype),
         torch.special.entr(weights).sum((3, 4))[:, :, run].masked_fill(slots > run, -torch.inf),
-        (weights * (k_runs - k_means[:, :, :, None]).square()).sum(3)[:, :, run],
+        (weights * squares).sum(3)[:, :, run],
         (weights * (v_runs - v_means[:, :, :, None]).square()).sum((3, 4))[:, :, run],
     )
 
 
-def block_errors(
-    queries: Queries, keys: Keys, tilt: Tensor, key_mean: Tensor, scale: float
-) -> Tensor:
-    """The log of what summarising would cost, [batch, heads, query blocks, summaries / 4].
+def rank_runs(queries: Queries, keys: Keys, scale: float) -> Ranking:
+    """Rank by what summarising would cost: a run's share of a row's weight, as the root mean square
+    over the block; times the spread of its scores; times the spread of its values.
 
-    That is a run's estimated mass, times the spread of its scores about the summary's, times the
-    spread of its values; summed over the runs of a block, and up to a constant for each row.
+    The share is the summary's or the outlier's, whichever is larger.
     """
-    means = queries.means * scale
-    summaries = keys.k[:, :, : keys.entropies.shape[2]].float() - key_mean[:, :, None]
-    reach = (means - tilt[:, :, None]).square() + queries.variances * scale**2
-    spread = reach @ keys.key_variances.mT
-    mass = means @ summaries.mT + keys.entropies[:, :, None] + (spread / 2).clamp_max(math.log(RUN))
-    errors = mass + (spread * keys.value_variances[:, :, None] + 1e-30).log() / 2
-    return errors.unflatten(3, (-1, BLOCK // RUN)).logsumexp(4)
+    summaries, runs = keys.entropies.shape[2], cdiv(keys.k.shape[2] - keys.entropies.shape[2], RUN)
+    centroids, entropies = queries.centroids.float() * scale, keys.entropies[:, :, None]
+    spread = queries.reach @ keys.key_variances.mT * scale**2
+    # Scores that scatter about the summary's weigh more than it does.
+    lift = entropies + (spread / 2).clamp_max(math.log(RUN))
+    scores = centroids @ keys.k[:, :, :summaries].float().mT + lift.repeat_interleave(CLUSTERS, 2)
+    shares = scores.maximum(centroids @ keys.outliers.float().mT) - scores.logsumexp(3, True)
+    squares = (2 * shares.clamp_max(0)).exp() * queries.sizes[..., None] / BLOCK
+    variances = keys.value_variances[:, :, None]
+    variances = variances / (variances.mean(3, True) + 1e-30) + LEAST_VALUE_VARIANCE
+    costs = (squares.unflatten(2, (-1, CLUSTERS)).sum(3) * spread * variances + 1e-37).log() / 2
+    levels = (costs / LEVEL_WIDTH + LEVELS).nan_to_num(LEVELS).clamp(0, LEVELS - 1).floor()
+    rows, slots = (torch.arange(n, device=levels.device) for n in levels.shape[2:])
+    ranks = levels + (rows[:, None] * 27146 + slots * 40503 & 0xFFFF) / 0x10000
+    return ranking_of(ranks.masked_fill(slots >= runs, -1), entropies + (spread / 4).clamp_max(1))
 
 
-def _take(x: Tensor, order: Tensor) -> Tensor:
-    return x.take_along_dim(order.long()[..., None], 2)
+def ranking_of(ranks: Tensor, bias: Tensor | None) -> Ranking:
+    bins = ranks.flatten(2).floor().long() + 1  # the first holds the padding
+    counts = bins.new_zeros((*bins.shape[:2], LEVELS + 1)).scatter_add_(2, bins, bins * 0 + 1)
+    return Ranking(ranks, counts[:, :, None, 1:].int(), bias)
+
+
+def thresholds_for(ranking: Ranking, densities: Tensor) -> Tensor:
+    """fp32 [batch, heads], which keep these shares of the heads' runs. `densities` is [heads|1]."""
+    counts = ranking.counts.sum(2).float()
+    from_here_up = counts.flip(2).cumsum(2).flip(2)
+    surplus = from_here_up - densities[:, None] * from_here_up[..., :1]
+    return (surplus / counts.clamp_min(1e-6)).clamp(0, 1).sum(2)
+
+
+def keep_runs(ranking: Ranking, thresholds: Tensor, runs: int) -> Tensor:
+    """The block mask, over runs of summaries and then of keys. A run that is computed exactly must
+    not count again, so its summary is hidden in `ranking.bias`."""
+    assert ranking.bias is not None
+    kept = ranking.ranks >= thresholds[:, :, None, None]
+    ranking.bias.masked_fill_(kept, -torch.inf)
+    summarised = (~kept & (ranking.ranks >= 0)).unflatten(3, (-1, RUN)).any(4)
+    return torch.cat([summarised, kept[..., :runs]], 3)

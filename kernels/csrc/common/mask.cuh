@@ -14,12 +14,12 @@ INLINE const float* bias_of(const Params& params, int batch, int head, int q_blo
          (i64)q_block * params.bias_row;
 }
 
-// Scale the scores and add each key's bias. `load` reads two from where `bias` points.
-template <int N, typename Load>
-INLINE void add_bias(float (&scores)[N], const float (&scale)[2], const float* bias, Load load) {
+// Scale the scores and add each key's bias.
+template <int N>
+INLINE void add_bias(float (&scores)[N], const float (&scale)[2], const float* bias) {
   const float2* own = (const float2*)bias + threadIdx.x % 4;
   UNROLL for (int i = 0; i < N; i += 4) {
-    const float2 pair = load(own + i);
+    const float2 pair = own[i];
     UNROLL for (int j = i; j < i + 4; j++)
       scores[j] = fmaf(scores[j], scale[row_of(j)], j % 2 ? pair.y : pair.x);
   }

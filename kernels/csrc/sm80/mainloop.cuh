@@ -54,7 +54,7 @@ struct Mainloop : Int8Softmax {
     if (PARTIAL) {
       UNROLL for (int i = 0; i < 16; i++) scores[run][i] -= MAGIC;
       const float* bias = shared_pointer<float>(stage + BIAS_AT) + RUN * run;
-      add_bias(scores[run], scale[run], bias, [](const float2* at) { return *at; });
+      add_bias(scores[run], scale[run], bias);
     }
     UNROLL for (int row = 0; row < 2; row++) {
       const float top = thread_max(scores[run], row);

@@ -1,5 +1,5 @@
-// Block-sparse attention for Hopper. engines/sm90.py defines BF16, HEAD_DIM, INT8, STAGES, THREADS
-// and SHARED_BYTES.
+// Block-sparse attention for Hopper. engines/sm90.py defines BF16, HEAD_DIM, INT8, RUNS, STAGES,
+// THREADS and SHARED_BYTES. A key tile is gathered from RUNS entries of the tile list: 1 or 4.
 //
 // One persistent thread block on each SM draws work tiles, 128 queries each, from a counter, so
 // rows of unequal length balance themselves. A producer warp fills the pipeline stages by TMA and
@@ -9,13 +9,13 @@
 #include "common/softmax.cuh"
 #include "sm90/ptx.cuh"
 
-constexpr int BLOCK_M = 128, BLOCK_N = 128;
+constexpr int BLOCK_M = 128, BLOCK_N = 128, RUN = BLOCK_N / RUNS;
 constexpr int SLAB = BLOCK_N * 128;  // bytes of 64 16-bit channels of a tile
 constexpr int Q_BYTES = BLOCK_M * HEAD_DIM * 2;
 constexpr int KV_BYTES = BLOCK_N * HEAD_DIM * (INT8 ? 1 : 2);
 constexpr int STATISTICS_BYTES = INT8 ? 4 * HEAD_DIM * 4 : 0;
 
-// Shared memory. A stage's barriers and info lie together, STAGE_BYTES from the next stage's.
+// Shared memory. A stage's barriers lie together, STAGE_BYTES from the next stage's.
 constexpr int Q_AT = 0;
 constexpr int K_AT = Q_AT + Q_BYTES;
 constexpr int V_AT = K_AT + STAGES * KV_BYTES;
@@ -23,18 +23,20 @@ constexpr int STATISTICS_AT = V_AT + STAGES * KV_BYTES;  // this work tile's and
 constexpr int PING_PONG_AT = STATISTICS_AT + 2 * STATISTICS_BYTES;
 constexpr int Q_FULL = PING_PONG_AT + 64, Q_FREE = Q_FULL + 8, WORK_AT = Q_FULL + 16;
 constexpr int K_FULL = Q_FULL + 48, K_FREE = K_FULL + 8, V_FULL = K_FULL + 16, V_FREE = K_FULL + 24;
-constexpr int INFO_AT = K_FULL + 32, STAGE_BYTES = 48;
-static_assert(K_FULL + STAGES * STAGE_BYTES <= SHARED_BYTES, "the launch must grant this much");
+constexpr int STAGE_BYTES = 32, INFO_AT = K_FULL + STAGES * STAGE_BYTES;
+
+// The softmax reads this after its tile's K is released, so each stage has two, used in turn.
+struct TileInfo {
+  float4 scales[4];  // of each run, as in `Quantised`
+  int first_key[4];  // past the end for a run that only pads the tile
+  float bias[BLOCK_N];
+};
+static_assert(INFO_AT + 2 * STAGES * sizeof(TileInfo) <= SHARED_BYTES && INFO_AT % 16 == 0, "");
 
 struct ScheduledTile : WorkTile {
   int tiles;       // negative when no work is left
   int partial;     // this many of the tiles, the first, need masking
   u32 statistics;  // in shared memory
-};
-
-struct TileInfo {
-  float k_scale, v_scale;
-  int tile;
 };
 
 struct PipelineState {
@@ -44,6 +46,9 @@ struct PipelineState {
   }
   INLINE u32 at(u32 first) const { return first + index * STAGE_BYTES; }
   INLINE u32 tile(u32 first) const { return first + index * KV_BYTES; }
+  INLINE TileInfo& info(u32 shared) const {
+    return shared_pointer<TileInfo>(shared + INFO_AT)[2 * index + parity];
+  }
 };
 
 INLINE void release(u32 barrier) {
@@ -73,10 +78,13 @@ INLINE void load_rows(u32 target, const TensorMap& map, u32 barrier, int row, in
     tma_load(target + i * SLAB, map, barrier, 64 * i, row, head, batch);
 }
 
-INLINE void load_tile(u32 target, const TensorMap& map, u32 barrier, int row, int head, int batch) {
-  barrier_expect(barrier, KV_BYTES);
-  if (!INT8) return load_rows(target, map, barrier, row, head, batch);
-  tma_load(target, map, barrier, 0, row, head, batch);
+// Copy entry `run` of the keys or values into its slot of a tile.
+template <bool VALUES>
+INLINE void load_run(u32 tile, const TensorMap& map, u32 barrier, int run, int head, int batch) {
+  const u32 slot = threadIdx.x % RUNS;
+  if (!INT8) return load_rows(tile + slot * RUN * 128, map, barrier, run * RUN, head, batch);
+  const int rows = VALUES ? HEAD_DIM / RUNS : RUN;
+  tma_load(tile + slot * (KV_BYTES / RUNS), map, barrier, 0, run * rows, head, batch);
 }
 
 INLINE void producer(u32 shared, const TensorMap& q, const TensorMap& k, const TensorMap& v,
@@ -92,12 +100,13 @@ INLINE void producer(u32 shared, const TensorMap& q, const TensorMap& k, const T
       if (lane == 0) store_shared4(shared + WORK_AT, 0, 0, 0, ~0u), barrier_arrive(shared + Q_FULL);
       return;
     }
-    const TileList list(params, {batch, head, (int)row}, BLOCK_N);
+    const TileList list(params, {batch, head, (int)row}, RUN);
+    const int padding = -list.length & (RUNS - 1);  // hidden runs that fill up the first tile
     barrier_wait(shared + Q_FREE, parity);
     __syncwarp();
     if (lane == 0) {
-      store_shared4(shared + WORK_AT, batch, head, row, list.length);
-      store_shared(shared + WORK_AT + 16, list.partial);
+      store_shared4(shared + WORK_AT, batch, head, row, (padding + list.length) / RUNS);
+      store_shared(shared + WORK_AT + 16, (padding + list.partial + RUNS - 1) / RUNS);
       barrier_expect(shared + Q_FULL, Q_BYTES + STATISTICS_BYTES);
       load_rows(shared + Q_AT, q, shared + Q_FULL, row * BLOCK_M, head, batch);
       if (INT8)
@@ -106,21 +115,26 @@ INLINE void producer(u32 shared, const TensorMap& q, const TensorMap& k, const T
                   shared + Q_FULL);
     }
     const int kv_head = (u32)head / params.gqa_ratio;
-    for (int first = 0; first < list.length; first += 32) {
-      // Each lane looks up one tile, so that 32 tiles share the wait for global memory.
-      const int tile = list[min(first + lane, list.length - 1)];
-      const float4* scales = params.scales + pair / params.gqa_ratio * list.key_tiles + tile;
-      const float2 scale = INT8 ? *(const float2*)scales : float2{};
-      ROLLED for (int i = 0; i < min(32, list.length - first); i++, stage.advance()) {
-        if (lane == i) {
+    for (int first = -padding; first < list.length; first += 32) {
+      // Each lane looks up one run, so that 32 runs share the wait for global memory.
+      const int run = list[max(0, min(first + lane, list.length - 1))];
+      const float4* scales = params.scales + pair / params.gqa_ratio * list.key_tiles + run;
+      const float4 scale = INT8 ? *scales : float4{};
+      ROLLED for (int i = 0; i < min(32, list.length - first); i += RUNS, stage.advance()) {
+        if (lane / RUNS * RUNS == i) {
+          const int key = first + lane < 0 ? 0x7FFFFFFF : run * RUN, slot = lane % RUNS;
+          const u32 k_full = stage.at(shared + K_FULL), v_full = stage.at(shared + V_FULL);
+          TileInfo& info = stage.info(shared);
           barrier_wait(stage.at(shared + K_FREE), stage.parity ^ 1);
-          store_shared4(stage.at(shared + INFO_AT), __float_as_uint(scale.x),
-                        __float_as_uint(scale.y), tile, 0);
-          load_tile(stage.tile(shared + K_AT), k, stage.at(shared + K_FULL), tile * BLOCK_N,
-                    kv_head, batch);
+          info.scales[slot] = scale, info.first_key[slot] = key;
+          barrier_expect(k_full, KV_BYTES / RUNS + (key < params.biased ? RUN * 4 : 0));
+          load_run<false>(stage.tile(shared + K_AT), k, k_full, run, kv_head, batch);
+          if (key < params.biased)
+            bulk_load(__cvta_generic_to_shared(info.bias + slot * RUN),
+                      bias_of(params, batch, head, row) + key, RUN * 4, k_full);
           barrier_wait(stage.at(shared + V_FREE), stage.parity ^ 1);
-          load_tile(stage.tile(shared + V_AT), v, stage.at(shared + V_FULL),
-                    tile * (INT8 ? HEAD_DIM : BLOCK_N), kv_head, batch);
+          barrier_expect(v_full, KV_BYTES / RUNS);
+          load_run<true>(stage.tile(shared + V_AT), v, v_full, run, kv_head, batch);
         }
         __syncwarp();
       }
@@ -130,38 +144,31 @@ INLINE void producer(u32 shared, const TensorMap& q, const TensorMap& k, const T
   }
 }
 
-// Only the lane that releases the stage reads it, so the barrier orders every access to it.
-template <bool PARTIAL>
-INLINE TileInfo read_info(u32 at) {
-  uint4 x = {};
-  if (threadIdx.x % 32 == 0) x = load_shared<uint4>(at);
-  return {INT8 ? __int_as_float(uniform(x.x)) : 0, INT8 ? __int_as_float(uniform(x.y)) : 0,
-          PARTIAL ? uniform(x.z) : 0};
-}
-
 // QK and softmax of the next tile. Unless it is the FIRST, the previous tile's PV runs meanwhile.
 template <bool FIRST, bool PARTIAL>
 INLINE void step(Mainloop& mainloop, PipelineState& stage, u32 shared, PingPong& ping_pong,
-                 const ScheduledTile& work, const Params& params) {
+                 const Params& params) {
   const PipelineState previous = stage;
   if (!FIRST) stage.advance();
   barrier_wait(stage.at(shared + K_FULL), stage.parity);
   mainloop.issue_qk(stage.tile(shared + K_AT));
-  const TileInfo info = read_info<PARTIAL>(stage.at(shared + INFO_AT));
   if (!FIRST) {
     barrier_wait(previous.at(shared + V_FULL), previous.parity);
     mainloop.issue_pv(previous.tile(shared + V_AT));
   }
   mainloop.await_qk<FIRST ? 0 : 1>();
   release(stage.at(shared + K_FREE));
-  mainloop.softmax<PARTIAL>(work, info, params);
+  // In 8 bits, masking needs the registers of the previous tile's product.
+  constexpr bool OVERLAPS = !(INT8 && PARTIAL);
+  if (OVERLAPS) mainloop.softmax<PARTIAL>(stage.info(shared), params);
   if (!FIRST) {
     mainloop.await_pv();
     release(previous.at(shared + V_FREE));
   }
   ping_pong.take();
   if (!FIRST) mainloop.fold();
-  mainloop.convert_p<PARTIAL>(ping_pong);
+  if (!OVERLAPS) mainloop.softmax<PARTIAL>(stage.info(shared), params);
+  mainloop.convert_p<PARTIAL>(stage.info(shared), ping_pong);
 }
 
 INLINE ScheduledTile read_work(u32 shared, u32 parity) {
@@ -184,12 +191,12 @@ INLINE void consumer(u32 shared, int warp, const Params& params) {
     barrier_arrive(shared + Q_FREE);
 
     if (work.tiles > 0) {
-      if (work.partial > 0) step<true, true>(mainloop, stage, shared, ping_pong, work, params);
-      else step<true, false>(mainloop, stage, shared, ping_pong, work, params);
+      if (work.partial > 0) step<true, true>(mainloop, stage, shared, ping_pong, params);
+      else step<true, false>(mainloop, stage, shared, ping_pong, params);
       ROLLED for (int left = work.partial - 1; left > 0; left--)
-        step<false, true>(mainloop, stage, shared, ping_pong, work, params);
+        step<false, true>(mainloop, stage, shared, ping_pong, params);
       ROLLED for (int left = work.tiles - max(work.partial, 1); left > 0; left--)
-        step<false, false>(mainloop, stage, shared, ping_pong, work, params);
+        step<false, false>(mainloop, stage, shared, ping_pong, params);
 
       barrier_wait(stage.at(shared + V_FULL), stage.parity);
       mainloop.issue_pv(stage.tile(shared + V_AT));
@@ -214,8 +221,8 @@ attend(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
     barrier_init(shared + Q_FULL, 1), barrier_init(shared + Q_FREE, 256);
     for (int i = 0; i < 8; i++) barrier_init(shared + PING_PONG_AT + 8 * i, 1);
     for (u32 at = shared; at < shared + STAGES * STAGE_BYTES; at += STAGE_BYTES) {
-      barrier_init(at + K_FULL, 1), barrier_init(at + K_FREE, 8);
-      barrier_init(at + V_FULL, 1), barrier_init(at + V_FREE, 8);
+      barrier_init(at + K_FULL, RUNS), barrier_init(at + K_FREE, 8);
+      barrier_init(at + V_FULL, RUNS), barrier_init(at + V_FREE, 8);
     }
     fence_async();
   }

@@ -1,15 +1,20 @@
 // The arithmetic of 64 query rows on one warpgroup, in 16 and in 8 bits behind one interface.
 
+template <typename T>
+INLINE auto& run_of(T (&scores)[64], int run) {
+  return reinterpret_cast<T(&)[RUNS][64 / RUNS]>(scores)[run];
+}
+
 // Scale the scores of a partial tile and mask them.
-INLINE void mask_scores(float (&scores)[64], const float (&scale)[2], float (&tile_max)[2],
-                        const ScheduledTile& work, const TileInfo& info, const Params& params) {
-  const int first = info.tile * BLOCK_N;
-  if (first < params.biased) {
-    const float* bias = bias_of(params, work.batch, work.head, work.m_block) + first;
-    if (first + BLOCK_N < params.biased) prefetch(bias + BLOCK_N + threadIdx.x % 4 * 32);
-    add_bias(scores, scale, bias, [](const float2* at) { return __ldg(at); });
-  } else {
-    hide_tail(scores, scale, params.seqlen_k - first);
+INLINE void mask_scores(float (&scores)[64], const float (&q_scale)[2], float (&tile_max)[2],
+                        const TileInfo& info, const Params& params) {
+  float scale[2];
+  UNROLL for (int run = 0; run < RUNS; run++) {
+    UNROLL for (int row = 0; row < 2; row++)
+      scale[row] = q_scale[row] * (INT8 ? info.scales[run].x : 1);
+    const int first = info.first_key[run];
+    if (first < params.biased) add_bias(run_of(scores, run), scale, info.bias + run * RUN);
+    else hide_tail(run_of(scores, run), scale, params.seqlen_k - first);
   }
   // The product with 0 lets a NaN in the inputs reach the output.
   UNROLL for (int row = 0; row < 2; row++)
@@ -58,10 +63,10 @@ struct Mainloop {
 
   // Runs while the previous tile's values are still being multiplied.
   template <bool PARTIAL>
-  INLINE void softmax(const ScheduledTile& work, const TileInfo& info, const Params& params) {
+  INLINE void softmax(const TileInfo& info, const Params& params) {
     float scale = params.qk_scale, tile_max[2];
     if (PARTIAL) {
-      mask_scores(scores, {scale, scale}, tile_max, work, info, params);
+      mask_scores(scores, {scale, scale}, tile_max, info, params);
       scale = 1;
     } else {
       UNROLL for (int row = 0; row < 2; row++)
@@ -83,7 +88,7 @@ struct Mainloop {
   INLINE void fold() {}  // the tensor cores add straight into `acc`
 
   template <bool PARTIAL>
-  INLINE void convert_p(PingPong&) {
+  INLINE void convert_p(const TileInfo&, PingPong&) {
     UNROLL for (int i = 0; i < 32; i++)
       p[i / 4][i % 4] = pack_elements(scores[2 * i], scores[2 * i + 1]);
     if (__any_sync(ALL_LANES, decay[0] != 1 || decay[1] != 1)) {
@@ -105,7 +110,7 @@ struct Mainloop {
 struct Mainloop : Int8Softmax {
   u32 p[BLOCK_N / 32][4];
   int dots[64], pv[HEAD_DIM / 2];
-  float scores[64], scale[2], tile_max[2], v_scale;
+  float scores[64], tile_max[2];
 
   INLINE void start(u32 shared, int group, const ScheduledTile& work, const Params& params) {
     const int first_row = group * 64 + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
@@ -127,8 +132,10 @@ struct Mainloop : Int8Softmax {
   INLINE void issue_pv(u32 values) {
     pin(p);
     wgmma_fence();
-    UNROLL for (int i = 0; i < BLOCK_N / 32; i++)
-      wgmma_pv(pv, p[i], descriptor<128>(values + i * 32), i > 0);
+    UNROLL for (int i = 0; i < BLOCK_N / 32; i++) {
+      const u64 run = core_matrices(values + i * 32 * HEAD_DIM);
+      wgmma_pv(pv, p[i], RUNS > 1 ? run : descriptor<128>(values + i * 32), i > 0);
+    }
     wgmma_commit();
   }
 
@@ -138,35 +145,47 @@ struct Mainloop : Int8Softmax {
 
   // Runs while the previous tile's values are still being multiplied.
   template <bool PARTIAL>
-  INLINE void softmax(const ScheduledTile& work, const TileInfo& info, const Params& params) {
-    UNROLL for (int row = 0; row < 2; row++) scale[row] = q_scale[row] * info.k_scale;
-    v_scale = info.v_scale;
+  INLINE void softmax(const TileInfo& info, const Params& params) {
     if (PARTIAL) {
       UNROLL for (int i = 0; i < 64; i++) scores[i] = dots[i];
-      mask_scores(scores, scale, tile_max, work, info, params);
+      mask_scores(scores, q_scale, tile_max, info, params);
     } else {
-      UNROLL for (int row = 0; row < 2; row++)
-        tile_max[row] = quad_max(thread_max(dots, row)) * scale[row];
+      UNROLL for (int row = 0; row < 2; row++) {
+        UNROLL for (int run = 0; run < RUNS; run++) {
+          const float top = thread_max(run_of(dots, run), row) * (q_scale[row] * info.scales[run].x);
+          tile_max[row] = run ? max(tile_max[row], top) : top;
+        }
+        tile_max[row] = quad_max(tile_max[row]);
+      }
     }
     update_max(tile_max);
   }
 
   INLINE void fold() { accumulate(pv); }
 
+  // PV takes the largest of the runs' v scales, and each run's weights shrink to make up for that.
+  // The softmax's denominator then needs the weights as they were.
   template <bool PARTIAL>
-  INLINE void convert_p(PingPong& ping_pong) {
+  INLINE void convert_p(const TileInfo& info, PingPong& ping_pong) {
+    float v_scale = info.scales[0].y, log_v_scale = info.scales[0].z, p_sum[2] = {};
+    UNROLL for (int run = 1; run < RUNS; run++)
+      v_scale = max(v_scale, info.scales[run].y), log_v_scale = max(log_v_scale, info.scales[run].z);
     u32 sums[2] = {};
     UNROLL for (int i = 0; i < 16; i++) {
       const int row = i % 2;
-      const float offset = LOG2_255 - tile_max[row];
-      float unrounded[4];
-      p[i / 4][i % 4] = PARTIAL ? quantise_p(scores, i, 1, offset, unrounded)
-                                : quantise_p(dots, i, scale[row], offset, unrounded);
+      const float4 own = info.scales[i * RUNS / 16];
+      const float offset = LOG2_255 + (RUNS > 1 ? own.z - log_v_scale : 0) - tile_max[row];
+      float exact[4];
+      p[i / 4][i % 4] = PARTIAL ? quantise_p(scores, i, 1, offset, exact)
+                                : quantise_p(dots, i, q_scale[row] * own.x, offset, exact);
       sums[row] = add_bytes(p[i / 4][i % 4], sums[row]);
+      UNROLL for (int j = 0; j < 4; j++) p_sum[row] = fmaf(exact[j], own.w, p_sum[row]);
       if (i == 11) ping_pong.pass_after(sums[0] | sums[1]);  // early, to hide the hand-over's delay
     }
-    UNROLL for (int row = 0; row < 2; row++)
-      add_sums(row, tile_max[row] - row_max[row], v_scale, sums[row], sums[row]);
+    UNROLL for (int row = 0; row < 2; row++) {
+      const float weights = RUNS > 1 ? p_sum[row] * v_scale : sums[row];
+      add_sums(row, tile_max[row] - row_max[row], v_scale, weights, sums[row]);
+    }
   }
 
   INLINE void normalise(const ScheduledTile& work) {

@@ -62,8 +62,6 @@ INLINE void bulk_load(u32 target, const void* source, int bytes, u32 barrier) {
       : "memory");
 }
 
-INLINE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
-
 INLINE void store_shared(u32 at, u32 x) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(at), "r"(x) : "memory");
 }
@@ -73,7 +71,7 @@ INLINE void store_shared4(u32 at, u32 x, u32 y, u32 z, u32 w) {
                : "memory");
 }
 
-// ---- Tensor cores: asynchronous products of 64 mainloop, issued by four warps together
+// ---- Tensor cores: asynchronous products of 64 rows, issued by four warps together
 
 // Describes a swizzled operand in shared memory. `slab` is the distance between its 64-element
 // column groups, and matters only to a transposed operand.
@@ -82,6 +80,9 @@ INLINE u64 descriptor(u32 at, u32 slab = 16) {
   const u64 high = (8 * ROW_BYTES >> 4) | (ROW_BYTES == 128 ? 1u : 2u) << 30;
   return high << 32 | ((at >> 4) + (slab << 12));
 }
+
+// Describes 32 bytes of depth with no swizzle: 8 x 16-byte matrices, left and right half in turn.
+INLINE u64 core_matrices(u32 at) { return u64{256 >> 4} << 32 | ((at >> 4) + (128 << 12)); }
 
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -1,0 +1,111 @@
+"""The planner: what it foretells from sampled rows, and its fused twins."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from oracle import DEVICE, head_errors, on_a_ring
+
+import attention_pilot as ap
+from attention_pilot.core.inputs import validated_inputs
+from attention_pilot.kernels import reference
+from attention_pilot.kernels.reference import grouping, ordering
+from attention_pilot.kernels.reference import planning as twin
+from attention_pilot.patterns import Grouped, TopK
+from attention_pilot.patterns.planner import Planner
+
+pytest.importorskip("triton")
+from attention_pilot.kernels.ops import planning
+
+
+def planned(tensors, aim, pattern=Grouped, **options):
+    call = validated_inputs(*tensors, **options)
+    planner = Planner.of(call, aim, 2 * aim, seed=1)
+    out = reference.attend(replace(call, pattern=pattern(planner=planner)))
+    options.pop("layout", None)
+    return out, planner, head_errors(out, *tensors, **options)
+
+
+@pytest.mark.parametrize("aim", [0.03, 0.1])
+def test_a_plan_reaches_its_aim_and_harder_heads_get_more(aim):
+    _, planner, errors = planned(on_a_ring(0.4, 0.8, 1.0, 1.2, tokens=4096), aim)
+    assert errors.mean().item() == pytest.approx(aim, rel=0.15)
+    assert planner.densities[0, 0] < planner.densities[0, 3] < 1
+
+
+def test_top_k_is_planned_too():
+    q, k, v = on_a_ring(0.3, 0.6, tokens=4096)
+    around = torch.atan2(k[0, 0, :, 1], k[0, 0, :, 0]).argsort()
+    _, planner, errors = planned([x[:, :, around] for x in (q, k, v)], 0.05, TopK)
+    assert 0.03 < errors.mean() < 0.06 and planner.densities.max() < 0.6
+
+
+def test_of_two_heads_as_hard_the_louder_gets_more():
+    q, k, v = (x.repeat(1, 2, 1, 1) for x in on_a_ring(1.0, tokens=4096))
+    v[:, 1] *= 5
+    _, planner, errors = planned((q, k, v), 0.05)
+    assert planner.densities[0, 1] > 1.2 * planner.densities[0, 0] and errors[1] < 0.6 * errors[0]
+
+
+def test_the_weight_of_always_dense_keys_is_part_of_the_plan():
+    q, k, v = on_a_ring(1.0, 1.0, tokens=3000)
+    alone = planned([x[:, :, 1000:] for x in (q, k, v)], 0.03)[1]
+    out, planner, _ = planned((q, k, v), 0.03, layout=ap.Layout(1000, 3000))
+    errors = head_errors(out[:, :, 1000:], q[:, :, 1000:], k, v)
+    assert errors.mean().item() == pytest.approx(0.03, rel=0.2) and planner.rows.min() >= 1000
+    assert planner.densities.mean() < 0.9 * alone.densities.mean()
+
+
+@pytest.mark.parametrize("helpers", [planning, twin])
+def test_rows_are_drawn_where_the_risk_is_and_weighed_to_make_up_for_it(helpers):
+    distances = torch.rand(1, 2, 20_000, device=DEVICE) + 0.5
+    distances[..., ::1000] = 20
+    rows, weights = helpers.pick_rows(distances, 256, 7)
+    assert (weights.sum(3) / 20_000 - 1).abs().max() < 0.1
+    for each in rows.flatten(0, 2).tolist():
+        assert len(set(each) & set(range(0, 20_000, 1000))) == 20
+    others = [{row for row in each if row % 1000} for each in rows[:, 0, 0].tolist()]
+    assert len(others[0] & others[1]) < 15  # the second sample is fresh
+    assert not torch.equal(rows, helpers.pick_rows(distances, 256, 8)[0])
+
+
+@pytest.mark.parametrize("kind", ["summaries", "always-dense keys", "dropped"])
+def test_the_fused_curves_equal_their_twins(kind):
+    q, k, v = (x.repeat(1, 1, 1, 3).to(DEVICE).half() for x in on_a_ring(0.8, tokens=700))
+    q_side, k_side = ordering.sides(q, k)
+    q_order, k_order = ordering.orders(q_side, k_side)
+    queries = grouping.gather_queries(q, q_order, q_side.mean)
+    keys = grouping.gather_keys(k, v, k_order, q_side.mean, 0.08)
+    ranking = grouping.rank_runs(queries, keys, 0.08)
+    evidence = twin.Evidence(queries.q, keys.k, keys.v, 0.08, ranking, queries.distances, None)
+    if kind == "always-dense keys":
+        bias = torch.randn(1, 1, 1, 96, device=DEVICE).masked_fill(k[0, 0, :96, 0] > 3, -torch.inf)
+        evidence = replace(evidence, dense_keys=(k[:, :, :96], v[:, :, :96], bias))
+    if kind == "dropped":
+        k, v = keys.k[:, :, 128:], keys.v[:, :, 128:]
+        evidence = replace(evidence, k=k, v=v, ranking=replace(ranking, bias=None))
+
+    sketch, same = (helpers.sketch_of(evidence.v) for helpers in (planning, twin))
+    torch.testing.assert_close(vars(sketch), vars(same), atol=1e-5, rtol=1e-4)
+    rows, weights = (x[0] for x in twin.pick_rows(queries.distances, 12, 0))
+    curves, expected = (x.error_curves(evidence, sketch, rows, weights) for x in (planning, twin))
+    errors, expected_errors = ((x / x[..., :1]).sqrt() for x in (curves, expected))
+    torch.testing.assert_close(curves[..., 0], expected[..., 0], atol=0, rtol=0.01)
+    small = expected_errors < 0.5
+    torch.testing.assert_close(errors[small], expected_errors[small], atol=5e-4, rtol=0.02)
+    assert expected_errors[small].max() > 0.02
+
+
+@pytest.mark.parametrize("helpers", [planning, twin])
+def test_an_allocation_spends_each_items_budget_and_no_more(helpers):
+    levels = torch.arange(64.0, device=DEVICE)
+    onsets = torch.tensor([[40, 45, 50, 55], [45, 30, -50, torch.nan]], device=DEVICE)
+    curves = ((levels - onsets[..., None]) / 6).exp().mul(0.04).square()
+    curves[..., 0] = 1
+    counts = torch.full((2, 4, 1, 64), 10, dtype=torch.int32, device=DEVICE)
+    thresholds, densities = helpers.allocate(curves, counts, torch.ones_like(onsets), 0.04, 0.06)
+    errors = ((thresholds - onsets) / 6).exp() * 0.04
+    assert errors[0].mean().item() == pytest.approx(0.04, rel=0.02)
+    assert 0.05 < errors[1, :2].min() <= errors[1, :2].max() <= 0.06
+    assert thresholds[1, 2:].tolist() == [0, 0]  # too hard to gain, and not a number
+    torch.testing.assert_close(densities, 1 - thresholds / 64)
