@@ -1,5 +1,7 @@
 """Inputs, and a statement of attention that shares no code with the pack."""
 
+import math
+
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -62,3 +64,13 @@ def head_errors(out, *tensors, **options):
 
 def distance(out, expected):
     return ((out.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def with_a_sink(tokens, heads=1, dim=128):
+    """One key takes nearly all the weight and has a tiny value. The others share an offset."""
+    q, k, v = qkv(tokens, tokens, dim, heads=heads)
+    place = tokens // 3
+    q[..., 2], k[..., 2], v = 4, 0, v + 2
+    k[:, :, place], v[:, :, place] = k[:, :, place] * 0.3, v[:, :, place] * 0.01
+    k[:, :, place, 2] = (math.log(tokens) + 4.3) / 4 * dim**0.5
+    return q, k, v

@@ -61,19 +61,19 @@ def test_a_card_with_less_shared_memory_than_its_table_gets_fewer_stages():
 def test_nothing_recompiles_for_a_length_or_a_density():
     counts = Counter(kernel["name"] for kernel in compiled("sm89", "lengths"))
     assert counts.pop("list_tiles") == 2  # with a block mask and without
-    assert counts == dict.fromkeys(
-        ["channel_statistics", "quantise_tiles", "attend_tiles", "pool_blocks", "mark_highest"], 1
-    )
+    quantising = ["score_keys", "channel_statistics", "quantise_tiles"]
+    assert counts == dict.fromkeys([*quantising, "attend_tiles", "pool_blocks", "mark_highest"], 1)
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NVRTC")
 @pytest.mark.parametrize(
-    "variant", list(itertools.product((torch.float16, torch.bfloat16), (64, 128), (False, True)))
+    "variant",
+    list(itertools.product((torch.float16, torch.bfloat16), (64, 128), (False, True), (1, 4))),
 )
 def test_the_hopper_kernel_compiles_without_a_toolkit(variant):
     kernel = sm90.variant(*variant)
     image, log = nvrtc.build(kernel.folder, 90, kernel.options())
-    assert image.startswith(b"\x7fELF")
+    assert image.startswith(b"\x7fELF") and kernel.shared_bytes <= CONFIGS["sm90"].shared_memory
     # ptxas says this when it has to serialise the products or ignore the register split.
     assert "Performance Loss" not in log
 

@@ -21,7 +21,7 @@ _STAGES = 3
 def variant(dtype: torch.dtype, head_dim: int, int8: bool, runs: int = 1) -> cuda.Variant:
     tile_bytes = _BLOCK * head_dim * (1 if int8 else 2)
     # Queries, the stages, statistics, barriers and tile infos. The rest serves as the L1 cache.
-    shared = 2 * _BLOCK * head_dim + 2 * _STAGES * tile_bytes + int8 * 32 * head_dim + 4096
+    shared = 2 * _BLOCK * head_dim + 2 * _STAGES * tile_bytes + int8 * 32 * head_dim + 3072
     defines = {"BF16": dtype == torch.bfloat16, "HEAD_DIM": head_dim, "INT8": int8, "RUNS": runs}
     return cuda.Variant("sm90", 384, shared, (*defines.items(), ("STAGES", _STAGES)))
 

@@ -194,8 +194,8 @@ def channel_statistics(
     Attention is invariant to all four, so a poor estimate costs precision and nothing else.
 
     An attention sink takes most of the weight and has a small value, so the output is small too,
-    and a rounding step of that value would swamp it. Values are then centred on the sink's, which
-    makes it exact.
+    and a rounding step of that value would swamp it. Values are then centred on the sink's, and the
+    keys' centre moves by under a step to put the sink's key on the grid. That makes both exact.
     """
     program = tl.program_id(0)
     batch, head = program // kv_heads, program % kv_heads
@@ -220,16 +220,18 @@ def channel_statistics(
 
     x = load_rows(k, k_base + rows * k_row, live, ACTUAL_DIM, HEAD_DIM)
     mean, variance = _moments(x.to(tl.float32), live)
-    tl.store(row + KEY_MEAN * HEAD_DIM, mean)
-    if has_sink:  # the channels that set it apart may be flat in every other key
+    apart = tl.zeros((HEAD_DIM,), tl.float32)
+    if has_sink:
         away = load_rows(k, k_base + heavy * k_row, weights > 0, ACTUAL_DIM, HEAD_DIM)
-        apart = away.to(tl.float32) - mean[None, :]
-        variance += tl.sum(apart * apart * weights[:, None], 0) * _SINK
+        apart = tl.sum((away.to(tl.float32) - mean[None, :]) * weights[:, None], 0) / share
+        variance += apart * apart * _SINK  # its channels may be flat in every other key
     x = _sample_queries(q, (q_batch, q_head, q_row), program, kv_heads, gqa_ratio, seqlen_q,
                         ACTUAL_DIM, HEAD_DIM, SAMPLES)  # fmt: skip
     q_power = _relative(tl.sum(x * x, 0), 1 / 4096, ACTUAL_DIM)
-    k_power = _relative(variance, 1 / 4096, ACTUAL_DIM)
-    tl.store(row + BALANCE * HEAD_DIM, tl.sqrt(tl.sqrt(k_power / q_power)))
+    balance = tl.sqrt(tl.sqrt(_relative(variance, 1 / 4096, ACTUAL_DIM) / q_power))
+    tl.store(row + BALANCE * HEAD_DIM, balance)
+    step = (tl.max(tl.abs(apart) / balance) / 127 + _LEAST_SCALE) * balance
+    tl.store(row + KEY_MEAN * HEAD_DIM, mean + apart - rounded(apart / step) * step)
 
 
 @triton.jit

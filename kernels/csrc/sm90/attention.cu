@@ -25,13 +25,14 @@ constexpr int Q_FULL = PING_PONG_AT + 64, Q_FREE = Q_FULL + 8, WORK_AT = Q_FULL 
 constexpr int K_FULL = Q_FULL + 48, K_FREE = K_FULL + 8, V_FULL = K_FULL + 16, V_FREE = K_FULL + 24;
 constexpr int STAGE_BYTES = 32, INFO_AT = K_FULL + STAGES * STAGE_BYTES;
 
-// The softmax reads this after its tile's K is released, so each stage has two, used in turn.
+// The softmax reads this after its tile's K is released, so there is one more than stages.
 struct TileInfo {
   float4 scales[4];  // of each run, as in `Quantised`
   int first_key[4];  // past the end for a run that only pads the tile
   float bias[BLOCK_N];
 };
-static_assert(INFO_AT + 2 * STAGES * sizeof(TileInfo) <= SHARED_BYTES && INFO_AT % 16 == 0, "");
+constexpr u32 INFOS = STAGES + 1;
+static_assert(INFO_AT + INFOS * sizeof(TileInfo) <= SHARED_BYTES && INFO_AT % 16 == 0, "");
 
 struct ScheduledTile : WorkTile {
   int tiles;       // negative when no work is left
@@ -40,14 +41,15 @@ struct ScheduledTile : WorkTile {
 };
 
 struct PipelineState {
-  u32 index = 0, parity = 0;
+  u32 index = 0, laps = 0;
   INLINE void advance() {
-    if (++index == STAGES) index = 0, parity ^= 1;
+    if (++index == STAGES) index = 0, laps++;
   }
+  INLINE u32 parity() const { return laps % 2; }
   INLINE u32 at(u32 first) const { return first + index * STAGE_BYTES; }
   INLINE u32 tile(u32 first) const { return first + index * KV_BYTES; }
   INLINE TileInfo& info(u32 shared) const {
-    return shared_pointer<TileInfo>(shared + INFO_AT)[2 * index + parity];
+    return shared_pointer<TileInfo>(shared + INFO_AT)[(laps * STAGES + index) % INFOS];
   }
 };
 
@@ -125,14 +127,14 @@ INLINE void producer(u32 shared, const TensorMap& q, const TensorMap& k, const T
           const int key = first + lane < 0 ? 0x7FFFFFFF : run * RUN, slot = lane % RUNS;
           const u32 k_full = stage.at(shared + K_FULL), v_full = stage.at(shared + V_FULL);
           TileInfo& info = stage.info(shared);
-          barrier_wait(stage.at(shared + K_FREE), stage.parity ^ 1);
+          barrier_wait(stage.at(shared + K_FREE), stage.parity() ^ 1);
           info.scales[slot] = scale, info.first_key[slot] = key;
           barrier_expect(k_full, KV_BYTES / RUNS + (key < params.biased ? RUN * 4 : 0));
           load_run<false>(stage.tile(shared + K_AT), k, k_full, run, kv_head, batch);
           if (key < params.biased)
             bulk_load(__cvta_generic_to_shared(info.bias + slot * RUN),
                       bias_of(params, batch, head, row) + key, RUN * 4, k_full);
-          barrier_wait(stage.at(shared + V_FREE), stage.parity ^ 1);
+          barrier_wait(stage.at(shared + V_FREE), stage.parity() ^ 1);
           barrier_expect(v_full, KV_BYTES / RUNS);
           load_run<true>(stage.tile(shared + V_AT), v, v_full, run, kv_head, batch);
         }
@@ -150,10 +152,10 @@ INLINE void step(Mainloop& mainloop, PipelineState& stage, u32 shared, PingPong&
                  const Params& params) {
   const PipelineState previous = stage;
   if (!FIRST) stage.advance();
-  barrier_wait(stage.at(shared + K_FULL), stage.parity);
+  barrier_wait(stage.at(shared + K_FULL), stage.parity());
   mainloop.issue_qk(stage.tile(shared + K_AT));
   if (!FIRST) {
-    barrier_wait(previous.at(shared + V_FULL), previous.parity);
+    barrier_wait(previous.at(shared + V_FULL), previous.parity());
     mainloop.issue_pv(previous.tile(shared + V_AT));
   }
   mainloop.await_qk<FIRST ? 0 : 1>();
@@ -198,7 +200,7 @@ INLINE void consumer(u32 shared, int warp, const Params& params) {
       ROLLED for (int left = work.tiles - max(work.partial, 1); left > 0; left--)
         step<false, false>(mainloop, stage, shared, ping_pong, params);
 
-      barrier_wait(stage.at(shared + V_FULL), stage.parity);
+      barrier_wait(stage.at(shared + V_FULL), stage.parity());
       mainloop.issue_pv(stage.tile(shared + V_AT));
       mainloop.await_pv();
       release(stage.at(shared + V_FREE));
