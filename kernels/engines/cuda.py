@@ -64,9 +64,10 @@ def prepare(
     block_m: int,
     block_n: int,
     quantised_block: int | None,
-    core_matrices: tuple[bool, bool],
+    **storage: Any,
 ) -> tuple[Params, "Quantised | None"]:
-    """List the call's tiles of `block_m` x `block_n`, and quantise k and v unless that is None."""
+    """List the call's tiles of `block_m` x `block_n`, and quantise k and v unless that is None.
+    `storage` goes to `quantise`."""
     from ..ops.quantise import quantise
     from ..ops.tile_lists import key_bias, tile_list
 
@@ -77,9 +78,7 @@ def prepare(
         tiles = tile_list(call, blocks, bias, block_m, block_n).arguments()
     kv = None
     if quantised_block:
-        kv = quantise(
-            call, bias, quantised_block, unsigned_values=True, core_matrices=core_matrices
-        )
+        kv = quantise(call, bias, quantised_block, unsigned_values=True, **storage)
     operands = (
         *optional(out, 3), *bias_arguments(bias), *optional(work.order, 2), *tiles,
         kv and kv.statistics, kv and kv.scales,

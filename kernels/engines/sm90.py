@@ -41,7 +41,8 @@ class Sm90Engine(Engine):
         tile_counter = call.q.new_zeros(1, dtype=torch.int32)
         run = _RUN if work.blocks and work.blocks.block_size[1] % _BLOCK else _BLOCK
         runs = _BLOCK // run
-        params, kv = cuda.prepare(work, out, _BLOCK, run, run if int8 else None, (False, runs > 1))
+        storage = {"core_matrices": (False, runs > 1), "even_v_scales": runs > 1}
+        params, kv = cuda.prepare(work, out, _BLOCK, run, run if int8 else None, **storage)
         compiled_as = variant(out.dtype, head_dim, int8, runs)
         if dry_run.is_dry():
             return dry_run.note(compiled_as)

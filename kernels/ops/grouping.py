@@ -36,7 +36,7 @@ def gather_queries(q: Tensor, order: Tensor, mean: Tensor) -> Queries:
         gather_query_blocks, batch * heads * blocks,
         *row_arguments(q), order, order.stride(1), mean, *vars(result).values(), heads, tokens,
         ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), BLOCK=BLOCK, CLUSTERS=CLUSTERS,
-        num_warps=padded_dim(dim) // 16,
+        num_warps=max(4, padded_dim(dim) // 32),
     )  # fmt: skip
     return result
 
@@ -53,7 +53,7 @@ def gather_keys(k: Tensor, v: Tensor, order: Tensor, mean_query: Tensor, scale: 
         gather_key_runs, math.prod(each),
         *row_arguments(k), *row_arguments(v), order, order.stride(1), mean_query, scale,
         *vars(result).values(), heads, tokens, each[2],
-        ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), RUN=RUN, num_warps=padded_dim(dim) // 64,
+        ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), RUN=RUN, num_warps=cdiv(dim, 128),
     )  # fmt: skip
     return result
 

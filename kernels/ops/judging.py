@@ -39,7 +39,7 @@ def compare(
         *optional(key_bias(call, None, tile.block_n), 2), partials, heads, call.gqa_ratio, count,
         call.seqlen_k, splits, each * tile.block_n, call.scale * LOG2_E.value,
         ACTUAL_DIM=dim, HEAD_DIM=head_dim, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
-        num_warps=tile.warps, num_stages=min(2, tile.stages),
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     squares = out.new_empty((2, batch, heads, count), dtype=torch.float64)
     launch(
@@ -121,13 +121,19 @@ def attend_sampled_rows(
     )
     limits = (tl.full((BLOCK_M,), -1, tl.int32) + seqlen_k, seqlen_k, samples, seqlen_k)
     start = split * keys_a_split
-    for first in range(start, tl.minimum(start + keys_a_split, seqlen_k), BLOCK_N):
-        within = tl.arange(0, BLOCK_N)
+    stop, within = tl.minimum(start + keys_a_split, seqlen_k), tl.arange(0, BLOCK_N)
+    operands = (k, k_row, v, v_row)
+    if bias is None:
+        for first in range(start, stop - BLOCK_N + 1, BLOCK_N):
+            state = tile_16bit(state, x, qk_scale, first, within, operands, limits, None, None,
+                               ACTUAL_DIM, False, False)  # fmt: skip
+        start = stop - stop % BLOCK_N
+    for first in tl.range(start, stop, BLOCK_N, num_stages=1):
+        shown = within
         if bias is not None:  # padding may hold anything
-            hidden = tl.load(bias + first + within) == -float("inf")
-            within = tl.where(hidden, seqlen_k, within)
-        state = tile_16bit(state, x, qk_scale, first, within, (k, k_row, v, v_row), limits, bias,
-                           None, ACTUAL_DIM, True, True)  # fmt: skip
+            shown = tl.where(tl.load(bias + first + within) == -float("inf"), seqlen_k, within)
+        state = tile_16bit(state, x, qk_scale, first, shown, operands, limits, bias, None,
+                           ACTUAL_DIM, True, True)  # fmt: skip
     partials += ((pair.to(tl.int64) * count + samples) * splits + split) * (HEAD_DIM + 4)
     live = samples < count
     tl.store(partials[:, None] + tl.arange(0, HEAD_DIM)[None, :], state[0], live[:, None])

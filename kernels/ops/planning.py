@@ -25,6 +25,7 @@ _BLOCK, _RUN, _FEATURES = map(tl.constexpr, (ordering.BLOCK, ordering.RUN, order
 _FARTHEST, _DENSEST = tl.constexpr(twin.FARTHEST), tl.constexpr(twin.DENSEST)
 _SKETCH_SAMPLES, _LEAST_WEIGHT = tl.constexpr(twin.SKETCH_SAMPLES), tl.constexpr(twin.LEAST_WEIGHT)
 _PRICES, _HALVINGS = tl.constexpr(twin.PRICES), tl.constexpr(twin.HALVINGS)
+_LEAST_PRICE = tl.constexpr(twin.LEAST_PRICE)
 #: Runs for one program, and for one step of its loop.
 _CHUNK, _STEP = tl.constexpr(32), tl.constexpr(2)
 
@@ -299,7 +300,8 @@ def share_the_error(
 
     best, price, stride = tl.zeros((HEADS,), tl.int32), 0.0, _PRICES / 2
     for _ in range(_HALVINGS):
-        trial = tl.argmin(tl.where(allowed, density + tl.exp2(price) * harm, float("inf")), 1)
+        costs = density + tl.maximum(tl.exp2(price), _LEAST_PRICE / mean_aim) * harm
+        trial = tl.argmin(tl.where(allowed, costs, float("inf")), 1)
         holds = tl.sum(_at(errors, trial)) <= mean_aim * heads
         best = tl.where(holds, trial, best)
         price, stride = price + tl.where(holds, -stride, stride), stride / 2

@@ -5,6 +5,7 @@ outlier channels between q and k follows SmoothQuant (Xiao et al.).
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -69,7 +70,10 @@ def quantise(
     block_n: int,
     unsigned_values: bool,
     core_matrices: tuple[bool, bool] = (False, False),
+    even_v_scales: bool = False,
 ) -> Quantised:
+    """`even_v_scales` keeps v's scales from falling far below the usual one. That is for a kernel
+    that folds their ratios into 8-bit weights, and sums those."""
     batch, kv_heads = call.k.shape[:2]
     tiles, head_dim = cdiv(call.seqlen_k, block_n), padded_dim(call.head_dim)
 
@@ -84,7 +88,8 @@ def quantise(
         None if unsigned_values else new(torch.int32, tiles, head_dim),
     )
     padding = optional(bias if call.mask is not None and call.mask.shape[1] == 1 else None, 1)
-    inputs = (*row_arguments(call.k), *row_arguments(call.v), *padding, result.statistics)
+    inputs: tuple[Any, ...] = (*row_arguments(call.k), *row_arguments(call.v), *padding, result.statistics)
+    inputs += (new(torch.float32) if even_v_scales else None,)
     scores = new(torch.float32, call.seqlen_k)
     sampling = (*row_arguments(call.q), kv_heads, call.gqa_ratio, call.seqlen_q, call.seqlen_k)
     launch(
@@ -186,7 +191,8 @@ def channel_statistics(
     kv_heads: tl.int32, gqa_ratio: tl.int32, seqlen_q: tl.int32, seqlen_k: tl.int32,
     k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
     v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
-    bias: tl.tensor, bias_batch: tl.int64, statistics: tl.tensor, scores: tl.tensor,
+    bias: tl.tensor, bias_batch: tl.int64, statistics: tl.tensor, least_v_range: tl.tensor,
+    scores: tl.tensor,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, SAMPLES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Estimate shifts and scales per channel from a few rows.
@@ -206,8 +212,8 @@ def channel_statistics(
         live = tl.load(bias + batch * bias_batch + rows) > -1000.0  # padding may hold anything
     row = statistics + program * 4 * HEAD_DIM + tl.arange(0, HEAD_DIM)
 
-    x = load_rows(v, v_base + rows * v_row, live, ACTUAL_DIM, HEAD_DIM)
-    mean, variance = _moments(x.to(tl.float32), live)
+    values = load_rows(v, v_base + rows * v_row, live, ACTUAL_DIM, HEAD_DIM)
+    mean, variance = _moments(values.to(tl.float32), live)
     heavy, weights = _heavy_keys(scores + program.to(tl.int64) * seqlen_k, seqlen_k, SAMPLES)
     share = tl.sum(weights)
     x = load_rows(v, v_base + heavy * v_row, weights > 0, ACTUAL_DIM, HEAD_DIM).to(tl.float32)
@@ -215,8 +221,13 @@ def channel_statistics(
     is_small = tl.sum(sink * sink) < _SMALL_VALUE * tl.sum(mean * mean + variance)
     has_sink = (share > _SINKS) & is_small
     variance += tl.where(has_sink, (mean - sink) * (mean - sink), 0.0)
-    tl.store(row + VALUE_MEAN * HEAD_DIM, tl.where(has_sink, sink, mean))
-    tl.store(row + VALUE_SPREAD * HEAD_DIM, tl.sqrt(_relative(variance, 1 / 16, ACTUAL_DIM)))
+    mean, spread = tl.where(has_sink, sink, mean), tl.sqrt(_relative(variance, 1 / 16, ACTUAL_DIM))
+    tl.store(row + VALUE_MEAN * HEAD_DIM, mean)
+    tl.store(row + VALUE_SPREAD * HEAD_DIM, spread)
+    if least_v_range is not None:  # by the mean deviation, which one huge value moves little
+        deviations = tl.where(live[:, None], tl.abs(values - mean[None, :]), 0.0)
+        usual = tl.sum(tl.sum(deviations, 0) / spread) / (SAMPLES * ACTUAL_DIM)
+        tl.store(least_v_range + program, 2 * usual)
 
     x = load_rows(k, k_base + rows * k_row, live, ACTUAL_DIM, HEAD_DIM)
     mean, variance = _moments(x.to(tl.float32), live)
@@ -235,11 +246,14 @@ def channel_statistics(
 
 
 @triton.jit
-def _to_int8(x: tl.tensor, live: tl.tensor, mean: tl.tensor, spread: tl.tensor) -> tl.tuple:
+def _to_int8(
+    x: tl.tensor, live: tl.tensor, mean: tl.tensor, spread: tl.tensor, least_range: tl.tensor
+) -> tl.tuple:
     """A tile's (x - mean) / spread as int32 in [-127, 127], and its scale."""
     x = (x.to(tl.float32) - tl.load(mean)[None, :]) * (1.0 / tl.load(spread))[None, :]
     x = tl.where(live[:, None], x, 0.0)
-    scale = largest(x, None) / 127 + _LEAST_SCALE
+    reach = largest(x, None)
+    scale = tl.where(reach < least_range, least_range, reach) / 127 + _LEAST_SCALE  # keeps a NaN
     return rounded(x * (1.0 / scale)), scale
 
 
@@ -260,7 +274,7 @@ def _place(
 def quantise_tiles(
     k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
     v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
-    bias: tl.tensor, bias_batch: tl.int64, statistics: tl.tensor,
+    bias: tl.tensor, bias_batch: tl.int64, statistics: tl.tensor, least_v_range: tl.tensor,
     k8: tl.tensor, v8: tl.tensor, scales: tl.tensor, offsets: tl.tensor,
     kv_heads: tl.int32, seqlen_k: tl.int32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -280,7 +294,7 @@ def quantise_tiles(
     if bias is not None:
         live &= tl.load(bias + batch * bias_batch + rows) != -float("inf")
     x = load_rows(k, batch * k_batch + head * k_head + rows * k_row, live, ACTUAL_DIM, HEAD_DIM)
-    x, scale = _to_int8(x, live, row + KEY_MEAN * HEAD_DIM, row + BALANCE * HEAD_DIM)
+    x, scale = _to_int8(x, live, row + KEY_MEAN * HEAD_DIM, row + BALANCE * HEAD_DIM, 0.0)
     places = _place(within[:, None], channels[None, :], BLOCK_N, HEAD_DIM, K_MATRICES)
     tl.store(k8 + start + places, x.to(tl.int8))
     tl.store(scales + program * 4, scale)
@@ -290,7 +304,10 @@ def quantise_tiles(
     if bias is not None:
         live &= tl.load(bias + batch * bias_batch + rows) != -float("inf")
     x = load_rows(v, batch * v_batch + head * v_head + rows * v_row, live, ACTUAL_DIM, HEAD_DIM)
-    x, scale = _to_int8(x, live, row + VALUE_MEAN * HEAD_DIM, row + VALUE_SPREAD * HEAD_DIM)
+    least = 0.0
+    if least_v_range is not None:
+        least = tl.load(least_v_range + pair)
+    x, scale = _to_int8(x, live, row + VALUE_MEAN * HEAD_DIM, row + VALUE_SPREAD * HEAD_DIM, least)
     if offsets is None:
         x += 128
     else:

@@ -22,6 +22,9 @@ DENSEST = 0.85
 LEAST_WEIGHT = 0.002
 #: The price of error, in density, is searched from 2^-PRICES to 2^PRICES in this many halvings.
 PRICES, HALVINGS = 12, 14
+#: Over the aim, the least that it falls to. Where a low density would do, a little more costs next
+#: to no time. It is also there that a few rows hold the error, so that a sample underrates it.
+LEAST_PRICE = 0.008
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,7 @@ def allocate(
     curves: Tensor, counts: Tensor, gains: Tensor, mean_aim: float, head_aim: float
 ) -> tuple[Tensor, Tensor]:
     """Thresholds and their densities, [batch, heads], at which each batch item's mean error is
-    `mean_aim` and no head's is above `head_aim`. `counts` is a `Ranking`'s.
+    at most `mean_aim` and no head's is above `head_aim`. `counts` is a `Ranking`'s.
 
     Each head trades its density against its absolute error at one price, so heads with a large
     output get more of the density. The slack that is left raises all thresholds a little.
@@ -132,8 +135,8 @@ def allocate(
     best = curves.new_zeros((*curves.shape[:2], 1), dtype=torch.long)
     price = curves.new_zeros((len(curves), 1, 1))
     for halving in range(HALVINGS):
-        costs = (densities + price.exp2() * harm).masked_fill(~allowed, torch.inf)
-        levels = costs.argmin(2, keepdim=True)
+        costs = densities + price.exp2().clamp_min(LEAST_PRICE / mean_aim) * harm
+        levels = costs.masked_fill(~allowed, torch.inf).argmin(2, keepdim=True)
         holds = errors.gather(2, levels).mean(1, keepdim=True) <= mean_aim
         best = torch.where(holds, levels, best)
         price += torch.where(holds, -PRICES, PRICES) / 2 ** (halving + 1)

@@ -2,9 +2,10 @@
 // THREADS and SHARED_BYTES. A key tile is gathered from RUNS entries of the tile list: 1 or 4.
 //
 // One persistent thread block on each SM draws work tiles, 128 queries each, from a counter, so
-// rows of unequal length balance themselves. A producer warp fills the pipeline stages by TMA and
-// runs ahead into the next work tile. Two consumer warpgroups take 64 rows each, and overlap one
+// rows of unequal length balance themselves. Producer warps fill the pipeline stages by TMA and
+// run ahead into the next work tile. Two consumer warpgroups take 64 rows each, and overlap one
 // tile's softmax with the previous tile's PV (both ideas are from FlashAttention-3, Shah et al.).
+// Each run of a tile has its own producer, so that no warp scheduler issues all the copies.
 
 #include "common/softmax.cuh"
 #include "sm90/ptx.cuh"
@@ -22,12 +23,26 @@ constexpr int V_AT = K_AT + STAGES * KV_BYTES;
 constexpr int STATISTICS_AT = V_AT + STAGES * KV_BYTES;  // this work tile's and the next one's
 constexpr int PING_PONG_AT = STATISTICS_AT + 2 * STATISTICS_BYTES;
 constexpr int Q_FULL = PING_PONG_AT + 64, Q_FREE = Q_FULL + 8, WORK_AT = Q_FULL + 16;
+constexpr int NEXT_WORK_AT = Q_FULL + 40;  // two numbers, used in turn
 constexpr int K_FULL = Q_FULL + 48, K_FREE = K_FULL + 8, V_FULL = K_FULL + 16, V_FREE = K_FULL + 24;
 constexpr int STAGE_BYTES = 32, INFO_AT = K_FULL + STAGES * STAGE_BYTES;
 
+// PV takes the largest of a tile's v scales, and each run's weights shrink to make up for that.
+struct __align__(16) RunScales {
+  float k, v;
+  float log_shrink, growth;  // the softmax's denominator needs the weights as they were
+
+  // From a run's scales in `Quantised`. The lanes of a quad hold the runs of a tile.
+  INLINE static RunScales of(float4 own) {
+    if (RUNS == 1) return {own.x, own.y, 0, 1};
+    const float v = quad_max(own.y);
+    return {own.x, v, own.z - quad_max(own.z), own.w * v};
+  }
+};
+
 // The softmax reads this after its tile's K is released, so there is one more than stages.
 struct TileInfo {
-  float4 scales[4];  // of each run, as in `Quantised`
+  RunScales scales[4];
   int first_key[4];  // past the end for a run that only pads the tile
   float bias[BLOCK_N];
 };
@@ -82,15 +97,22 @@ INLINE void load_rows(u32 target, const TensorMap& map, u32 barrier, int row, in
 
 // Copy entry `run` of the keys or values into its slot of a tile.
 template <bool VALUES>
-INLINE void load_run(u32 tile, const TensorMap& map, u32 barrier, int run, int head, int batch) {
-  const u32 slot = threadIdx.x % RUNS;
+INLINE void load_run(u32 tile, int slot, const TensorMap& map, u32 barrier, int run, int head,
+                     int batch) {
   if (!INT8) return load_rows(tile + slot * RUN * 128, map, barrier, run * RUN, head, batch);
   const int rows = VALUES ? HEAD_DIM / RUNS : RUN;
   tma_load(tile + slot * (KV_BYTES / RUNS), map, barrier, 0, run * rows, head, batch);
 }
 
-INLINE void producer(u32 shared, const TensorMap& q, const TensorMap& k, const TensorMap& v,
-                     const Params& params, int* tile_counter) {
+// The number of the next work tile, which the first producer draws for all.
+INLINE u32 next_work(u32 mailbox, int* tile_counter) {
+  if (threadIdx.x == 0) store_shared(mailbox, gridDim.x + atomicAdd(tile_counter, 1));
+  asm volatile("bar.sync 1, %0;" ::"n"(32 * RUNS) : "memory");
+  return uniform(load_shared<u32>(mailbox));
+}
+
+INLINE void producer(u32 shared, int slot, const TensorMap& q, const TensorMap& k,
+                     const TensorMap& v, const Params& params, int* tile_counter) {
   const int lane = threadIdx.x % 32;
   const u32 query_tiles = (params.seqlen_q + BLOCK_M - 1) / BLOCK_M;
   PipelineState stage;
@@ -98,16 +120,16 @@ INLINE void producer(u32 shared, const TensorMap& q, const TensorMap& k, const T
     const u32 pair = number / query_tiles, row = number % query_tiles;
     const int batch = pair / params.heads, head = pair % params.heads;
     if (batch >= params.batch) {
+      if (threadIdx.x > 0) return;
       barrier_wait(shared + Q_FREE, parity);
-      if (lane == 0) store_shared4(shared + WORK_AT, 0, 0, 0, ~0u), barrier_arrive(shared + Q_FULL);
-      return;
+      return store_shared4(shared + WORK_AT, 0, 0, 0, ~0u), barrier_arrive(shared + Q_FULL);
     }
     const TileList list(params, {batch, head, (int)row}, RUN);
-    const int padding = -list.length & (RUNS - 1);  // hidden runs that fill up the first tile
-    barrier_wait(shared + Q_FREE, parity);
-    __syncwarp();
-    if (lane == 0) {
-      store_shared4(shared + WORK_AT, batch, head, row, (padding + list.length) / RUNS);
+    const int length = uniform(list.length);
+    const int padding = -length & (RUNS - 1);  // hidden runs that fill up the first tile
+    if (threadIdx.x == 0) {
+      barrier_wait(shared + Q_FREE, parity);
+      store_shared4(shared + WORK_AT, batch, head, row, (padding + length) / RUNS);
       store_shared(shared + WORK_AT + 16, (padding + list.partial + RUNS - 1) / RUNS);
       barrier_expect(shared + Q_FULL, Q_BYTES + STATISTICS_BYTES);
       load_rows(shared + Q_AT, q, shared + Q_FULL, row * BLOCK_M, head, batch);
@@ -116,33 +138,37 @@ INLINE void producer(u32 shared, const TensorMap& q, const TensorMap& k, const T
                   params.statistics + pair / params.gqa_ratio * 4 * HEAD_DIM, STATISTICS_BYTES,
                   shared + Q_FULL);
     }
+    __syncwarp();
     const int kv_head = (u32)head / params.gqa_ratio;
-    for (int first = -padding; first < list.length; first += 32) {
+    for (int first = -padding; first < length; first += 32) {
       // Each lane looks up one run, so that 32 runs share the wait for global memory.
-      const int run = list[max(0, min(first + lane, list.length - 1))];
-      const float4* scales = params.scales + pair / params.gqa_ratio * list.key_tiles + run;
-      const float4 scale = INT8 ? *scales : float4{};
-      ROLLED for (int i = 0; i < min(32, list.length - first); i += RUNS, stage.advance()) {
-        if (lane / RUNS * RUNS == i) {
-          const int key = first + lane < 0 ? 0x7FFFFFFF : run * RUN, slot = lane % RUNS;
-          const u32 k_full = stage.at(shared + K_FULL), v_full = stage.at(shared + V_FULL);
-          TileInfo& info = stage.info(shared);
-          barrier_wait(stage.at(shared + K_FREE), stage.parity() ^ 1);
-          info.scales[slot] = scale, info.first_key[slot] = key;
-          barrier_expect(k_full, KV_BYTES / RUNS + (key < params.biased ? RUN * 4 : 0));
-          load_run<false>(stage.tile(shared + K_AT), k, k_full, run, kv_head, batch);
-          if (key < params.biased)
+      const int own = list[max(0, min(first + lane, length - 1))];
+      const float4* scales = params.scales + pair / params.gqa_ratio * list.key_tiles + own;
+      const RunScales scale = INT8 ? RunScales::of(*scales) : RunScales{};
+      const int key = first + lane < 0 ? 0x7FFFFFFF : own * RUN;
+      ROLLED for (int i = slot; i < min(32, length - first); i += RUNS, stage.advance()) {
+        const int run = __shfl_sync(ALL_LANES, own, i);
+        const u32 k_full = stage.at(shared + K_FULL), v_full = stage.at(shared + V_FULL);
+        TileInfo& info = stage.info(shared);
+        barrier_wait(stage.at(shared + K_FREE), stage.parity() ^ 1);
+        if (lane == i) info.scales[slot] = scale, info.first_key[slot] = key;
+        __syncwarp();
+        if (elect_one()) {
+          if (first + i >= 0 && run * RUN < params.biased) {
+            expect_bytes(k_full, RUN * 4);
             bulk_load(__cvta_generic_to_shared(info.bias + slot * RUN),
-                      bias_of(params, batch, head, row) + key, RUN * 4, k_full);
+                      bias_of(params, batch, head, row) + run * RUN, RUN * 4, k_full);
+          }
+          barrier_expect(k_full, KV_BYTES / RUNS);
+          load_run<false>(stage.tile(shared + K_AT), slot, k, k_full, run, kv_head, batch);
           barrier_wait(stage.at(shared + V_FREE), stage.parity() ^ 1);
           barrier_expect(v_full, KV_BYTES / RUNS);
-          load_run<true>(stage.tile(shared + V_AT), v, v_full, run, kv_head, batch);
+          load_run<true>(stage.tile(shared + V_AT), slot, v, v_full, run, kv_head, batch);
         }
         __syncwarp();
       }
     }
-    if (lane == 0) number = gridDim.x + atomicAdd(tile_counter, 1);
-    number = __shfl_sync(ALL_LANES, number, 0);
+    number = next_work(shared + NEXT_WORK_AT + 4 * parity, tile_counter);
   }
 }
 
@@ -154,6 +180,7 @@ INLINE void step(Mainloop& mainloop, PipelineState& stage, u32 shared, PingPong&
   if (!FIRST) stage.advance();
   barrier_wait(stage.at(shared + K_FULL), stage.parity());
   mainloop.issue_qk(stage.tile(shared + K_AT));
+  mainloop.prefetch(stage.info(shared));
   if (!FIRST) {
     barrier_wait(previous.at(shared + V_FULL), previous.parity());
     mainloop.issue_pv(previous.tile(shared + V_AT));
@@ -233,7 +260,7 @@ attend(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
-    if (warp == 0) producer(shared, q, k, v, params, tile_counter);
+    if (warp < RUNS) producer(shared, RUNS > 1 ? warp : 0, q, k, v, params, tile_counter);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     consumer(shared, warp, params);

@@ -11,7 +11,7 @@ INLINE void mask_scores(float (&scores)[64], const float (&q_scale)[2], float (&
   float scale[2];
   UNROLL for (int run = 0; run < RUNS; run++) {
     UNROLL for (int row = 0; row < 2; row++)
-      scale[row] = q_scale[row] * (INT8 ? info.scales[run].x : 1);
+      scale[row] = q_scale[row] * (INT8 ? info.scales[run].k : 1);
     const int first = info.first_key[run];
     if (first < params.biased) add_bias(run_of(scores, run), scale, info.bias + run * RUN);
     else hide_tail(run_of(scores, run), scale, params.seqlen_k - first);
@@ -85,6 +85,7 @@ struct Mainloop {
     pin(scores);
   }
 
+  INLINE void prefetch(const TileInfo&) {}
   INLINE void fold() {}  // the tensor cores add straight into `acc`
 
   template <bool PARTIAL>
@@ -111,6 +112,14 @@ struct Mainloop : Int8Softmax {
   u32 p[BLOCK_N / 32][4];
   int dots[64], pv[HEAD_DIM / 2];
   float scores[64], tile_max[2];
+  RunScales only_run;  // there are no registers for those of four
+
+  INLINE void prefetch(const TileInfo& info) {
+    if (RUNS == 1) only_run = info.scales[0];
+  }
+  INLINE RunScales scales(const TileInfo& info, int run) const {
+    return RUNS == 1 ? RunScales{only_run.k, only_run.v, 0, 1} : info.scales[run];
+  }
 
   INLINE void start(u32 shared, int group, const ScheduledTile& work, const Params& params) {
     const int first_row = group * 64 + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
@@ -152,10 +161,10 @@ struct Mainloop : Int8Softmax {
     } else {
       UNROLL for (int row = 0; row < 2; row++) {
         UNROLL for (int run = 0; run < RUNS; run++) {
-          const float top = thread_max(run_of(dots, run), row) * (q_scale[row] * info.scales[run].x);
+          const float top = thread_max(run_of(dots, run), row) * scales(info, run).k;
           tile_max[row] = run ? max(tile_max[row], top) : top;
         }
-        tile_max[row] = quad_max(tile_max[row]);
+        tile_max[row] = quad_max(tile_max[row]) * q_scale[row];
       }
     }
     update_max(tile_max);
@@ -163,29 +172,30 @@ struct Mainloop : Int8Softmax {
 
   INLINE void fold() { accumulate(pv); }
 
-  // PV takes the largest of the runs' v scales, and each run's weights shrink to make up for that.
-  // The softmax's denominator then needs the weights as they were.
   template <bool PARTIAL>
   INLINE void convert_p(const TileInfo& info, PingPong& ping_pong) {
-    float v_scale = info.scales[0].y, log_v_scale = info.scales[0].z, p_sum[2] = {};
-    UNROLL for (int run = 1; run < RUNS; run++)
-      v_scale = max(v_scale, info.scales[run].y), log_v_scale = max(log_v_scale, info.scales[run].z);
-    u32 sums[2] = {};
-    UNROLL for (int i = 0; i < 16; i++) {
-      const int row = i % 2;
-      const float4 own = info.scales[i * RUNS / 16];
-      const float offset = LOG2_255 + (RUNS > 1 ? own.z - log_v_scale : 0) - tile_max[row];
-      float exact[4];
-      p[i / 4][i % 4] = PARTIAL ? quantise_p(scores, i, 1, offset, exact)
-                                : quantise_p(dots, i, q_scale[row] * own.x, offset, exact);
-      sums[row] = add_bytes(p[i / 4][i % 4], sums[row]);
-      UNROLL for (int j = 0; j < 4; j++) p_sum[row] = fmaf(exact[j], own.w, p_sum[row]);
-      if (i == 11) ping_pong.pass_after(sums[0] | sums[1]);  // early, to hide the hand-over's delay
+    constexpr int WORDS = 16 / RUNS;
+    float p_sum[2] = {};
+    u32 byte_sum[2] = {};
+    UNROLL for (int run = 0; run < RUNS; run++) {
+      const RunScales own = scales(info, run);
+      u32 sums[2] = {};
+      UNROLL for (int i = run * WORDS; i < (run + 1) * WORDS; i++) {
+        const int row = i % 2;
+        const float offset = LOG2_255 - tile_max[row] + own.log_shrink;
+        float unrounded[4];
+        p[i / 4][i % 4] = PARTIAL ? quantise_p(scores, i, 1, offset, unrounded)
+                                  : quantise_p(dots, i, q_scale[row] * own.k, offset, unrounded);
+        sums[row] = add_bytes(p[i / 4][i % 4], sums[row]);
+        if (i == 11) ping_pong.pass_after(sums[0] | sums[1]);  // early, to hide the delay
+      }
+      UNROLL for (int row = 0; row < 2; row++) {
+        p_sum[row] = run ? fmaf(sums[row], own.growth, p_sum[row]) : sums[row] * own.growth;
+        byte_sum[row] += sums[row];
+      }
     }
-    UNROLL for (int row = 0; row < 2; row++) {
-      const float weights = RUNS > 1 ? p_sum[row] * v_scale : sums[row];
-      add_sums(row, tile_max[row] - row_max[row], v_scale, weights, sums[row]);
-    }
+    UNROLL for (int row = 0; row < 2; row++)
+      add_sums(row, tile_max[row] - row_max[row], scales(info, 0).v, p_sum[row], byte_sum[row]);
   }
 
   INLINE void normalise(const ScheduledTile& work) {

@@ -8,6 +8,13 @@
 // Lane 0's value. It also tells the compiler that the whole warp agrees on it.
 INLINE int uniform(u32 x) { return __shfl_sync(ALL_LANES, x, 0); }
 
+// True in one lane. The compiler knows that, and so needs no loop around a copy.
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 // Where byte `offset` of a tile lies in shared memory, so that 8 rows never share a bank.
 template <int ROW_BYTES>
 INLINE u32 swizzled(u32 offset) {
@@ -24,7 +31,12 @@ INLINE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// Arrive, and keep the phase open until this many bytes have been copied in.
+// Keep the phase open until this many bytes have been copied in.
+INLINE void expect_bytes(u32 barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// The same, and arrive.
 INLINE void barrier_expect(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
