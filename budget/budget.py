@@ -19,7 +19,7 @@ from ..patterns.ranked import Ranked
 from .state import LayerState
 
 #: Plans aim at this share of the ceiling. The rest is for what their sample misses, and for 8 bits.
-_AIM = 0.82
+_AIM = 0.86
 #: No head is planned above this multiple of the ceiling.
 _HEAD_AIM = 1.2
 #: What the label of a planned call ends with, unless the plan turns out to keep everything.

@@ -32,7 +32,7 @@ _WIDENED_AT_ONCE = 1 << 24
 _ROWS, _ALWAYS_DENSE_ROWS = 128, 32
 #: An estimate stands if it is under the ceiling by the first of these, in standard errors. If it
 #: does not, heads are redone until it is under by the second.
-MARGINS = (0.5, 1.5)
+MARGINS = (1.0, 2.0)
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,8 @@ class AttentionPilot(io.ComfyNode):
                     options=[quality.value for quality in Quality],
                     default=Quality.BALANCED.value,
                     tooltip="The error allowed in each attention call, checked while sampling. "
-                    "exact: rounding only. high: 0.02, dense. balanced: 0.05. fast: 0.10. The last "
-                    "two go as sparse as that allows.",
+                    "exact: rounding only. high: 0.02, dense. balanced: 0.05. fast: 0.10. "
+                    "fastest: 0.20. The last three go as sparse as that allows.",
                 ),
                 io.Float.Input(
                     "density",

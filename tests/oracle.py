@@ -74,3 +74,16 @@ def with_a_sink(tokens, heads=1, dim=128):
     k[:, :, place], v[:, :, place] = k[:, :, place] * 0.3, v[:, :, place] * 0.01
     k[:, :, place, 2] = (math.log(tokens) + 4.3) / 4 * dim**0.5
     return q, k, v
+
+
+def with_odd_rows(tokens, heads=1, dim=128):
+    """Tokens attend their neighbours on a ring, but one query in 500 fetches one distant key."""
+    q, k, v = qkv(tokens, tokens, dim, heads=heads)
+    angle, place = torch.rand(tokens) * 2 * torch.pi, torch.zeros(tokens, dim)
+    place[:, 0], place[:, 1] = angle.cos(), angle.sin()
+    q, k, v = (*(0.4 * x + 3 * dim**0.25 * place for x in (q, k)), v + dim**0.5 * place)
+    odd, fetched = torch.randperm(tokens)[: tokens // 500 * 2].view(2, -1)
+    tags = torch.nn.functional.normalize(torch.randn(len(odd), dim - 2), dim=1)
+    q[:, :, odd, 2:] = k[:, :, fetched, 2:] = 6 * dim**0.25 * tags
+    v[:, :, fetched] *= 3
+    return q, k, v

@@ -1,21 +1,21 @@
 """`quality` holds on the tensors that arrive. These are made-up tensors, so they show the
-budget's logic; `bench --real-set` shows what it reaches on real ones."""
+budget's logic; scripts/whole_renders.py shows what it reaches on real ones."""
+
+import itertools
 
 import pytest
 import torch
-from oracle import exact, head_errors, on_a_ring, qkv
+from oracle import exact, head_errors, on_a_ring, qkv, with_a_sink, with_odd_rows
 from stand_ins import gpu, sage, sparge
 
 import attention_pilot as ap
 from attention_pilot import api
 from attention_pilot.backend_loader.backends.pytorch import Chunked
-from attention_pilot.budget import allocation
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.dispatch import autotune, estimator
 from attention_pilot.dispatch.estimator import ErrorEstimator
-from attention_pilot.kernels.reference import grouping as grouping_reference
 
-CEILINGS = {"high": 0.02, "balanced": 0.05, "fast": 0.10}
+CEILINGS = {"high": 0.02, "balanced": 0.05, "fast": 0.10, "fastest": 0.20}
 TOKENS = 2048
 
 
@@ -32,14 +32,15 @@ def tries(monkeypatch, fresh):
     seen, run = [], Chunked.run
 
     def spy(self, call):
-        seen.append(call.pattern._by_head)
-        return run(self, call)
+        out = run(self, call)
+        seen.append(call.pattern.planner.densities.mean(0).tolist())
+        return out
 
     monkeypatch.setattr(Chunked, "run", spy)
     return seen
 
 
-@pytest.mark.parametrize("quality", ["balanced", "fast"])
+@pytest.mark.parametrize("quality", ["balanced", "fast", "fastest"])
 def test_one_call_meets_the_ceiling_sparsely(tries, quality):
     tensors, report = on_a_ring(0.3, 0.8, 1.0, 1.2), ap.Report()
     out = ap.attention(*tensors, quality=quality, report=report)
@@ -48,25 +49,80 @@ def test_one_call_meets_the_ceiling_sparsely(tries, quality):
     assert report.errors.mean == pytest.approx(head_errors(out, *tensors).mean().item(), rel=0.2)
 
 
-def test_each_head_gets_its_own_density_and_a_run_needs_one_try_a_call(tries):
-    memory = ap.Memory()
-    for _ in range(6):
-        tensors = on_a_ring(0.2, 1.5)
-        tries.clear()
-        assert_within("fast", ap.attention(*tensors, quality="fast", memory=memory), *tensors)
+def test_a_first_call_takes_one_try_and_each_head_gets_its_own_density(tries):
+    tensors = on_a_ring(0.2, 1.5)
+    assert_within("fast", ap.attention(*tensors, quality="fast"), *tensors)
     ((easy, hard),) = tries
     assert 2 * easy < hard < 0.6
 
 
-def test_attention_consuming_carries_each_heads_density_too(tries):
-    memory = ap.Memory()
-    for _ in range(6):
-        tensors = on_a_ring(0.2, 1.5)
-        tries.clear()
-        out = ap.attention_consuming([x.clone() for x in tensors], quality="fast", memory=memory)
-        assert_within("fast", out, *tensors)
+def test_attention_consuming_plans_each_group_of_heads(tries):
+    tensors = on_a_ring(0.2, 1.5)
+    out = ap.attention_consuming([x.clone() for x in tensors], quality="fast", memory=ap.Memory())
+    assert_within("fast", out, *tensors)
     (easy,), (hard,) = tries
     assert 2 * easy < hard < 0.8
+
+
+def test_a_louder_head_gets_more_of_the_density(tries):
+    q, k, v = (x.repeat(1, 2, 1, 1) for x in on_a_ring(1.0))
+    ap.attention(q, k, v * torch.tensor([1, 3])[:, None, None], quality="fast")
+    ((quiet, loud),) = tries
+    assert loud > 1.2 * quiet
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_few_odd_rows_neither_break_the_ceiling_nor_hide_from_the_report(tries, seed):
+    torch.manual_seed(seed)
+    tensors, report = with_odd_rows(4096, heads=2, dim=32), ap.Report()
+    out = ap.attention(*tensors, quality="balanced", report=report)
+    assert_within("balanced", out, *tensors)
+    assert tries and report.errors.mean > 0.7 * head_errors(out, *tensors).mean()
+
+
+def test_a_loud_easy_batch_item_does_not_hide_a_hard_one(tries):
+    q, k, v = (torch.cat(x) for x in zip(on_a_ring(0.1, 0.1), on_a_ring(1.2, 1.2), strict=True))
+    v[0] *= 30
+    out = ap.attention(q, k, v, quality="balanced")
+    assert tries
+    for item in range(2):
+        assert_within("balanced", *(x[item, None] for x in (out, q, k, v)))
+
+
+def test_loud_text_rows_do_not_hide_the_error_of_the_visual_ones(tries):
+    q, k, v = on_a_ring(1.0, 1.0)
+    is_text = torch.arange(TOKENS) < 256
+    q[..., 7], k[..., 7] = 24 * is_text - 12, 12 * is_text  # only the text attends the text
+    v[:, :, is_text] = 100
+    out = ap.attention(q, k, v, quality="balanced", layout=ap.Layout(256, TOKENS))
+    assert tries and out[:, :, :256].abs().mean() > 20 * out[:, :, 256:].abs().mean()
+    assert_within("balanced", out[:, :, 256:], q[:, :, 256:], k, v)
+
+
+@pytest.fixture
+def one_head_missed(tries, monkeypatch):
+    run = Chunked.run
+    spoiled = torch.tensor([1, 1.3, 1, 1])[:, None, None]
+    monkeypatch.setattr(Chunked, "run", lambda self, call: run(self, call) * spoiled)
+
+
+def test_a_head_that_misses_is_redone_and_the_report_counts_that_work(one_head_missed, tries):
+    tensors = on_a_ring(0.5, 0.5, 0.5, 0.5)
+    with ap.Session(quality="fast", min_tokens=0) as session:
+        errors = head_errors(session.attention(*tensors), *tensors)
+    assert errors[1] < 1e-5 < errors[[0, 2, 3]].min() and errors.mean() <= 0.1
+    assert session.report["density"] == pytest.approx(sum(tries[0]) / 4 + 1 / 4)
+    assert session.report["recomputed_calls"] == 1
+    assert session.report["error"]["mean"] == pytest.approx(errors.mean().item(), rel=0.2)
+
+
+def test_a_model_of_noise_is_planned_in_few_of_its_calls(tries):
+    tensors = qkv(1024, 1024, 32)
+    with ap.Session(quality="balanced", min_tokens=0) as session:
+        for step, layer in itertools.product(range(2), range(30)):
+            out = session.attention(*tensors, layer=layer, step=step)
+            assert head_errors(out, *tensors).max() < 1e-5
+    assert len(tries) <= 6 and session.report["sparse_steps"] == []
 
 
 def test_a_run_keeps_checking_as_its_tensors_change(tries):
@@ -87,7 +143,7 @@ def test_noise_runs_dense_and_sparsity_is_retried_ever_more_rarely(tries):
         out = ap.attention(*tensors, quality="fast", memory=memory, report=report)
         assert head_errors(out, *tensors).max() < 1e-5
         tried += [number] * len(tries)
-    assert tried == [0, 6, 18] and report.calls == {"PyTorch": 20}
+    assert tried == [0, 6, 18] and report.calls == {"PyTorch": 17, "PyTorch chunked": 3}
 
 
 @pytest.mark.parametrize(
@@ -186,53 +242,22 @@ def test_the_bundled_kernel_is_held_to_high(pretend):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("mask", [None, "keys", "bool", "additive"])
 @pytest.mark.parametrize("arch", ["sm89", "gfx1100"])  # PyTorch's kernel, and the plain version
-@pytest.mark.parametrize("sparse", [False, True])
-def test_a_sample_reads_the_error_that_is_there(monkeypatch, sparse, arch, mask, causal):
+def test_a_sample_reads_the_error_that_is_there(monkeypatch, arch, mask, causal):
     monkeypatch.setattr(estimator, "describe", lambda device: gpu(arch))
     q, k, v = qkv(900, 700, 16, heads=4, kv_heads=2, batch=2)
     masks = {"keys": torch.rand(2, 1, 1, 700) < 0.8, "additive": torch.randn(900, 700)}
     options = {"mask": (masks | {"bool": masks["additive"] > 0}).get(mask), "causal": causal}
     out = exact(q, k, v, scale=0.4, **options).float()
     out *= 1 + torch.tensor([0, 0.01, 0.1, 0.5])[:, None, None]
-    reading = ErrorEstimator(validated_inputs(q, k, v, scale=0.4, **options), 3, sparse).read(out)
-    assert reading.errors == pytest.approx([0, 0.01, 0.1, 0.5], abs=1e-5)
+    reading = ErrorEstimator(validated_inputs(q, k, v, scale=0.4, **options), 3).read(out)
+    assert reading.errors.tolist() == [pytest.approx([0, 0.01, 0.1, 0.5], abs=1e-5)] * 4
 
 
 @pytest.mark.parametrize("queries", [1, 64, 65, 250, 1024, 32_760])
 def test_a_dense_sample_takes_enough_rows_and_always_the_last(queries):
     for turn in range(40):
-        rows = range(queries)[estimator._even_rows(queries, turn)]
+        rows = estimator._even_rows(queries, turn)
         assert min(queries, 43) <= len(rows) <= 128 and rows[-1] == queries - 1
-
-
-@pytest.fixture
-def groupings(monkeypatch, tries):
-    """Lists the times that tokens were grouped."""
-    made, orders = [], grouping_reference.orders
-    monkeypatch.setattr(grouping_reference, "orders", lambda *a: made.append(None) or orders(*a))
-    return made
-
-
-def goes_sparse(tensors, memory):
-    out = ap.attention(*tensors, quality="fast", memory=memory, report=(report := ap.Report()))
-    assert_within("fast", out, *tensors)
-    return "sparse" in report.summary()
-
-
-def test_one_grouping_serves_four_calls(groupings):
-    tensors, memory = on_a_ring(0.3), ap.Memory()
-    counts = [goes_sparse(tensors, memory) and len(groupings) for _ in range(6)]
-    assert counts == [1, 1, 1, 1, 2, 2]
-
-
-def test_orders_are_no_longer_carried_once_other_tokens_have_come(groupings):
-    tensors, memory = on_a_ring(0.3), ap.Memory()
-    for _ in range(4):
-        shuffled = torch.randperm(tensors[0].shape[2])
-        before = len(groupings)
-        sparse = goes_sparse([x[:, :, shuffled] for x in tensors], memory)
-        assert len(groupings) > before
-    assert sparse and len(groupings) == before + 1
 
 
 def test_a_row_of_padding_is_not_held_against_a_backend():
@@ -249,22 +274,27 @@ def test_a_row_of_padding_is_not_held_against_a_backend():
     assert look.read(out).mean > 0.1
 
 
-def test_a_samples_doubt_is_the_scatter_between_samples():
-    q, k, v = qkv(4000, 100, 16, heads=3)
-    out = exact(q, k, v).float() + torch.randn(q.shape) * torch.rand(4000, 1) ** 4 * 0.05
-    readings = [
-        ErrorEstimator(validated_inputs(q, k, v), turn, sparse=True).read(out) for turn in range(60)
-    ]
-    means, stderrs = torch.tensor([(each.mean, each.stderr) for each in readings]).T
+def test_a_samples_stderr_is_the_scatter_between_samples():
+    q, k, v = qkv(40_000, 100, 16, heads=3)
+    out = exact(q, k, v).float() + torch.randn(q.shape) * torch.rand(40_000, 1) ** 4 * 0.05
+    readings = [ErrorEstimator(validated_inputs(q, k, v), turn).read(out) for turn in range(25)]
+    means, stderrs = torch.tensor([(each.mean, each.stderrs[0]) for each in readings]).T
     assert stderrs.mean().item() == pytest.approx(means.std().item(), rel=0.3)
 
 
-def test_an_allocation_spends_the_budget_and_no_more():
-    sensitivity = [0.001, 0.03, 0.06, 0.2]
-    densities = allocation.allocate(sensitivity, total=0.16, most=0.065)
-    errors = [each * allocation.falloff(d) for each, d in zip(sensitivity, densities, strict=True)]
-    assert 0.15 < sum(errors) <= 0.16 and max(errors) <= 0.065
-    assert densities == sorted(set(densities))
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [with_odd_rows, with_a_sink])
+def test_the_real_kernels_meet_the_ceiling_on_hard_cases(case):
+    for seed in range(4):
+        torch.manual_seed(seed)
+        tensors = [x.to("cuda", torch.bfloat16) for x in case(16_384, heads=4)]
+        with ap.Session() as session:
+            outs = [
+                session.attention(*tensors, layer=0),
+                ap.attention(*tensors, quality="balanced"),
+            ]
+        for out in outs:
+            assert_within("balanced", out, *tensors)
 
 
 @pytest.mark.gpu

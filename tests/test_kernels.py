@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from oracle import DEVICE, error, exact, qkv, random_blocks
+from oracle import DEVICE, error, exact, qkv, random_blocks, with_a_sink
 from stand_ins import gpu
 
 from attention_pilot.core.choices import Quality
@@ -302,3 +302,15 @@ def test_a_call_can_be_captured_in_a_cuda_graph(kernel):
         x.normal_()
     graph.replay()
     assert torch.equal(out, kernel.engine.attend(call))
+
+
+def test_an_attention_sink_does_not_swamp_the_small_output(kernel):
+    q, k, v = (x.to(DEVICE, torch.float16) for x in with_a_sink(4096))
+    kernel.check(q[:, :, :128], k, v, eight_bit_bound=0.03)
+
+
+def test_runs_whose_values_differ_in_size_share_a_tile(kernel):
+    q, k, v = qkv(128, 1024, 128, heads=1, dtype=torch.float16, device=DEVICE)
+    v.view(8, 4, 32, 128)[:, 1] = 0
+    v.view(8, 4, 32, 128)[:, 2] *= 3
+    kernel.check(q, k, v, 0.03, blocks=random_blocks(q, k, (128, 32), 0.8), block_size=(128, 32))

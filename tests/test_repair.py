@@ -20,21 +20,21 @@ from attention_pilot.kernels import reference
 from attention_pilot.kernels.engines import TritonEngine
 
 pytest.importorskip("triton")
-from attention_pilot.kernels.ops.judging import heads_to_recompute
+from attention_pilot.kernels.ops.judging import judge
 
 ON_GPU = torch.cuda.is_available()
 
 
-def marked(norms, ceiling, unseen=0.0, head_limit=9, sums=None):
-    sums = torch.tensor(sums or [0.0] * norms.shape[1], device=DEVICE)
-    norms = norms.to(DEVICE, torch.float64)
-    marks = heads_to_recompute(norms, sums, unseen, ceiling, head_limit, (0.5, 1.5))
-    return marks.nonzero().flatten().tolist()
+def marked(squares, ceiling, unseen=0.0, head_limit=9, visual=None):
+    """The marked heads of the last batch item."""
+    squares, visual = squares.to(DEVICE, torch.float64), visual or range(squares.shape[3])
+    figures = judge(squares, visual, unseen, ceiling, head_limit, (0.5, 1.5))
+    return figures[-1, 2].nonzero().flatten().tolist()
 
 
 def with_errors(*errors, rows=70):
     right = torch.rand(len(errors), rows) + 1
-    return torch.stack([right * torch.tensor(errors)[:, None], right])
+    return torch.stack([right * torch.tensor(errors)[:, None], right])[:, None] ** 2
 
 
 @pytest.mark.parametrize(("ceiling", "heads"), [(0.11, []), (0.09, [1]), (0.05, [1, 3])])
@@ -48,17 +48,24 @@ def test_one_bad_head_is_marked_though_the_mean_holds():
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_a_head_that_is_not_finite_is_marked_and_the_others_are_still_judged(value):
-    assert marked(with_errors(0.01, 0.01, 0.01), 0.1, sums=[0.0, value, 0.0]) == [1]
-    assert marked(with_errors(0.01, abs(value), 0.4), 0.1) == [1, 2]
+    assert marked(with_errors(0.01, value, 0.01), 0.1) == [1]
+    assert marked(with_errors(0.01, value, 0.4), 0.1) == [1, 2]
+
+
+def test_each_batch_item_and_the_visual_rows_are_judged_alone():
+    loud, hard = with_errors(0.001, 0.001) * 1e4, with_errors(0.03, 0.11)
+    assert marked(torch.cat([loud, hard], 1), 0.05) == [1]
+    assert marked(torch.cat([loud, hard], 3), 0.05) == []
+    assert marked(torch.cat([loud, hard], 3), 0.05, visual=range(70, 140)) == [1]
 
 
 def test_the_device_has_the_same_stderr_as_the_cpu():
     q, k, v = qkv(700, 40, 16, heads=3)
     out = exact(q, k, v).float() + 0.02 * torch.randn(q.shape) * torch.randn(700, 1) ** 2
     sample = ErrorEstimator(validated_inputs(q, k, v), 0)
-    reading, norms = sample.read(out), sample.measure(out)[0]
-    assert marked(norms, reading.mean + 0.51 * reading.stderr, sample.unseen) == []
-    assert marked(norms, reading.mean + 0.49 * reading.stderr, sample.unseen) != []
+    reading, squares = sample.read(out), sample.measure(out)
+    assert marked(squares, reading.mean + 0.51 * reading.stderrs[0], sample.unseen) == []
+    assert marked(squares, reading.mean + 0.49 * reading.stderrs[0], sample.unseen) != []
 
 
 @pytest.fixture
@@ -79,10 +86,26 @@ def test_only_the_marked_heads_are_redone(repairer, dim, dtype):
     q, k, v = qkv(150, 150, dim, batch=2, heads=4, kv_heads=2, dtype=dtype, device=DEVICE)
     options = {"mask": torch.arange(150, device=DEVICE) < 140, "scale": -0.1}
     before = torch.randn_like(q.transpose(1, 2).contiguous()).transpose(1, 2)
-    marks = torch.tensor([0, 1, 1, 0], dtype=torch.uint8, device=DEVICE)
+    marks = torch.tensor([[0, 1, 1, 0], [0, 0, 3, 0.0]], device=DEVICE)
     out = repairer.recompute(validated_inputs(q, k, v, **options), marks, before.clone())
-    assert out.dtype == dtype and torch.equal(out[:, ::3], before[:, ::3])
-    assert error(out[:, 1:3], exact(q, k, v, **options)[:, 1:3]) < 0.006
+    assert out.dtype == dtype and torch.equal(out[marks == 0], before[marks == 0])
+    assert error(out[None, marks > 0], exact(q, k, v, **options)[None, marks > 0]) < 0.006
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    ("keys", "dim"), [(40, 20), (1100, 64), pytest.param(9000, 256, marks=pytest.mark.gpu)]
+)
+def test_the_fused_comparison_equals_pytorchs(repairer, keys, dim, masked):
+    q, k, v = qkv(300, keys, dim, heads=2, kv_heads=1, dtype=torch.float16, device=DEVICE)
+    mask = torch.arange(keys, device=DEVICE) > 8 if masked else None
+    out = (exact(q, k, v, mask) + 0.02 * torch.randn(q.shape, device=DEVICE)).half()
+    sample = ErrorEstimator(validated_inputs(q, k, v, mask=mask), 0)
+    torch.testing.assert_close(
+        sample.measure(out, repairer), sample.measure(out), atol=0, rtol=0.02
+    )
+    out[0, 1, 0, 0] = torch.inf  # in no sampled row
+    assert sample.measure(out, repairer)[0, 0].isfinite().all(1).tolist() == [True, False]
 
 
 @pytest.fixture
@@ -94,7 +117,6 @@ def session(request, monkeypatch):
         timed_as(monkeypatch, {})
         monkeypatch.setattr(Triton, "run", lambda self, call: reference.attend(call))
         monkeypatch.setattr(Triton, "label", lambda self, call: "Triton-sparse 8-bit")
-    # In a run this short, each call groups its tokens anew.
     short = {"steps": 1, "sparse_start": 0, "min_tokens": 0}
     return lambda *choices, **options: ap.Session(*choices, **short | options)
 
@@ -127,14 +149,20 @@ def one_nan(out):
     out[0, 0, 7, 0] = torch.nan
 
 
-def test_a_planned_call_waits_for_nothing_and_its_hard_heads_are_recomputed(session):
+def test_a_planned_call_waits_for_nothing_and_a_head_that_misses_is_recomputed(
+    session, monkeypatch
+):
+    tensors = on_a_ring(0.5, 0.5, 0.5, tokens=1024)
     with session("Triton-sparse", "fast") as run:
-        assert errors_of(run, on_a_ring(0.3, 0.3, 0.3, 0.3)).mean() <= 0.1
-        assert errors_of(run, on_a_ring(0.3, 0.3, 0.3, 0.3), waits=False).min() > 0.01
-        errors = errors_of(run, on_a_ring(0.3, 2.0, 0.3, 0.3), waits=False)
-    assert errors[1] < 0.005 < errors[[0, 2, 3]].min() and errors.mean() <= 0.1
+        first = errors_of(run, tensors, waits=False)
+        assert first.min() > 0.01 and first.mean() <= 0.1
+        spoil(monkeypatch, lambda out: out[:, 1].mul_(1.3))
+        errors = errors_of(run, tensors, waits=False)
+    assert errors[1] < 0.005 < errors[[0, 2]].min() and errors.mean() <= 0.1
     assert not run.report["events"] and not run.report["fallbacks"]
-    assert run.report["error"]["checked_calls"] == 3 and run.report["error"]["worst_head"] < 0.18
+    assert run.report["error"]["checked_calls"] == 2 and run.report["error"]["worst_head"] < 0.18
+    assert run.report["recomputed_calls"] == 1 and run.report["cells"][0]["density"] < 1
+    assert 1 / 6 < run.report["density"] < 0.5
 
 
 @pytest.mark.parametrize(
@@ -169,10 +197,10 @@ def test_a_lasting_fault_disables_the_backend_at_the_layers_next_call(session, m
 
 
 def test_under_a_fixed_density_only_nan_is_repaired(session, monkeypatch):
-    tensors = on_a_ring(0.3, 0.3, tokens=600)
-    with session("Triton-sparse", "high", density=0.2) as run:
+    tensors = on_a_ring(1.0, 1.0, tokens=600)
+    with session("Triton-sparse", "high", density=0.05) as run:
         first = errors_of(run, tensors)
-        assert torch.equal(errors_of(run, tensors, waits=False), first) and first.min() > 0.05
+        assert torch.equal(errors_of(run, tensors, waits=False), first) and first.min() > 0.02
         spoil(monkeypatch, one_nan)
         errors = errors_of(run, tensors, waits=False)
     assert errors[0] < 0.005 and errors[1] == first[1] and not run.report["fallbacks"]

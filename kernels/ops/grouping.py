@@ -69,7 +69,7 @@ def rank_runs(queries: Queries, keys: Keys, scale: float) -> Ranking:
         queries.reach, keys.key_variances, spreads, blocks, summaries, scale**2,
         ACTUAL_DIM=dim, SIDE=side,
     )  # fmt: skip
-    at_once, step = (8, 64) if dim <= 128 else (4, 32)
+    at_once = 8 if dim <= 128 else 4
     counts = ranks.new_empty((batch, heads, cdiv(blocks, at_once), twin.LEVELS), dtype=torch.int32)
     tokens = keys.k.shape[2] - summaries
     launch(
@@ -78,7 +78,7 @@ def rank_runs(queries: Queries, keys: Keys, scale: float) -> Ranking:
         keys.value_variances, spreads, ranks, counts, bias,
         blocks, summaries, tokens, cdiv(tokens, RUN), scale * LOG2_E.value,
         ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), BLOCK=BLOCK, CLUSTERS=CLUSTERS, BLOCKS=at_once,
-        STEP=step, num_warps=at_once, num_stages=2,
+        STEP=32, num_stages=1,
     )  # fmt: skip
     return Ranking(ranks, counts, bias)
 

@@ -15,8 +15,8 @@ from ..reference.ordering import BLOCK, FEATURES, RUN, SAMPLES, Side, basis_samp
 from .common import kernel, load_rows, spread_out
 
 _PROJECTED_AT_ONCE = 8192  # elements
-#: Tokens at once, warps and pipeline stages, by the least size of the parts.
-_HALVING = [(6000, (1024, 16, 2)), (1500, (256, 4, 3)), (129, (128, 2, 1)), (0, (64, 1, 1))]
+#: Tokens at once and warps, by the least size of the parts.
+_HALVING = [(6000, (1024, 16)), (3000, (512, 8)), (750, (256, 4)), (300, (128, 1)), (0, (64, 1))]
 
 
 def sides(q: Tensor, k: Tensor) -> tuple[Side, Side]:
@@ -66,13 +66,12 @@ def orders(queries: Side, keys: Side) -> tuple[Tensor, Tensor]:
     buffers = order.unbind()
     for level in range(max(depths)):
         active = [which for which in range(2) if level < depths[which]]
-        chunk, warps, stages = next(way for least, way in _HALVING if room >> level >= least)
+        chunk, warps = next(way for least, way in _HALVING if room >> level >= least)
         launch(
             halve_parts, len(active) * lists << level,
             features, buffers[level % 2], buffers[1 - level % 2], bins,
             level, active[0] * lists, lists, room, lengths[0], queries.leaf, lengths[1], keys.leaf,
-            FEATURES=FEATURES, SAMPLES=min(SAMPLES, chunk), CHUNK=chunk, STAGES=stages,
-            num_warps=warps,
+            FEATURES=FEATURES, SAMPLES=min(SAMPLES, chunk), CHUNK=chunk, num_warps=warps,
         )  # fmt: skip
     return order[depths[0] % 2, 0, :, :, : lengths[0]], order[depths[1] % 2, 1, :, :, : lengths[1]]
 
@@ -204,7 +203,7 @@ def halve_parts(
     features: tl.tensor, order: tl.tensor, new_order: tl.tensor, bins: tl.tensor,
     level: tl.int32, first_list: tl.int32, query_lists: tl.int32, room: tl.int64,
     seqlen_q: tl.int32, query_leaf: tl.int32, seqlen_k: tl.int32, key_leaf: tl.int32,
-    FEATURES: tl.constexpr, SAMPLES: tl.constexpr, CHUNK: tl.constexpr, STAGES: tl.constexpr,
+    FEATURES: tl.constexpr, SAMPLES: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a part: move its tokens below the median first. Query lists precede key lists."""
     which, part = first_list + (tl.program_id(0) >> level), tl.program_id(0) % (1 << level)
@@ -225,7 +224,7 @@ def halve_parts(
         tl.load(features + sampled[:, None] * FEATURES).to(tl.float32)
     )
     counts = tl.zeros((BINS,), tl.int32)
-    for done in tl.range(0, size, CHUNK, num_stages=STAGES):
+    for done in tl.range(0, size, CHUNK, num_stages=1):
         inside = done + within < size
         token = tl.load(order + start + done + within, inside, 0)
         x = tl.load(features + token[:, None] * FEATURES).to(tl.float32)
@@ -240,7 +239,7 @@ def halve_parts(
     median = tl.sum(below.to(tl.int32))
     ties_wanted = lower - tl.sum(tl.where(below, counts, 0))
     smaller, tied = 0, 0
-    for done in tl.range(0, size, CHUNK, num_stages=STAGES):
+    for done in tl.range(0, size, CHUNK, num_stages=1):
         inside = done + within < size
         found = tl.load(bins + start + done + within, inside, BINS)
         # Both running counts in one scan: below the median in the low half, tied in the high.

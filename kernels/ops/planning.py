@@ -296,7 +296,9 @@ def share_the_error(
     allowed = (levels == 0) | ((errors <= head_aim) & (density <= _DENSEST))
     loudness = tl.sqrt(squares) / tl.load(gains + pairs, live, 1.0)
     loudness = tl.where(loudness < float("inf"), loudness, 0.0)
-    harm = errors / mean_aim * (loudness / (tl.sum(loudness) / heads + 1e-30))[:, None]
+    loudness /= tl.sum(loudness) / heads + 1e-30
+    weights = loudness * tl.sqrt(loudness)
+    harm = errors / mean_aim * (weights / (tl.sum(weights) / heads + 1e-30))[:, None]
 
     best, price, stride = tl.zeros((HEADS,), tl.int32), 0.0, _PRICES / 2
     for _ in range(_HALVINGS):

@@ -88,7 +88,12 @@ def quantise(
         None if unsigned_values else new(torch.int32, tiles, head_dim),
     )
     padding = optional(bias if call.mask is not None and call.mask.shape[1] == 1 else None, 1)
-    inputs: tuple[Any, ...] = (*row_arguments(call.k), *row_arguments(call.v), *padding, result.statistics)
+    inputs: tuple[Any, ...] = (
+        *row_arguments(call.k),
+        *row_arguments(call.v),
+        *padding,
+        result.statistics,
+    )
     inputs += (new(torch.float32) if even_v_scales else None,)
     scores = new(torch.float32, call.seqlen_k)
     sampling = (*row_arguments(call.q), kv_heads, call.gqa_ratio, call.seqlen_q, call.seqlen_k)

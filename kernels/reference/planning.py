@@ -120,8 +120,8 @@ def allocate(
     """Thresholds and their densities, [batch, heads], at which each batch item's mean error is
     at most `mean_aim` and no head's is above `head_aim`. `counts` is a `Ranking`'s.
 
-    Each head trades its density against its absolute error at one price, so heads with a large
-    output get more of the density. The slack that is left raises all thresholds a little.
+    Each head trades its density against its error at one price, weighted so that heads with a
+    large output get more of the density. The slack that is left raises all thresholds a little.
     """
     counts = counts.sum(2).float()
     densities = counts.flip(2).cumsum(2).flip(2) / counts.sum(2, keepdim=True)
@@ -130,7 +130,8 @@ def allocate(
     errors = errors.masked_fill(is_dense, 0).cummax(2).values
     allowed = is_dense | ((errors <= head_aim) & (densities <= DENSEST))
     loudness = (curves[..., :1].sqrt() / gains[..., None]).nan_to_num(0, 0)
-    harm = errors / mean_aim * loudness / (loudness.mean(1, keepdim=True) + 1e-30)
+    weights = (loudness / (loudness.mean(1, keepdim=True) + 1e-30)) ** 1.5
+    harm = errors / mean_aim * weights / (weights.mean(1, keepdim=True) + 1e-30)
 
     best = curves.new_zeros((*curves.shape[:2], 1), dtype=torch.long)
     price = curves.new_zeros((len(curves), 1, 1))

@@ -180,7 +180,6 @@ INLINE void step(Mainloop& mainloop, PipelineState& stage, u32 shared, PingPong&
   if (!FIRST) stage.advance();
   barrier_wait(stage.at(shared + K_FULL), stage.parity());
   mainloop.issue_qk(stage.tile(shared + K_AT));
-  mainloop.prefetch(stage.info(shared));
   if (!FIRST) {
     barrier_wait(previous.at(shared + V_FULL), previous.parity());
     mainloop.issue_pv(previous.tile(shared + V_AT));

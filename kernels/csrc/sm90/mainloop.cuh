@@ -85,7 +85,6 @@ struct Mainloop {
     pin(scores);
   }
 
-  INLINE void prefetch(const TileInfo&) {}
   INLINE void fold() {}  // the tensor cores add straight into `acc`
 
   template <bool PARTIAL>
@@ -112,14 +111,6 @@ struct Mainloop : Int8Softmax {
   u32 p[BLOCK_N / 32][4];
   int dots[64], pv[HEAD_DIM / 2];
   float scores[64], tile_max[2];
-  RunScales only_run;  // there are no registers for those of four
-
-  INLINE void prefetch(const TileInfo& info) {
-    if (RUNS == 1) only_run = info.scales[0];
-  }
-  INLINE RunScales scales(const TileInfo& info, int run) const {
-    return RUNS == 1 ? RunScales{only_run.k, only_run.v, 0, 1} : info.scales[run];
-  }
 
   INLINE void start(u32 shared, int group, const ScheduledTile& work, const Params& params) {
     const int first_row = group * 64 + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
@@ -161,7 +152,7 @@ struct Mainloop : Int8Softmax {
     } else {
       UNROLL for (int row = 0; row < 2; row++) {
         UNROLL for (int run = 0; run < RUNS; run++) {
-          const float top = thread_max(run_of(dots, run), row) * scales(info, run).k;
+          const float top = thread_max(run_of(dots, run), row) * info.scales[run].k;
           tile_max[row] = run ? max(tile_max[row], top) : top;
         }
         tile_max[row] = quad_max(tile_max[row]) * q_scale[row];
@@ -178,7 +169,8 @@ struct Mainloop : Int8Softmax {
     float p_sum[2] = {};
     u32 byte_sum[2] = {};
     UNROLL for (int run = 0; run < RUNS; run++) {
-      const RunScales own = scales(info, run);
+      RunScales own = info.scales[run];
+      if (RUNS == 1) own.log_shrink = 0, own.growth = 1;
       u32 sums[2] = {};
       UNROLL for (int i = run * WORDS; i < (run + 1) * WORDS; i++) {
         const int row = i % 2;
@@ -195,7 +187,7 @@ struct Mainloop : Int8Softmax {
       }
     }
     UNROLL for (int row = 0; row < 2; row++)
-      add_sums(row, tile_max[row] - row_max[row], scales(info, 0).v, p_sum[row], byte_sum[row]);
+      add_sums(row, tile_max[row] - row_max[row], info.scales[0].v, p_sum[row], byte_sum[row]);
   }
 
   INLINE void normalise(const ScheduledTile& work) {
