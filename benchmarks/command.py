@@ -91,4 +91,3 @@ def _chosen(options: argparse.Namespace) -> Iterator[Callable[[], Iterator[Table
         for dim in (64, 128):
             yield partial(suites.real, options.real_set, dim)
             yield partial(suites.real_sparse, options.real_set, dim)
-        yield partial(suites.real_budget, options.real_set)

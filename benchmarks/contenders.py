@@ -25,7 +25,6 @@ from ..backend_loader.backends.pytorch import Cudnn
 from ..backend_loader.backends.sage import Sage
 from ..backend_loader.backends.sparge import Sparge
 from ..backend_loader.base import Backend
-from ..budget.state import LayerState
 from ..core.choices import Quality
 from ..core.device import describe
 from ..core.inputs import validated_inputs
@@ -137,17 +136,6 @@ def methods(q: Tensor, k: Tensor, v: Tensor, densities: tuple[float, ...]) -> di
         for name, run in by_density.items()
         for density in densities
     }
-
-
-def budgets(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Contender]:
-    """Checked calls: with no history, and in a run's steady state."""
-    found: dict[str, Contender] = {"high": partial(api.attention, q, k, v, quality="high")}
-    for quality in ("balanced", "fast"):
-        alone = found[f"{quality}, no history"] = partial(api.attention, q, k, v, quality=quality)
-        steady = found[f"{quality}, steady"] = partial(alone, memory=LayerState())
-        for _ in range(8):
-            steady()
-    return found
 
 
 def _flash(package: ModuleType, *qkv: Tensor, **options: Any) -> Tensor:

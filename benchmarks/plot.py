@@ -61,7 +61,7 @@ def main() -> None:
         (draw_errors if table["title"].startswith("sparse methods") else draw_times)(axes, table)
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(results["setting"])
-    figure.savefig(options.visual, dpi=110)
+    figure.savefig(options.picture, dpi=110)
 
 
 if __name__ == "__main__":

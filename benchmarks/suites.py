@@ -105,14 +105,6 @@ def real_sparse(path: str, dim: int) -> Iterator[Table]:
     yield Table(f"sparse methods, {_REAL_TITLES[dim]}", benchmark(field, judge), q.nbytes)
 
 
-def real_budget(path: str) -> Iterator[Table]:
-    """The error budget beside fixed densities of about the same error, judged on every row."""
-    q, k, v, judge = _real_set(path, 64, bands=None)
-    field = _dense_8_bit(q, k, v) | contenders.budgets(q, k, v)
-    field |= _named(contenders.methods(q, k, v, (0.14, 0.33)), "Grouped")
-    yield Table("error budget, real set", benchmark(field, judge), q.nbytes)
-
-
 def load_real_set(path: str, dim: int) -> list[Tensor]:
     """q, k and v. At dim 128, two of the recorded heads lie side by side."""
     from safetensors.torch import load_file
@@ -135,9 +127,9 @@ def _dense_8_bit(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Contender]:
     return _named(contenders.dense_peers(q, k, v), "Sage", "Kitchen")
 
 
-def _real_set(path: str, dim: int, bands: int | None = 32) -> tuple[Tensor, Tensor, Tensor, Judge]:
+def _real_set(path: str, dim: int) -> tuple[Tensor, Tensor, Tensor, Judge]:
     q, k, v = load_real_set(path, dim)
-    judge = judge_for(q, k, v, heads=q.shape[1], bands=bands or cdiv(q.shape[2], 128))
+    judge = judge_for(q, k, v, heads=q.shape[1], bands=32)
     return q.repeat(1, 3, 1, 1), k.repeat(1, 3, 1, 1), v.repeat(1, 3, 1, 1), judge
 
 

@@ -90,8 +90,8 @@ def peers() -> dict[str, Attend]:
         found["Sage"] = sage.sageattn
     if kitchen := package("kitchen", "Kitchen"):
         found["Kitchen INT8"] = kitchen.int8_attention
-        found |= {f"Kitchen Sol, tau {tau}": partial(sol, tau=tau) for tau in (0.0, 0.5, 1.0)}
-        found |= {f"Kitchen Sol, {d:.0%}": partial(sol, topk_ratio=d) for d in (0.2, 0.3, 0.4)}
+        found |= {f"Kitchen Sol, tau {tau}": partial(sol, tau=tau) for tau in (0.5, 1.0)}
+        found |= {f"Kitchen Sol, {d:.0%}": partial(sol, topk_ratio=d) for d in (0.2, 0.3)}
     return found or {"PyTorch": exact_attention}
 
 

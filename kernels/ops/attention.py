@@ -235,10 +235,11 @@ def attend_tiles(
     if order is not None:
         bias += row_tile * BLOCK_M // block_q * bias_row
     mask_rows = batch * mask_batch + head * mask_head + tl.minimum(rows, seqlen_q - 1) * mask_row
-    last_seen = tl.minimum(tl.where(causal != 0, rows, seqlen_k), seqlen_k - 1)
     if order is None:  # Triton 3.3 cannot hold None in a tuple
+        last_seen = tl.minimum(tl.where(causal != 0, rows, seqlen_k), seqlen_k - 1)
         limits = (last_seen, seqlen_k, mask_rows, mask_key)
-    else:
+    else:  # permuted tokens are never causal
+        last_seen = tl.full((BLOCK_M,), seqlen_k - 1, tl.int32)
         limits = (last_seen, seqlen_k, mask_rows, mask_key, biased)  # type: ignore[assignment]
 
     line = batch * list_batch + head * list_head + row_tile * list_row
