@@ -152,7 +152,7 @@ def _spacings(queries: int) -> list[int]:
 
 def _take(x: Tensor, rows: Tensor | range) -> Tensor:
     if isinstance(rows, range):
-        return x[:, :, rows.start :: rows.step]
+        return x[:, :, rows.start : rows.stop : rows.step]
     return x.take_along_dim(rows.long()[..., None], 2)
 
 

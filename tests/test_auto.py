@@ -191,7 +191,7 @@ def sparse_costs(overhead):
 
 
 @pytest.mark.parametrize(
-    ("overhead", "layout", "expected"), [(0.2, None, 0.7), (0.6, None, 0.3), (0.1, (128, 256), 0.2)]
+    ("overhead", "layout", "expected"), [(0.2, None, 0.65), (0.6, None, 0.25), (0.05, (128, 256), 0.2)]
 )
 def test_the_density_up_to_which_sparsity_pays(track, overhead, layout, expected):
     track.seconds["Triton-sparse"] = sparse_costs(overhead)

@@ -242,10 +242,11 @@ def test_the_bundled_kernel_is_held_to_high(pretend):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("mask", [None, "keys", "bool", "additive"])
 @pytest.mark.parametrize("arch", ["sm89", "gfx1100"])  # PyTorch's kernel, and the plain version
-def test_a_sample_reads_the_error_that_is_there(monkeypatch, arch, mask, causal):
+@pytest.mark.parametrize("queries", [900, 400])
+def test_a_sample_reads_the_error_that_is_there(monkeypatch, queries, arch, mask, causal):
     monkeypatch.setattr(estimator, "describe", lambda device: gpu(arch))
-    q, k, v = qkv(900, 700, 16, heads=4, kv_heads=2, batch=2)
-    masks = {"keys": torch.rand(2, 1, 1, 700) < 0.8, "additive": torch.randn(900, 700)}
+    q, k, v = qkv(queries, 700, 16, heads=4, kv_heads=2, batch=2)
+    masks = {"keys": torch.rand(2, 1, 1, 700) < 0.8, "additive": torch.randn(queries, 700)}
     options = {"mask": (masks | {"bool": masks["additive"] > 0}).get(mask), "causal": causal}
     out = exact(q, k, v, scale=0.4, **options).float()
     out *= 1 + torch.tensor([0, 0.01, 0.1, 0.5])[:, None, None]

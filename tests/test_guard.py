@@ -70,6 +70,8 @@ def test_out_of_memory_is_retried_in_smaller_groups_and_bans_nothing(failing):
 
 def test_a_retry_holds_one_output_however_often_it_halves(failing, monkeypatch):
     def empty_output(call):
+        if call.q.shape != Q.shape:  # the check's rows
+            return real(call)
         assert not any(held() is not None for held in outputs)
         outputs.append(weakref.ref(out := real(call)))
         return out

@@ -152,7 +152,7 @@ def one_nan(out):
 def test_a_planned_call_waits_for_nothing_and_a_head_that_misses_is_recomputed(
     session, monkeypatch
 ):
-    tensors = on_a_ring(0.5, 0.5, 0.5, tokens=1024)
+    tensors = on_a_ring(0.8, 0.8, 0.8, tokens=1024)
     with session("Triton-sparse", "fast") as run:
         first = errors_of(run, tensors, waits=False)
         assert first.min() > 0.01 and first.mean() <= 0.1

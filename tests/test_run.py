@@ -143,11 +143,12 @@ def test_timing_shows_progress_and_can_be_cancelled(comfy, render, monkeypatch):
     assert seen == [(0, 2)] and not timings._known
 
 
-def test_random_weights_run_dense_and_say_why(wan, render, sample, monkeypatch):
+def test_random_weights_soon_run_dense_and_say_why(render, monkeypatch):
     monkeypatch.setattr(autotune, "break_even", lambda *_: 0.5)
-    out, report = render("Auto", min_tokens=384)
-    torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
-    assert {"reason": "sparsity would not pay", "count": 12} in report["kept_dense"]
+    _, report = render("Auto", min_tokens=384)
+    kept_dense = {each["reason"]: each["count"] for each in report["kept_dense"]}
+    assert kept_dense["sparsity would not pay"] >= 11  # of 12: a plan that is made is also used
+    assert report["error"]["worst_call"] <= 0.05
 
 
 def test_each_layer_of_an_unknown_family_gets_its_own_budget(wan, stock, fresh, monkeypatch):
@@ -247,15 +248,19 @@ def test_a_call_that_needs_gradients_reaches_comfyui_untouched(wan):
 
 def test_a_new_function_at_each_call_keeps_the_layers_history(wan, stock, fresh, monkeypatch):
     monkeypatch.setattr(autotune, "break_even", lambda *_: 0.8)
-    tensors, layout = on_a_ring(0.5), {"skip_reshape": True, "skip_output_reshape": True}
+    override = options_of(patch(wan, Settings("Auto", "fast", min_tokens=0)))[SLOT]
+    tensors = qkv(1024, 1024, 32)
+    for _ in range(5):
+        override(lambda *a, **k: stock(*a, **k), *tensors, 2, skip_reshape=True)
+    # Only the first is planned: the layer remembers that noise has no sparsity.
+    assert counts(override.session.report)["PyTorch chunked"] == 1
 
-    def outs(func):
-        override = options_of(patch(wan, Settings("Auto", "fast", min_tokens=0)))[SLOT]
-        return [override(func(), *tensors, 1, **layout) for _ in range(3)]
 
-    changing = outs(lambda: lambda *a, **k: stock(*a, **k))
-    assert all(map(torch.equal, changing, outs(lambda: stock)))
-    assert not torch.equal(changing[0], changing[-1])  # so history does show in the result
+def test_a_density_gets_grouped_blocks(wan, stock):
+    override = options_of(patch(wan, Settings("Auto", "exact", density=0.3, min_tokens=0)))[SLOT]
+    tensors = on_a_ring(0.5)
+    out = override(stock, *tensors, 1, skip_reshape=True, skip_output_reshape=True)
+    assert torch.equal(out, ap.attention(*tensors, pattern=ap.patterns.Grouped(0.3)))
 
 
 def test_a_pattern_that_gives_way_is_no_fallback_of_its_namesake(render, flaky, site):

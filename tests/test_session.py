@@ -43,7 +43,7 @@ def test_a_run_holds_the_ceiling_with_a_density_for_each_layer():
 )
 def test_the_window_goes_by_step(settings, sparse):
     tensors = qkv(300, 300)
-    expected = ap.attention(*tensors, pattern=ap.patterns.TopK(0.5))
+    expected = ap.attention(*tensors, pattern=ap.patterns.Grouped(0.5))
     with ap.Session(density=0.5, min_tokens=0, **settings) as session:
         outs = [session.attention(*tensors, layer=0, step=step) for step in range(10)]
     assert [step for step in range(10) if torch.equal(outs[step], expected)] == list(sparse)
@@ -88,17 +88,17 @@ def test_gradients_are_those_of_dense_attention():
     assert error(found, torch.autograd.grad(exact(q, k, v).sum(), q)[0]) < 1e-5
 
 
-def test_leaving_the_block_frees_the_permutations():
-    def permutations():
+def test_a_session_keeps_no_tensor_and_is_closed_by_an_error_too():
+    def tensors():
         gc.collect()
-        return sum(type(x) is torch.Tensor and x.dtype == torch.uint16 for x in gc.get_objects())
+        return sum(type(x) is torch.Tensor for x in gc.get_objects())
 
-    before = permutations()
+    before = tensors()
     with pytest.raises(KeyboardInterrupt), ap.Session(quality="fast", min_tokens=0) as session:
         session.attention(*on_a_ring(0.3), layer=0)
-        assert permutations() > before and not session.report["finished"]
+        assert session.report["sparse_steps"] == [0]
         raise KeyboardInterrupt
-    assert permutations() == before and not session.report["finished"]
+    assert tensors() == before and not session.report["finished"]
     with pytest.raises(ValueError, match="session is closed"):
         session.attention(*qkv())
 

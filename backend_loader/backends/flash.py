@@ -126,12 +126,12 @@ class Flash4(FlashBackend):
 
     def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         yield from super().not_supported_reasons(call)
-        yield from constraints.no_reordering(call)
-        yield from constraints.block_multiples(call, self._block_size)
         if call.pattern is not None and (call.causal or call.head_dim > 128):
             yield "skips blocks only without causality, at head dims to 128"
         if call.pattern is not None and not self._takes_lists:
             yield "skips blocks only from version 4.0.0b11 on"
+        yield from constraints.no_reordering(call)
+        yield from constraints.block_multiples(call, self._block_size)
 
     def run(self, call: AttentionInputs, **options: Any) -> Tensor:
         if (blocks := call.arranged().blocks) is None:

@@ -67,13 +67,13 @@ class Kitchen(Backend):
             return
         if call.binding:
             yield "picks its own blocks, and takes no pattern"
-        yield from constraints.no_reordering(call)
         if not self._has_sol(call):
             yield f"has no sparse kernel switched on for head dim {call.head_dim}"
         yield from constraints.dims_and_dtypes(call, [call.head_dim])
         yield from constraints.no_masks(call)
         if call.seqlen_q != call.seqlen_k:
             yield "skips blocks only with as many keys as queries"
+        yield from constraints.no_reordering(call)
 
     def _has_sol(self, call: AttentionInputs) -> bool:
         """Asked at each call: ComfyUI switches these kernels off on some builds of torch."""

@@ -63,12 +63,12 @@ class Sparge(Backend):
         yield from constraints.no_masks(call)
         yield from constraints.no_causal(call)
         yield from constraints.positive_scale(call)
-        yield from constraints.block_multiples(call, self._block_size)
-        yield from constraints.no_reordering(call)
         yield from int32_limits.not_supported_reasons(call)
         yield from constraints.no_graph_capture(call)
         if call.seqlen_q < 128:
             yield "needs at least 128 queries"
+        yield from constraints.no_reordering(call)
+        yield from constraints.block_multiples(call, self._block_size)
 
     def run(self, call: AttentionInputs) -> Tensor:
         return int32_limits.run(call, self._run)
