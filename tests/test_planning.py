@@ -26,14 +26,20 @@ def planned(tensors, aim, pattern=Grouped, **options):
     return out, planner, head_errors(out, *tensors, **options)
 
 
+@pytest.fixture
+def any_price(monkeypatch):
+    """Or a plan would stay under its aim on tensors as easy as these."""
+    monkeypatch.setattr(twin, "LEAST_PRICE", 0)
+
+
 @pytest.mark.parametrize("aim", [0.03, 0.1])
-def test_a_plan_reaches_its_aim_and_harder_heads_get_more(aim):
+def test_a_plan_reaches_its_aim_and_harder_heads_get_more(any_price, aim):
     _, planner, errors = planned(on_a_ring(0.4, 0.8, 1.0, 1.2, tokens=4096), aim)
     assert errors.mean().item() == pytest.approx(aim, rel=0.15)
     assert planner.densities[0, 0] < planner.densities[0, 3] < 1
 
 
-def test_top_k_is_planned_too():
+def test_top_k_is_planned_too(any_price):
     q, k, v = on_a_ring(0.3, 0.6, tokens=4096)
     around = torch.atan2(k[0, 0, :, 1], k[0, 0, :, 0]).argsort()
     _, planner, errors = planned([x[:, :, around] for x in (q, k, v)], 0.05, TopK)
@@ -47,7 +53,7 @@ def test_of_two_heads_as_hard_the_louder_gets_more():
     assert planner.densities[0, 1] > 1.2 * planner.densities[0, 0] and errors[1] < 0.6 * errors[0]
 
 
-def test_the_weight_of_always_dense_keys_is_part_of_the_plan():
+def test_the_weight_of_always_dense_keys_is_part_of_the_plan(any_price):
     q, k, v = on_a_ring(1.0, 1.0, tokens=3000)
     alone = planned([x[:, :, 1000:] for x in (q, k, v)], 0.03)[1]
     out, planner, _ = planned((q, k, v), 0.03, layout=ap.Layout(1000, 3000))
@@ -96,15 +102,27 @@ def test_the_fused_curves_equal_their_twins(kind):
     assert expected_errors[small].max() > 0.02
 
 
+def allocated(helpers, onsets, e_folding):
+    """For heads whose error is 0.04 at their onset, and grows e-fold in so many levels."""
+    onsets, levels = torch.tensor(onsets, device=DEVICE), torch.arange(64.0, device=DEVICE)
+    curves = ((levels - onsets[..., None]) / e_folding).exp().mul(0.04).square()
+    curves[..., 0] = 1
+    counts = torch.full((*onsets.shape, 1, 64), 10, dtype=torch.int32, device=DEVICE)
+    thresholds, densities = helpers.allocate(curves, counts, torch.ones_like(onsets), 0.04, 0.06)
+    return thresholds, densities, ((thresholds - onsets) / e_folding).exp() * 0.04
+
+
+@pytest.mark.parametrize("helpers", [planning, twin])
+def test_accuracy_that_is_cheap_is_bought(helpers):
+    """A level is 1 / 64 of the density, and the last one bought saves a sixth of the error."""
+    errors = allocated(helpers, [[40.0, 45, 50, 55]], 6)[2]
+    assert errors.mean().item() == pytest.approx(0.04**2 * 6 / 64 / twin.LEAST_PRICE, rel=0.2)
+
+
 @pytest.mark.parametrize("helpers", [planning, twin])
 def test_an_allocation_spends_each_items_budget_and_no_more(helpers):
-    levels = torch.arange(64.0, device=DEVICE)
-    onsets = torch.tensor([[40, 45, 50, 55], [45, 30, -50, torch.nan]], device=DEVICE)
-    curves = ((levels - onsets[..., None]) / 6).exp().mul(0.04).square()
-    curves[..., 0] = 1
-    counts = torch.full((2, 4, 1, 64), 10, dtype=torch.int32, device=DEVICE)
-    thresholds, densities = helpers.allocate(curves, counts, torch.ones_like(onsets), 0.04, 0.06)
-    errors = ((thresholds - onsets) / 6).exp() * 0.04
+    onsets = [[35, 40, 45, 50], [45, 30, -50, torch.nan]]
+    thresholds, densities, errors = allocated(helpers, onsets, 24)
     assert errors[0].mean().item() == pytest.approx(0.04, rel=0.02)
     assert 0.05 < errors[1, :2].min() <= errors[1, :2].max() <= 0.06
     assert thresholds[1, 2:].tolist() == [0, 0]  # too hard to gain, and not a number

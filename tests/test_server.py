@@ -44,7 +44,7 @@ def test_the_node_is_registered(server):
     assert required["backend"][1]["options"] == [
         "Auto", "Sparge", "Triton-sparse", "Sage", "Flash", "Kitchen", "PyTorch",
     ]  # fmt: skip
-    assert required["quality"][1]["options"] == ["exact", "high", "balanced", "fast"]
+    assert required["quality"][1]["options"] == ["exact", "high", "balanced", "fast", "fastest"]
     assert required["quality"][1]["default"] == "balanced"
     assert optional.pop("pattern")[0] == "ATTENTION_PATTERN"
     assert list(optional) == ["density", "sparse_start", "sparse_end", "dense_layers", "min_tokens"]
