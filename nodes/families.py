@@ -8,7 +8,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .sequence_layout import CachedLayout, Grid, PackedLayout, SequenceLayout, UNetLayout
+from .sequence_layout import (
+    CrossAttentionLayout,
+    DenseLayout,
+    Grid,
+    PackedLayout,
+    SequenceLayout,
+    TokenOrder,
+    UNetLayout,
+)
 
 Inputs = Mapping[str, Any]
 Patch = int | Sequence[int]
@@ -42,8 +50,12 @@ def _unet(model: Any, inputs: Inputs) -> SequenceLayout:
     return UNetLayout(_picture(inputs, 1), apart=(_text(inputs),))
 
 
+def _dense(model: Any, inputs: Inputs) -> TokenOrder:
+    return DenseLayout()
+
+
 def _sd3(model: Any, inputs: Inputs) -> SequenceLayout:
-    """Text, image. SD 3.5 Medium also attends the image alone."""
+    """Text, image. SD 3.5 Medium and PixelDiT also attend the image alone."""
     return SequenceLayout(_picture(inputs, model.patch_size), before=None)
 
 
@@ -52,13 +64,52 @@ def _chroma(model: Any, inputs: Inputs) -> SequenceLayout:
     return SequenceLayout(_picture(inputs, model.patch_size), before=_text(inputs))
 
 
-def _flux(model: Any, inputs: Inputs) -> SequenceLayout:
-    """Text, image, references. A `post_input` patch may put style tokens in front of the text."""
+def _leading_text(inputs: Inputs) -> int | None:
+    """A `post_input` patch may put any number of style tokens in front of the text."""
     patched = "post_input" in inputs["transformer_options"].get("patches", {})
+    return None if patched else _text(inputs)
+
+
+def _flux(model: Any, inputs: Inputs) -> SequenceLayout:
+    """Text, image, references."""
     references = _tokens(inputs.get("ref_latents"), model.patch_size)
-    return SequenceLayout(
-        _picture(inputs, model.patch_size), None if patched else _text(inputs), references
-    )
+    return SequenceLayout(_picture(inputs, model.patch_size), _leading_text(inputs), references)
+
+
+def _krea2(model: Any, inputs: Inputs) -> SequenceLayout:
+    """Text, image, and references if a method is set for them. Frames join the batch. The text
+    is first attended alone, across the encoder's layers and then across its tokens."""
+    method = inputs.get("ref_latents_method", model.default_ref_method)
+    latents = [inputs["x"], *(() if method is None else inputs.get("ref_latents") or ())]
+    grid, *references = ((1, *_grid(x.shape, model.patch)[1:]) for x in latents)
+    after, apart = sum(map(math.prod, references)), (model.txtlayers, _text(inputs))
+    return SequenceLayout(grid, _leading_text(inputs), after, apart)
+
+
+def _omnigen2(model: Any, inputs: Inputs) -> SequenceLayout:
+    """Text, references, image. The refiners take each alone, and Boogu also the last two."""
+    apart = (_text(inputs), _tokens(inputs.get("ref_latents"), model.patch_size))
+    return SequenceLayout(_picture(inputs, model.patch_size), None, 0, apart)
+
+
+def _ideogram4(model: Any, inputs: Inputs) -> SequenceLayout:
+    """Text, image. The latent comes in patches."""
+    return SequenceLayout(_picture(inputs, 1), before=_text(inputs))
+
+
+def _picture_first(model: Any, inputs: Inputs) -> SequenceLayout:
+    """Image or video, any references, text."""
+    return SequenceLayout(_picture(inputs, model.patch_size), 0, None)
+
+
+def _patches_first(model: Any, inputs: Inputs) -> SequenceLayout:
+    """The same, for a latent that comes in patches. Flux 3 also attends the image alone."""
+    return SequenceLayout(_picture(inputs, 1), 0, None)
+
+
+def _hidream(model: Any, inputs: Inputs) -> TokenOrder:
+    """Image, text. An image to edit is set beside the latent, so their rows alternate."""
+    return _picture_first(model, inputs) if inputs.get("image_cond") is None else DenseLayout()
 
 
 def _z_image(model: Any, inputs: Inputs) -> SequenceLayout:
@@ -105,8 +156,9 @@ def _wan_scail(model: Any, inputs: Inputs) -> SequenceLayout:
     return SequenceLayout(_picture(inputs, model.patch_size), before, None, _wan_contexts(inputs))
 
 
-def _wan_cached(model: Any, inputs: Inputs) -> SequenceLayout:
-    return CachedLayout(_picture(inputs, model.patch_size), apart=_wan_contexts(inputs))
+def _wan_cached(model: Any, inputs: Inputs) -> TokenOrder:
+    """A part of the video attends keys cached from other parts, which no layout describes."""
+    return CrossAttentionLayout(_wan_contexts(inputs))
 
 
 def _hunyuan(model: Any, inputs: Inputs) -> SequenceLayout:
@@ -159,13 +211,31 @@ def _pan2(model: Any, inputs: Inputs) -> SequenceLayout:
     return SequenceLayout(_picture(inputs, model.patch_size), 0, _text(inputs), (_text(inputs),))
 
 
+def _trellis2(model: Any, inputs: Inputs) -> TokenOrder:
+    """Voxels alone, on no dense grid. Image features have calls of their own."""
+    return CrossAttentionLayout((_text(inputs), _size(inputs, "embeds", 1)))
+
+
 #: By the diffusion model's class under `comfy.ldm`. A subclass may order its tokens in any way,
 #: so it is unknown until it is listed.
-FAMILIES: dict[str, Callable[[Any, Inputs], SequenceLayout]] = {
+FAMILIES: dict[str, Callable[[Any, Inputs], TokenOrder]] = {
     "modules.diffusionmodules.openaimodel.UNetModel": _unet,
     "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper": _sd3,
+    "aura.mmdit.MMDiT": _sd3,
+    "pixeldit.model.PixDiT_T2I": _sd3,
+    "pixeldit.pid.PidNet": _sd3,
     "flux.model.Flux": _flux,
+    "mage_flow.model.MageFlowTransformer2DModel": _flux,
     "qwen_image.model.QwenImageTransformer2DModel": _flux,
+    "krea2.model.SingleStreamDiT": _krea2,
+    "omnigen.omnigen2.OmniGen2Transformer2DModel": _omnigen2,
+    "boogu.model.BooguTransformer2DModel": _omnigen2,
+    "ideogram4.model.Ideogram4Transformer2DModel": _ideogram4,
+    "joyimage.model.JoyImageTransformer3DModel": _picture_first,
+    "genmo.joint_model.asymm_models_joint.AsymmDiTJoint": _picture_first,
+    "lens.model.LensTransformer2DModel": _patches_first,
+    "flux3.model.Flux3": _patches_first,
+    "hidream.model.HiDreamImageTransformer2DModel": _hidream,
     "chroma.model.Chroma": _chroma,
     "chroma_radiance.model.ChromaRadiance": _chroma,
     "lumina.model.NextDiT": _z_image,
@@ -174,6 +244,7 @@ FAMILIES: dict[str, Callable[[Any, Inputs], SequenceLayout]] = {
     "wan.model.CameraWanModel": _wan,
     "wan.model.HumoWanModel": _wan,
     "wan.model.WanModel_S2V": _wan,
+    "wan.model_wandancer.WanDancerModel": _wan,
     "wan.model.VaceWanModel": _wan_led_by_reference,
     "wan.model_animate.AnimateWanModel": _wan_led_by_reference,
     "wan.model.SCAILWanModel": _wan_scail,
@@ -190,10 +261,21 @@ FAMILIES: dict[str, Callable[[Any, Inputs], SequenceLayout]] = {
     "anima.model.Anima": _cosmos,
     "cogvideo.model.CogVideoXTransformer3DModel": _cogvideo,
     "pan2.model.PAN2": _pan2,
+    # The picture's queries attend more keys than their own: text, and any references.
+    "cascade.stage_b.StageB": _dense,
+    "cascade.stage_c.StageC": _dense,
+    "hidream_o1.model.HiDreamO1Transformer": _dense,
+    "qwen_image21.model.QwenImage21Transformer2DModel": _dense,
+    # Audio and 3D.
+    "audio.dit.AudioDiffusionTransformer": _dense,
+    "ace.model.ACEStepTransformer2DModel": _dense,
+    "hunyuan3d.model.Hunyuan3Dv2": _dense,
+    "triposplat.model.LatentSeqMMFlowModel": _dense,
+    "trellis2.model.Trellis2": _trellis2,
 }
 
 
-def read_sequence_layout(model: Any, inputs: Inputs) -> SequenceLayout | None:
+def read_sequence_layout(model: Any, inputs: Inputs) -> TokenOrder | None:
     """The order of this forward pass, or None if the family is unknown."""
     model = getattr(model, "_orig_mod", model)  # torch.compile wraps the model
     name = f"{type(model).__module__}.{type(model).__name__}"

@@ -7,7 +7,7 @@ from typing import Any
 from ..core.inputs import AttentionInputs
 from ..core.layout import Layout
 from .families import read_sequence_layout
-from .sequence_layout import SequenceLayout
+from .sequence_layout import TokenOrder
 from .wrappers import NODE_KEY, set_wrapper
 
 _POSITIONAL = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
@@ -17,7 +17,7 @@ _log = logging.getLogger("attention_pilot")
 class _Pass(threading.local):
     """The forward pass that this thread is in."""
 
-    order: SequenceLayout | None = None
+    order: TokenOrder | None = None
 
 
 class Layouts:

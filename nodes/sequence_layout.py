@@ -1,6 +1,7 @@
 """The order of the tokens in one forward pass, and the layout that it gives each call."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,8 +13,14 @@ Grid = tuple[int, int, int]
 Options = Mapping[str, Any]
 
 
+class TokenOrder(ABC):
+    @abstractmethod
+    def find(self, call: AttentionInputs, options: Options) -> Layout | None:
+        """The call's layout, or None if that is unknown."""
+
+
 @dataclass(frozen=True)
-class SequenceLayout:
+class SequenceLayout(TokenOrder):
     """Self-attention runs over `before` other tokens, then the visual ones, then `after` others.
 
     One of the two counts may be None, which stands for whatever is left of the call.
@@ -66,8 +73,18 @@ class PackedLayout(SequenceLayout):
         return SequenceLayout.find(self.following(options.get("minimax_h3_layout")), call, options)
 
 
-class CachedLayout(SequenceLayout):
-    """A part of the video attends keys cached from other parts, which no layout describes."""
+@dataclass(frozen=True)
+class CrossAttentionLayout(TokenOrder):
+    """Only cross-attention, which has one of these numbers of keys, is told from other calls."""
+
+    apart: tuple[int, ...]
 
     def find(self, call: AttentionInputs, options: Options) -> Layout | None:
         return NO_VISUAL_TOKENS if call.seqlen_k in self.apart else None
+
+
+class DenseLayout(TokenOrder):
+    """No call has one run of visual tokens that is the same among its queries and its keys."""
+
+    def find(self, call: AttentionInputs, options: Options) -> Layout | None:
+        return NO_VISUAL_TOKENS

@@ -19,6 +19,7 @@ from torch import randn
 TEXT = 24  # the width of most text embeddings here
 IMAGE, VIDEO = (1, 16, 9, 13), (1, 16, 3, 7, 9)
 EVEN_VIDEO = (1, 16, 3, 8, 10)
+PATCHES = (1, 128, 5, 7)  # a latent with a token at each position
 _ENLARGING = ContextVar("enlarging", default=False)
 
 
@@ -206,7 +207,7 @@ def flux2():
         mlp_silu_act=True, default_ref_method="index",
         wide={"hidden_size": 256, "axes_dim": [32] * 4},
     )  # fmt: skip
-    return with_references(Case(model, randn(1, 128, 5, 7), text()), (1, 128, 3, 4))
+    return with_references(Case(model, randn(PATCHES), text()), (1, 128, 3, 4))
 
 
 def chroma():
@@ -229,6 +230,147 @@ def qwen_image():
 
 def qwen_image_edit():
     return with_references(qwen_image(), (1, 16, 1, 5, 7), (1, 16, 1, 6, 4))
+
+
+def aura_flow():
+    model = build(
+        "AuraFlow", dim=32, n_layers=2, n_double_layers=1, n_heads=2, global_conddim=32,
+        cond_seq_dim=TEXT, max_seq=64,
+    )  # fmt: skip
+    return Case(model, randn(1, 4, 9, 13), text())
+
+
+def mage_flow():
+    model = build(
+        "MageFlow", num_layers=1, attention_head_dim=16, num_attention_heads=2,
+        joint_attention_dim=TEXT, axes_dims_rope=(4, 6, 6),
+    )  # fmt: skip
+    return with_references(Case(model, randn(PATCHES), text()), (1, 128, 3, 4), (1, 128, 2, 3))
+
+
+def krea2():
+    """No method is set for the reference, so the model ignores it."""
+    model = build(
+        "Krea2", features=64, tdim=16, txtdim=8, heads=2, kvheads=1, multiplier=2, layers=1,
+        txtlayers=3, txtheads=1, txtkvheads=1,
+    )  # fmt: skip
+    extras = {"reference_latents": [randn(1, 16, 1, 5, 7)]}
+    return Case(model, randn(1, 16, 1, 9, 13), text(41), extras)
+
+
+def krea2_edit():
+    case = with_references(krea2(), (1, 16, 1, 5, 7), (1, 16, 1, 6, 4))
+    case.extras["reference_latents_method"] = "index_timestep_zero"
+    return case
+
+
+def omnigen_case(family, **config):
+    """The text, and the references together, are each longer than the image."""
+    model = build(
+        family, hidden_size=32, num_layers=1, num_refiner_layers=1, num_attention_heads=2,
+        num_kv_heads=1, multiple_of=8, axes_dim_rope=(4, 6, 6), **config,
+    )  # fmt: skip
+    case = Case(model, randn(IMAGE), text(41), {"attention_mask": torch.ones(1, 41).long()})
+    return with_references(case, (1, 16, 11, 9), (1, 16, 6, 6))
+
+
+def omnigen2():
+    return omnigen_case("Omnigen2", text_feat_dim=TEXT)
+
+
+def boogu():
+    return omnigen_case("Boogu", instruction_feat_dim=TEXT, num_double_stream_layers=1)
+
+
+def ideogram4():
+    model = build(
+        "Ideogram4", num_layers=1, num_attention_heads=2, attention_head_dim=16, adaln_dim=16,
+        intermediate_size=32, llm_features_dim=TEXT, mrope_section=[4, 2, 2],
+    )  # fmt: skip
+    return Case(model, randn(PATCHES), text(), {"attention_mask": padding_mask()})
+
+
+def joy_image():
+    model = build(
+        "JoyImage", hidden_size=32, num_attention_heads=2, text_dim=TEXT, num_layers=1,
+        rope_dim_list=[4, 6, 6],
+    )  # fmt: skip
+    case = Case(model, randn(1, 16, 1, 9, 13), text())
+    return with_references(case, (1, 16, 1, 5, 7), (1, 16, 1, 6, 4))
+
+
+def lens():
+    model = build(
+        "Lens", num_layers=1, attention_head_dim=16, num_attention_heads=2, enc_hidden_dim=6,
+        axes_dims_rope=(4, 6, 6),
+    )  # fmt: skip
+    return Case(model, randn(PATCHES), text(), {"attention_mask": padding_mask()})
+
+
+def hidream():
+    model = build(
+        "HiDream", patch_size=2, in_channels=16, num_layers=1, num_single_layers=1,
+        attention_head_dim=16, num_attention_heads=2, caption_channels=[TEXT, 8], text_emb_dim=8,
+        axes_dims_rope=(4, 6, 6), llama_layers=[0, 1],
+    )  # fmt: skip
+    llama = randn(1, 2, 5, 8)
+    return Case(model, randn(IMAGE), text(), pooled() | {"conditioning_llama3": llama}, [llama])
+
+
+def hidream_edit():
+    case = hidream()
+    case.extras["concat_latent_image"] = randn(IMAGE)
+    return case
+
+
+def hidream_o1():
+    language = {
+        "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "rope_dims": [4, 2, 2],
+        "vocab_size": 16,
+    }  # fmt: skip
+    sight = {"hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "depth": 1}
+    model = build("HiDreamO1", text_config_overrides=language, vision_config_overrides=sight)
+    return Case(model, randn(1, 3, 96, 160), text(), {"text_input_ids": torch.arange(11)[None]})
+
+
+def pixel_case(family, extras, **config):
+    """The model cuts the text short."""
+    model = build(
+        family, num_groups=2, hidden_size=32, pixel_hidden_size=4, pixel_attn_hidden_size=32,
+        pixel_num_groups=2, patch_depth=1, pixel_depth=1, patch_size=4, txt_embed_dim=TEXT,
+        txt_max_length=9, **config,
+    )  # fmt: skip
+    return Case(model, randn(1, 3, 19, 27), text(), extras)
+
+
+def pixel_dit():
+    return pixel_case("PixelDiTT2I", {})
+
+
+def pid():
+    extras = {"lq_latent": randn(1, 16, 5, 7), "degrade_sigma": torch.zeros(1)}
+    return pixel_case(
+        "PiD", extras, lq_hidden_dim=32, lq_num_res_blocks=1, sr_scale=2,
+        latent_spatial_down_factor=2,
+    )  # fmt: skip
+
+
+def cascade_case(stage, channels, **config):
+    model = build(
+        f"Stable_Cascade_{stage}", c_cond=16, c_hidden=[16, 16], nhead=[2, 2],
+        blocks=[[1, 1], [1, 1]], block_repeat=[[1, 1], [1, 1]], level_config=["CTA", "CTA"],
+        **config,
+    )  # fmt: skip
+    return Case(model, randn(1, channels, 12, 16), text(), {"pooled_output": randn(1, 1, 8)})
+
+
+def cascade_b():
+    return cascade_case("B", 4, c_clip=8)
+
+
+def cascade_c():
+    return cascade_case("C", 16, c_clip_text=TEXT, c_clip_text_pooled=8)
 
 
 def next_dit(family, **config):
@@ -332,8 +474,25 @@ def wan_scail():
     return case
 
 
+def wan_dancer():
+    model = wan_model(
+        "WAN22_WanDancer", in_dim=36, audio_inject_layers=[0], music_dim=16, music_latent_dim=16
+    )
+    case = Case(model, randn(1, 16, 3, 7, 11), text())
+    image, dancer, music = vision(1280), vision(1280), randn(1, 9, 35)
+    case.extras |= {"clip_vision_output": image, "clip_vision_output_ref": dancer}
+    case.extras["audio_embed"] = music
+    case.references += [image.last_hidden_state, dancer.last_hidden_state]
+    return case
+
+
 def causal_wan():
     return Case(wan_model("WAN21_CausalAR_T2V"), randn(EVEN_VIDEO), text())
+
+
+def wan_animate2():
+    extras = {"pose_video_latent": randn(1, 16, 2, 8, 10), "clip_vision_output": vision(1280)}
+    return Case(wan_model("WAN_Animate2"), randn(EVEN_VIDEO), text(), extras)
 
 
 def hunyuan_model(family, **config):
@@ -476,3 +635,23 @@ def cogvideox():
         wide={"attention_head_dim": 128},
     )  # fmt: skip
     return Case(model, randn(VIDEO) / 4500, text())  # the first sigma, which it does not divide out
+
+
+def mochi():
+    """The model drops the text's padding, and insists on 12,288 channels in its MLP."""
+    model = build(
+        "GenmoMochi", in_channels=12, hidden_size_x=32, hidden_size_y=16, depth=2, num_heads=2,
+        mlp_ratio_x=384.0, mlp_ratio_y=4.0, use_t5=True, t5_feat_dim=TEXT, learn_sigma=False,
+        qk_norm=True,
+    )  # fmt: skip
+    # The pooled text would modulate every token, and so hide which ones are text.
+    model.model.diffusion_model.t5_y_embedder.to_out.weight.data.zero_()
+    return Case(model, randn(1, 12, 3, 8, 10), text(), {"attention_mask": padding_mask()})
+
+
+def hunyuan3d():
+    model = build(
+        "Hunyuan3Dv2", context_in_dim=TEXT, hidden_size=32, num_heads=2, depth=1,
+        depth_single_blocks=1,
+    )  # fmt: skip
+    return Case(model, randn(1, 64, 35), text())

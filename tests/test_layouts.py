@@ -31,6 +31,12 @@ from attention_pilot.nodes.patch import patch
 from attention_pilot.session.settings import Settings
 
 pytestmark = pytest.mark.xdist_group("comfyui")
+#: The builders in families.py that have no sizes for a GPU.
+CPU_ONLY = [
+    "aura_flow", "mage_flow", "krea2", "krea2_edit", "omnigen2", "boogu", "ideogram4", "joy_image",
+    "lens", "hidream", "pixel_dit", "pid", "wan_dancer", "mochi",
+]  # fmt: skip
+DENSE = ["cascade_b", "cascade_c", "hidream_o1", "hidream_edit", "hunyuan3d"]
 
 
 @pytest.fixture
@@ -102,7 +108,7 @@ def square(tokens):
     return validated_inputs(*[torch.zeros(1, 1, tokens, 8)] * 3)
 
 
-@pytest.mark.parametrize("name", [*UNETS, *TRANSFORMERS, "causal_wan"])
+@pytest.mark.parametrize("name", [*UNETS, *TRANSFORMERS, *CPU_ONLY, "causal_wan"])
 def test_exact_matches_the_unpatched_model(families, name):
     case, reports = getattr(families, name)(), []
     sampling = {"steps": 2, "cfg": 2.0 if case.batches else 1.0}
@@ -119,7 +125,7 @@ def test_exact_matches_the_unpatched_model(families, name):
     assert not torch.allclose(case.sample(model, **sampling), stock, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", TRANSFORMERS)
+@pytest.mark.parametrize("name", [*TRANSFORMERS, *CPU_ONLY])
 def test_the_layout_is_the_models_real_order(families, name):
     case = getattr(families, name)()
     calls = watch(case)
@@ -184,6 +190,14 @@ def test_causal_wan_is_unknown_apart_from_its_cross_attention(families):
     assert {call.layout for call in calls[1::2]} == {NO_VISUAL_TOKENS}
 
 
+@pytest.mark.parametrize("name", DENSE)
+def test_a_model_with_no_run_of_visual_tokens_stays_dense(families, name):
+    calls = watch(getattr(families, name)(), steps=2)
+    assert {call.layout for call in calls} == {NO_VISUAL_TOKENS}
+    if name.startswith(("cascade", "hidream_o1")):
+        assert all(call.q.shape[2] < call.k.shape[2] for call in calls)
+
+
 def test_weighted_ltx_guides_stay_dense(families):
     """The model then makes one call for the video's queries and another for the guides'."""
     case = families.ltx_video_guides()
@@ -236,7 +250,10 @@ def test_every_listed_class_exists(comfy):
             found = getattr(found, part, None)
         return found is not None
 
-    later = {"pan2.model.PAN2", "wan.model_animate2.WanAnimate2Model"}
+    later = {
+        "wan.model_animate2.WanAnimate2Model", "trellis2.model.Trellis2", "pan2.model.PAN2",
+        "flux3.model.Flux3", "qwen_image21.model.QwenImage21Transformer2DModel",
+    }  # fmt: skip
     assert {name for name in FAMILIES if not exists(name)} <= later
 
 
