@@ -6,8 +6,10 @@ only, and never at a tensor's values.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from .published_layout import PublishedLayout
 from .sequence_layout import (
     CrossAttentionLayout,
     DenseLayout,
@@ -47,7 +49,7 @@ def _text(inputs: Inputs) -> int:
 
 
 def _unet(model: Any, inputs: Inputs) -> SequenceLayout:
-    return UNetLayout(_picture(inputs, 1), apart=(_text(inputs),))
+    return UNetLayout(_picture(inputs, 1), apart=(_text(inputs),), joint=False)
 
 
 def _dense(model: Any, inputs: Inputs) -> TokenOrder:
@@ -141,7 +143,8 @@ def _wan(model: Any, inputs: Inputs) -> SequenceLayout:
     before = 0
     if getattr(model, "ref_conv", None) is not None and inputs.get("reference_latent") is not None:
         before = _tokens([inputs["reference_latent"]], model.patch_size)
-    return SequenceLayout(_picture(inputs, model.patch_size), before, None, _wan_contexts(inputs))
+    grid = _picture(inputs, model.patch_size)
+    return SequenceLayout(grid, before, None, _wan_contexts(inputs), joint=False)
 
 
 def _wan_led_by_reference(model: Any, inputs: Inputs) -> SequenceLayout:
@@ -153,7 +156,7 @@ def _wan_led_by_reference(model: Any, inputs: Inputs) -> SequenceLayout:
 def _wan_scail(model: Any, inputs: Inputs) -> SequenceLayout:
     """References, video, poses."""
     before = _tokens([inputs.get("reference_latent")], model.patch_size)
-    return SequenceLayout(_picture(inputs, model.patch_size), before, None, _wan_contexts(inputs))
+    return replace(_wan(model, inputs), before=before)
 
 
 def _wan_cached(model: Any, inputs: Inputs) -> TokenOrder:
@@ -180,7 +183,8 @@ def _ltx(model: Any, inputs: Inputs) -> SequenceLayout:
     guides = math.ceil(_size(inputs, "keyframe_idxs", 2) / (rows * columns))
     audio = sum(shape[2] for shape in (inputs.get("latent_shapes") or ())[1:])
     audio += _size(inputs.get("ref_audio") or {}, "tokens", 1)
-    return SequenceLayout((frames - guides, rows, columns), 0, None, (_text(inputs), audio))
+    grid = (frames - guides, rows, columns)
+    return SequenceLayout(grid, 0, None, (_text(inputs), audio), joint=False)
 
 
 def _minimax_h3(model: Any, inputs: Inputs) -> SequenceLayout:
@@ -191,13 +195,13 @@ def _minimax_h3(model: Any, inputs: Inputs) -> SequenceLayout:
 
 def _kandinsky(model: Any, inputs: Inputs) -> SequenceLayout:
     """Video, whose first frames a start image may replace."""
-    order = SequenceLayout(_picture(inputs, model.patch_size), apart=(_text(inputs),))
+    order = SequenceLayout(_picture(inputs, model.patch_size), apart=(_text(inputs),), joint=False)
     return order.with_given_frames(_size(inputs, "time_dim_replace", 2))
 
 
 def _cosmos(model: Any, inputs: Inputs) -> SequenceLayout:
     patch = (model.patch_temporal, model.patch_spatial, model.patch_spatial)
-    return SequenceLayout(_picture(inputs, patch), apart=(_text(inputs),))
+    return SequenceLayout(_picture(inputs, patch), apart=(_text(inputs),), joint=False)
 
 
 def _cogvideo(model: Any, inputs: Inputs) -> SequenceLayout:
@@ -214,6 +218,11 @@ def _pan2(model: Any, inputs: Inputs) -> SequenceLayout:
 def _trellis2(model: Any, inputs: Inputs) -> TokenOrder:
     """Voxels alone, on no dense grid. Image features have calls of their own."""
     return CrossAttentionLayout((_text(inputs), _size(inputs, "embeds", 1)))
+
+
+def _unlisted(model: Any, inputs: Inputs) -> TokenOrder:
+    patches = (getattr(model, "patch_size", None) or 1, 2, 1)
+    return PublishedLayout(_text(inputs), tuple(_picture(inputs, patch) for patch in patches))
 
 
 #: By the diffusion model's class under `comfy.ldm`. A subclass may order its tokens in any way,
@@ -275,9 +284,12 @@ FAMILIES: dict[str, Callable[[Any, Inputs], TokenOrder]] = {
 }
 
 
-def read_sequence_layout(model: Any, inputs: Inputs) -> TokenOrder | None:
-    """The order of this forward pass, or None if the family is unknown."""
-    model = getattr(model, "_orig_mod", model)  # torch.compile wraps the model
-    name = f"{type(model).__module__}.{type(model).__name__}"
-    reader = FAMILIES.get(name.removeprefix("comfy.ldm."))
-    return None if reader is None else reader(model, inputs)
+def class_name(model: Any) -> str:
+    """The diffusion model's class, as `FAMILIES` would list it."""
+    kind = type(getattr(model, "_orig_mod", model))  # torch.compile wraps the model
+    return f"{kind.__module__}.{kind.__name__}".removeprefix("comfy.ldm.")
+
+
+def read_sequence_layout(model: Any, inputs: Inputs) -> TokenOrder:
+    """The order of this forward pass."""
+    return FAMILIES.get(class_name(model), _unlisted)(model, inputs)

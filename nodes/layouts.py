@@ -6,7 +6,8 @@ from typing import Any
 
 from ..core.inputs import AttentionInputs
 from ..core.layout import Layout
-from .families import read_sequence_layout
+from .families import FAMILIES, class_name, read_sequence_layout
+from .published_layout import PublishedLayout
 from .sequence_layout import TokenOrder
 from .wrappers import NODE_KEY, set_wrapper
 
@@ -17,7 +18,9 @@ _log = logging.getLogger("attention_pilot")
 class _Pass(threading.local):
     """The forward pass that this thread is in."""
 
-    order: TokenOrder | None = None
+    order: TokenOrder = PublishedLayout()
+    #: The model's class, or nothing outside a pass.
+    model: str = ""
 
 
 class Layouts:
@@ -25,6 +28,7 @@ class Layouts:
 
     def __init__(self) -> None:
         self._pass = _Pass()
+        self._unprotected: set[str] = set()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Layouts":
         return self  # a copy would follow passes that `find` is never asked about
@@ -38,20 +42,46 @@ class Layouts:
         """The call's layout, or None if that is unknown. `options` is its `transformer_options`."""
         order = self._pass.order
         try:
-            return None if order is None else order.find(call, options)
+            layout = order.find(call, options)
         except Exception:
             _log.debug("The token layout of a call is unknown.", exc_info=True)
-            return None
+            layout = None
+        if layout is None and call.may_approximate and order.may_hold_text(call):
+            self._unprotected.add(self._pass.model)
+        return layout
+
+    def warnings(self) -> list[str]:
+        """One for each model whose text `find` could not protect since this was last called."""
+        models, self._unprotected = self._unprotected, set()
+        return [_warning(model) for model in sorted(models)]
 
     def _around_pass(self, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        order: TokenOrder = PublishedLayout()
+        name = ""
         try:
-            inputs = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-            order = read_sequence_layout(executor.class_obj.diffusion_model, inputs)
+            model = executor.class_obj.diffusion_model
+            name = class_name(model)
+            order = read_sequence_layout(model, dict(zip(_POSITIONAL, args, strict=False)) | kwargs)
         except Exception:
             _log.debug("The token order of a forward pass is unknown.", exc_info=True)
-            order = None
-        outer, self._pass.order = self._pass.order, order
+        outer = self._pass.order, self._pass.model
+        self._pass.order, self._pass.model = order, name
         try:
             return executor(*args, **kwargs)
         finally:
-            self._pass.order = outer
+            self._pass.order, self._pass.model = outer
+
+
+def _warning(model: str) -> str:
+    name = model.rpartition(".")[2]  # a pack's module is named by its path, which tells of the user
+    if not model:
+        cause = "Another node runs this model in its own way"
+    elif model in FAMILIES:
+        cause = f"Another node or a newer ComfyUI has changed the tokens of this model ({name})"
+    else:
+        cause = f"This model ({name}) is unknown to Attention Pilot"
+    return (
+        f"{cause}, so its text is not protected: it can be made sparse along with the picture. "
+        "If the result strays from the prompt, use no pattern, and leave density at 0 to limit "
+        "the error or set it to 1 to turn sparsity off."
+    )

@@ -18,6 +18,10 @@ class TokenOrder(ABC):
     def find(self, call: AttentionInputs, options: Options) -> Layout | None:
         """The call's layout, or None if that is unknown."""
 
+    def may_hold_text(self, call: AttentionInputs) -> bool:
+        """Whether there could be text in a call whose layout is unknown."""
+        return False
+
 
 @dataclass(frozen=True)
 class SequenceLayout(TokenOrder):
@@ -31,6 +35,8 @@ class SequenceLayout(TokenOrder):
     after: int | None = 0
     #: The lengths of the sequences that are kept apart from the visual one: text or audio.
     apart: tuple[int, ...] = ()
+    #: False where text enters by cross-attention alone.
+    joint: bool = True
 
     def with_given_frames(self, frames: int) -> "SequenceLayout":
         """The order in which the first frames are a reference, provided that others follow."""
@@ -50,6 +56,9 @@ class SequenceLayout(TokenOrder):
             return None
         start = spare if self.before is None else self.before
         return Layout(start, start + visual, self.grid)
+
+    def may_hold_text(self, call: AttentionInputs) -> bool:
+        return self.joint
 
 
 class UNetLayout(SequenceLayout):

@@ -649,6 +649,22 @@ def mochi():
     return Case(model, randn(1, 12, 3, 8, 10), text(), {"attention_mask": padding_mask()})
 
 
+def ernie():
+    model = build(
+        "ErnieImage", hidden_size=32, num_attention_heads=2, num_layers=1, ffn_hidden_size=32,
+        text_in_dim=TEXT, rope_axes_dim=(4, 6, 6),
+    )  # fmt: skip
+    return Case(model, randn(PATCHES), text())
+
+
+def pixart():
+    model = build(
+        "PixArtSigma", hidden_size=32, depth=1, num_heads=2, caption_channels=TEXT,
+        micro_condition=False,
+    )  # fmt: skip
+    return Case(model, randn(1, 4, 64, 66), text())  # below 32, its base size rounds to 0
+
+
 def hunyuan3d():
     model = build(
         "Hunyuan3Dv2", context_in_dim=TEXT, hidden_size=32, num_heads=2, depth=1,

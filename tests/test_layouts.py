@@ -4,12 +4,17 @@ The real order is found by experiment. With attention switched off no token sees
 rows of q and k that change along with an input are the tokens made from that input.
 """
 
+import ast
 import copy
 import gc
 import math
+import re
+import sys
 import threading
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -20,11 +25,12 @@ from in_comfyui import (
     UNETS,
     counts,
 )
+from pack_plugin import ROOT
 
 from attention_pilot.core.choices import Quality
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.core.layout import NO_VISUAL_TOKENS, Layout
-from attention_pilot.nodes.families import FAMILIES, read_sequence_layout
+from attention_pilot.nodes.families import FAMILIES
 from attention_pilot.nodes.hook import read_call
 from attention_pilot.nodes.layouts import Layouts
 from attention_pilot.nodes.patch import patch
@@ -37,6 +43,8 @@ CPU_ONLY = [
     "lens", "hidream", "pixel_dit", "pid", "wan_dancer", "mochi",
 ]  # fmt: skip
 DENSE = ["cascade_b", "cascade_c", "hidream_o1", "hidream_edit", "hunyuan3d"]
+#: The builders in later_families.py whose picture attends itself.
+DOUBLES = ["flux3", "flux3_flow_map", "pan2"]
 
 
 @pytest.fixture
@@ -47,6 +55,13 @@ def families(comfy):
     comfy.model_management.unload_all_models()
 
 
+@pytest.fixture
+def later(families):
+    import later_families
+
+    return later_families
+
+
 @dataclass
 class Seen:
     q: torch.Tensor
@@ -54,9 +69,9 @@ class Seen:
     layout: Layout | None
 
 
-def watch(case, **sampling):
+def watch(case, layouts=None, **sampling):
     """The attention calls of one step, each of which is answered with zeros."""
-    model, layouts, seen = case.model.clone(), Layouts(), []
+    model, layouts, seen = case.model.clone(), layouts or Layouts(), []
 
     def spy(func, q, k, v, *args, **kwargs):
         hooked = read_call(Quality.EXACT, q, k, k, *args, **kwargs)
@@ -104,6 +119,13 @@ def token_at(layout, point, sizes):
     return layout.start + index
 
 
+def unlisted(case):
+    """The case, with its model as another pack's subclass."""
+    model = case.model.model.diffusion_model
+    model.__class__ = type("Custom", (type(model),), {"__module__": "/home/someone/pack.model"})
+    return case
+
+
 def square(tokens):
     return validated_inputs(*[torch.zeros(1, 1, tokens, 8)] * 3)
 
@@ -125,9 +147,9 @@ def test_exact_matches_the_unpatched_model(families, name):
     assert not torch.allclose(case.sample(model, **sampling), stock, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", [*TRANSFORMERS, *CPU_ONLY])
-def test_the_layout_is_the_models_real_order(families, name):
-    case = getattr(families, name)()
+@pytest.mark.parametrize("name", [*TRANSFORMERS, *CPU_ONLY, *DOUBLES])
+def test_the_layout_is_the_models_real_order(families, later, name):
+    case = getattr(later if name in DOUBLES else families, name)()
     calls = watch(case)
     layouts = [call.layout for call in calls]
     assert None not in layouts and set(layouts) != {NO_VISUAL_TOKENS}
@@ -185,9 +207,37 @@ def test_each_level_of_a_unet_has_its_own_grid(comfy, families, name):
 
 
 def test_causal_wan_is_unknown_apart_from_its_cross_attention(families):
-    calls = watch(families.causal_wan())
+    layouts = Layouts()
+    calls = watch(families.causal_wan(), layouts)
     assert {call.layout for call in calls[::2]} == {None}
     assert {call.layout for call in calls[1::2]} == {NO_VISUAL_TOKENS}
+    assert layouts.warnings() == []
+
+
+def test_wan_animate2_is_unknown_apart_from_its_cross_attention(comfy, families):
+    if not hasattr(comfy.supported_models, "WAN_Animate2"):
+        pytest.skip("needs ComfyUI 0.33")
+    layouts = Layouts()
+    found = {(call.k.shape[2], call.layout) for call in watch(families.wan_animate2(), layouts)}
+    poses, video, frame = 40, 60, 20
+    assert found == {(n, None) for n in (poses, video, video + frame)} | {
+        (n, NO_VISUAL_TOKENS) for n in (5, 11)
+    }
+    assert layouts.warnings() == []
+
+
+def test_qwen_image21_stays_dense_before_and_after_its_cache_is_filled(later):
+    layouts = Layouts()
+    calls = watch(later.qwen_image21(), layouts, steps=2)
+    sizes = [(call.q.shape[2], call.k.shape[2]) for call in calls]
+    assert sizes == [(11, 11), (12, 23), (6, 29), (35, 64), (35, 64)]
+    assert {call.layout for call in calls} == {NO_VISUAL_TOKENS}
+    assert layouts.warnings() == []
+
+
+@pytest.mark.parametrize("name", ["ernie", "pixart"])
+def test_a_model_that_bypasses_the_hook_makes_no_call(families, name):
+    assert watch(getattr(families, name)()) == []
 
 
 @pytest.mark.parametrize("name", DENSE)
@@ -228,17 +278,55 @@ def test_a_single_vace_frame_is_the_picture(families):
     assert watch(case)[0].layout == Layout(0, 20, (1, 4, 5))
 
 
-def test_a_subclass_is_an_unknown_family(families):
-    case = families.wan()
-    model = case.model.model.diffusion_model
-    model.__class__ = type("WanModel", (type(model),), {})
-    assert {call.layout for call in watch(case)} == {None}
+@pytest.mark.parametrize("name", ["flux_kontext", "qwen_image_edit", "mage_flow", "chroma"])
+def test_what_an_unknown_class_publishes_gives_its_real_layout(families, name):
+    """Chroma has no references to count, and publishes `img_slice` in its single blocks only."""
+    case, layouts = getattr(families, name)(), Layouts()
+    real = [call.layout for call in watch(case)]
+    found = [call.layout for call in watch(unlisted(case), layouts)]
+    assert found == ([None, real[1]] if name == "chroma" else real)
+    assert len(layouts.warnings()) == (name == "chroma")
+
+
+@pytest.mark.parametrize("name", ["krea2", "krea2_edit"])
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_text_is_exact_at_a_fixed_density(families, name, is_listed):
+    case, outs = getattr(families, name)(), []
+    case.latent = torch.randn(1, 16, 1, 40, 48)
+    attention = case.model.model.diffusion_model.blocks[0].attn
+    attention.register_forward_hook(lambda module, args, out: outs.append(out.clone()))
+    case.sample()
+    settings = Settings("Auto", "balanced", density=0.25, sparse_start=0.0, min_tokens=256)
+    case.sample(patch((case if is_listed else unlisted(case)).model, settings))
+    stock, sparse = (out.tensor_split([41, 41 + 480], 1) for out in outs)
+    torch.testing.assert_close(sparse[::2], stock[::2], atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(sparse[1], stock[1], atol=1e-2)
+
+
+@pytest.mark.parametrize("name", ["flux", "sd3", "joy_image", "minimax_h3", "hidream_o1"])
+def test_an_unknown_class_that_publishes_too_little_is_warned_of_once(families, name):
+    case, layouts = getattr(families, name)(), Layouts()
+    watch(case, layouts)
+    assert layouts.warnings() == []
+    watch(unlisted(case), layouts, steps=2)
+    (warning,) = layouts.warnings()
+    assert "(Custom) is unknown" in warning and "text is not protected" in warning
+    assert "density" in warning and "someone" not in warning
+    assert layouts.warnings() == []
+
+
+@pytest.mark.parametrize("name", ["wan", "wan_i2v", "ltx_video", "cosmos_predict2"])
+def test_an_unknown_class_whose_picture_attends_only_itself_needs_no_warning(families, name):
+    case, layouts = unlisted(getattr(families, name)()), Layouts()
+    found = {(call.k.shape[2] == 60, call.layout) for call in watch(case, layouts)}
+    assert found == {(True, None), (False, NO_VISUAL_TOKENS)}
+    assert layouts.warnings() == []
 
 
 def test_a_compiled_model_is_recognised(families):
-    case = families.wan()
-    model, inputs = case.model.model.diffusion_model, {"x": case.latent}
-    assert read_sequence_layout(torch.compile(model, backend="eager"), inputs).grid == (3, 4, 5)
+    patcher = Patcher("wan.model.WanModel")
+    patcher.model = torch.compile(families.wan().model.model.diffusion_model, backend="eager")
+    assert patcher.find(60, VIDEO) == Layout(0, 60, (3, 4, 5))
 
 
 def test_every_listed_class_exists(comfy):
@@ -255,6 +343,33 @@ def test_every_listed_class_exists(comfy):
         "flux3.model.Flux3", "qwen_image21.model.QwenImage21Transformer2DModel",
     }  # fmt: skip
     assert {name for name in FAMILIES if not exists(name)} <= later
+
+
+def test_every_model_has_a_layout_or_is_documented_to_bypass_the_hook(comfy):
+    import comfy.model_base
+    from comfyui_version import __version__
+
+    if not __version__.startswith(("0.30.", "0.33.")):
+        pytest.skip("a later ComfyUI may have any model")
+    source = Path(comfy.model_base.__file__).read_text("utf-8")
+    classes = {}
+    for name in set(re.findall(r"unet_model=([\w.]+)", source)) - {"unet_model"}:
+        kind = attrgetter(name)(comfy.model_base)
+        classes[f"{kind.__module__}.{kind.__name__}".removeprefix("comfy.ldm.")] = kind
+    docs = (ROOT / "docs" / "models.md").read_text("utf-8")
+    section = docs.split("## Models that never reach the hook")[1].split("\n## ")[0]
+    bypassing = set(re.findall(r"`(\w+(?:\.\w+)+)`", section))
+    assert classes.keys() - FAMILIES.keys() == bypassing & classes.keys()
+    assert bypassing - classes.keys() <= {"minimax_music.dit.MiniMaxMusic3DiT"}  # from 0.33
+    assert not [name for name in bypassing & classes.keys() if hands_on_options(classes[name])]
+
+
+def hands_on_options(kind):
+    """Whether the source of a model's class gives any call the options that hold the hook."""
+    nodes = ast.walk(ast.parse(Path(sys.modules[kind.__module__].__file__).read_text("utf-8")))
+    calls = (node for node in nodes if isinstance(node, ast.Call))
+    arguments = (x for call in calls for x in (*call.args, *(k.value for k in call.keywords)))
+    return any(isinstance(x, ast.Name) and x.id == "transformer_options" for x in arguments)
 
 
 class Patcher:
@@ -286,10 +401,60 @@ class Patcher:
 VIDEO = torch.zeros(1, 16, 3, 7, 9)
 
 
-def test_pan2_puts_its_text_last():
-    patcher = Patcher("pan2.model.PAN2", patch_size=(1, 2, 2))
-    assert patcher.find(71, VIDEO) == Layout(0, 60, (3, 4, 5))
-    assert patcher.find(11, VIDEO) == NO_VISUAL_TOKENS
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("audio.dit.AudioDiffusionTransformer", NO_VISUAL_TOKENS),
+        ("ace.model.ACEStepTransformer2DModel", NO_VISUAL_TOKENS),
+        ("triposplat.model.LatentSeqMMFlowModel", NO_VISUAL_TOKENS),
+        ("trellis2.model.Trellis2", None),
+    ],
+)
+def test_audio_and_3d_need_no_warning(name, layout):
+    patcher, x, embeds = Patcher(name), torch.zeros(1, 64, 35), torch.zeros(1, 17, 8)
+    assert patcher.find(36, x, embeds=embeds) == layout
+    assert {patcher.find(n, x, embeds=embeds) for n in (11, 17)} == {NO_VISUAL_TOKENS}
+    assert patcher.layouts.warnings() == []
+
+
+def test_a_published_slice_counts_only_where_it_fits():
+    patcher, counted = Patcher("new.Model"), {"reference_image_num_tokens": [4, 5]}
+    assert patcher.find(71, VIDEO, {"img_slice": [0, 60]}) == Layout(0, 60, (3, 4, 5))
+    assert patcher.find(80, VIDEO, {"img_slice": (14, 80)} | counted) == Layout(14, 71)
+    assert patcher.layouts.warnings() == []
+    for misfit in ([11, 81], [71, 11], [-1, 80], [72, 80], [11.0, 80.0], [11], "no slice", None):
+        assert patcher.find(80, VIDEO, {"img_slice": misfit} | counted, text=12) is None
+        assert len(patcher.layouts.warnings()) == 1
+
+
+def test_an_unknown_class_with_cached_references_stays_dense():
+    patcher, keys = Patcher("new.Model"), torch.zeros(1, 1, 80, 8)
+    call, options = validated_inputs(keys[:, :, :71], keys, keys), {"img_slice": [11, 71]}
+    assert patcher.during(lambda: patcher.layouts.find(call, options), VIDEO) == NO_VISUAL_TOKENS
+
+
+def test_a_length_that_fits_with_text_and_without_is_warned_of():
+    patcher, x = Patcher("new.Model"), torch.zeros(1, 16, 8, 8)
+    assert patcher.find(64, x, text=47) is None and patcher.layouts.warnings() == []
+    assert patcher.find(64, x, text=48) is None and len(patcher.layouts.warnings()) == 1
+
+
+def test_a_call_that_does_not_fit_is_warned_of_if_the_family_attends_text_there():
+    flux, wan = (Patcher(n, patch_size=2) for n in ("flux.model.Flux", "wan.model.WanModel"))
+    assert flux.find(30, VIDEO) is wan.find(30, VIDEO) is None
+    (warning,) = flux.layouts.warnings()
+    assert "changed the tokens of this model (Flux)" in warning
+    assert wan.layouts.warnings() == []
+
+
+def test_a_call_outside_any_pass_is_warned_of_unless_it_must_be_exact():
+    layouts = Layouts()
+    assert layouts.find(replace(square(71), may_approximate=False), {}) is None
+    assert layouts.find(square(71), {"img_slice": [11, 71]}) == Layout(11, 71)
+    assert layouts.warnings() == []
+    assert layouts.find(square(71), {}) is None
+    (warning,) = layouts.warnings()
+    assert "text is not protected" in warning
 
 
 @pytest.mark.parametrize("name", ["ar_model.CausalWanModel", "model_animate2.WanAnimate2Model"])
@@ -311,6 +476,7 @@ def test_an_older_hunyuan_puts_its_text_last():
 
 
 def test_h3s_own_table_is_followed():
+    """The table has the form of comfy/ldm/minimax/model.py at 03bf566, where video comes last."""
     patcher = Patcher("minimax.model.MiniMaxH3Model", patch_size=(1, 2, 2))
     table = SimpleNamespace(seq_len=80, segments=[(0, 11, "text"), (11, 71, "video"), (71, 80, "")])
     assert patcher.find(80, VIDEO) == Layout(20, 80, (3, 4, 5))
