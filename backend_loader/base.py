@@ -37,6 +37,8 @@ class Backend(ABC):
     hardware: ClassVar[str] = "an NVIDIA GPU from the RTX 30 series or the A100 on"
     always_quantises: ClassVar[bool] = False
     skips_blocks: ClassVar[bool] = False
+    #: The memory that a call needs beside its output, in sizes of the larger of q and k.
+    scratch: ClassVar[float] = 0.0
     #: Where nothing has been timed, backends of higher priority are tried first.
     priority: ClassVar[int] = 0
     #: False for a variant that goes unmentioned on hardware that it does not support.
@@ -107,6 +109,9 @@ class Backend(ABC):
     @abstractmethod
     def run(self, call: AttentionInputs) -> Tensor:
         """Compute a supported call, leaving its tensors as they are."""
+
+    def scratch_bytes(self, call: AttentionInputs) -> float:
+        return self.scratch * max(call.q.nbytes, call.k.nbytes)
 
     def label(self, call: AttentionInputs) -> str:
         """How reports name what ran."""

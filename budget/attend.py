@@ -134,7 +134,7 @@ def _sparsity(
     backends = autotune.priority_for(replace(call, pattern=pattern), context.choice, False)
     if describe(call.q.device).arch != "cpu":
         backends = tuple(kind for kind in backends if kind is not Chunked)
-    pays_below = autotune.break_even(call, context, route.backends, backends, pattern)
+    pays_below = autotune.break_even(call, context, route, backends, pattern)
     if pays_below is None:
         return "no sparse kernel could be timed"
     return Sparsity(pattern, backends, pays_below)

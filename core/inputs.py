@@ -122,8 +122,11 @@ class AttentionInputs:
 
     @property
     def needs_grad(self) -> bool:
-        tensors = (self.q, self.k, self.v, self.mask)
-        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+        """Or will: reentrant checkpointing first runs a block without gradients, inside the
+        forward of an autograd function. Only there and in inference mode is forward AD off."""
+        if not torch.is_grad_enabled():
+            return not (torch.is_inference_mode_enabled() or torch._C._is_fwd_grad_enabled())
+        return any(t is not None and t.requires_grad for t in (self.q, self.k, self.v, self.mask))
 
     @property
     def is_captured(self) -> bool:

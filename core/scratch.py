@@ -1,9 +1,26 @@
 """Split a call's heads to bound its scratch memory."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+
+import torch
 
 from .blocks import cdiv
 from .inputs import AttentionInputs
+
+FreeMemory = Callable[[torch.device], float]
+
+
+def free_bytes(device: torch.device, by_the_host: FreeMemory | None = None) -> float:
+    """What torch could allocate now, under its cap if it has one. A host that evicts weights on
+    demand can give more than the driver shows."""
+    if device.type != "cuda":
+        return by_the_host(device) if by_the_host else math.inf
+    (free, total), allocated = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+    cached = torch.cuda.memory_reserved(device) - allocated
+    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)  # torch 2.6
+    under_cap = fraction(device) * total - allocated
+    return min(by_the_host(device) if by_the_host else free + cached, under_cap)
 
 
 def head_groups(call: AttentionInputs, parts: int) -> Iterator[slice]:

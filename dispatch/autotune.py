@@ -43,6 +43,8 @@ class Route:
     #: What the host takes for the call, if it was timed.
     host_seconds: float | None = None
     is_too_short: bool = False
+    #: Whether the host computes the dense call, for being the fastest.
+    host_wins: bool = False
 
     @property
     def hides_verification(self) -> bool:
@@ -83,23 +85,29 @@ def route(call: AttentionInputs, context: DispatchContext) -> Route:
     host_seconds = seconds if seconds < math.inf else None
     if seconds < floor:
         return Route(every, (), host_seconds, is_too_short=True)
+    to_beat = (seconds - _VERIFYING_SECONDS) / call.work if host_will_do else math.inf
+    faster = [kind for kind in field if rates.get(kind.title, math.inf) < to_beat]
     if not (is_auto and rates):
+        if host and not host.is_exact and to_beat < math.inf:
+            # It may well quantise, so a fallback that is not known to be faster would be a loss.
+            usual = tuple(kind for kind in usual if kind.choice is context.choice or kind in faster)
+            return Route(every, usual, host_seconds, host_wins=not any(supported(call, usual)))
         return Route(every, usual, host_seconds)
 
     # What leads the priority list and could not run stays in front, so that the report tells why.
     front = usual[: next((i for i, kind in enumerate(usual) if kind.title in rates), len(usual))]
     timed = sorted((kind for kind in field if kind.title in rates), key=lambda k: rates[k.title])
     backends = before_host = tuple(dict.fromkeys((*front, *timed, *usual)))
-    if host and host.is_exact and host_seconds:
-        to_beat = (host_seconds - _VERIFYING_SECONDS) / call.work
-        before_host = (*front, *(kind for kind in timed if rates[kind.title] < to_beat))
-    return Route(tuple(dict.fromkeys(backends + every)), before_host, host_seconds)
+    if to_beat < math.inf:
+        before_host = (*front, *(kind for kind in timed if kind in faster))
+    every = tuple(dict.fromkeys(backends + every))
+    return Route(every, before_host, host_seconds, host_wins=not faster and to_beat < math.inf)
 
 
 def break_even(
     call: AttentionInputs,
     context: DispatchContext,
-    dense: PriorityList,
+    dense: Route,
     sparse: PriorityList,
     pattern: Ranked,
 ) -> float | None:
@@ -113,7 +121,7 @@ def break_even(
         return lambda part: run(replace(part, pattern=fixed, mask=None, layout=None))
 
     def runners() -> Runners:
-        baseline = next(supported(call, dense), None)
+        baseline = next(supported(call, dense.backends), None)
         ours = next(supported(replace(call, pattern=pattern), sparse), None)
         if not (baseline and ours):
             return {}
@@ -126,6 +134,8 @@ def break_even(
         return None
     low, high, full = rates[_name(_LOW)], rates[_name(_HIGH)], rates["dense"]
     slope = max((high - low) / (_HIGH - _LOW), full / 2)  # a flatter line is noise
+    if dense.host_wins and dense.host_seconds:
+        full = min(full, dense.host_seconds / call.work)
     overall = _LOW + (_WORTHWHILE * full - low) / slope
     visual = 1.0 if call.layout is None else call.layout.tokens / call.seqlen_k
     return 1 - (1 - min(overall, _WORTHWHILE)) / visual**2

@@ -40,7 +40,7 @@ class Host:
     name: str
     #: Computes a dense call, so that it can be timed.
     run: Callable[[AttentionInputs], Tensor]
-    #: Whether it is known to be. Only then may Auto prefer it.
+    #: Whether it is known to be. Only then does it count for a call that must be exact.
     is_exact: bool
     #: How reports name it.
     title: str = HOST

@@ -11,12 +11,14 @@ from ..core.blocks import cdiv
 from ..core.choices import Choice, Quality
 from ..core.inputs import AttentionInputs
 from ..core.problem import one_line
-from ..core.scratch import head_slices
+from ..core.scratch import FreeMemory, head_slices
 from .report import Fallback, Report
 
 _FATAL = re.compile(
     "illegal (memory access|instruction)|device-side assert|launch failure|misaligned address"
 )
+#: The share of the free memory that a call plans with. Some of it is in pieces too small to use.
+_USABLE = 0.9
 _log = logging.getLogger("attention_pilot")
 
 
@@ -25,7 +27,8 @@ class Fault(Exception):
 
 
 class BackendHealth:
-    def __init__(self) -> None:
+    def __init__(self, free_memory: FreeMemory | None = None) -> None:
+        self._free_memory = free_memory
         self._disabled: dict[object, Fallback] = {}
         self._heads_at_once: dict[object, int] = {}
         #: By backend and type of pattern: the error that such a pattern has been shown to explain.
@@ -47,9 +50,15 @@ class BackendHealth:
         return why
 
     def run(self, backend: Backend, call: AttentionInputs, report: Report) -> Tensor:
-        """Halve the heads that are computed at once until they fit, and start there next time."""
-        size = (type(backend), call.q.shape, call.seqlen_k, call.q.device)
-        step, out = self._heads_at_once.get(size, call.heads), None
+        """Take as many heads at once as fit, and as many in each later call of that size.
+
+        They are halved again if memory runs out all the same. But under ComfyUI's compiler, one
+        failed allocation ends the run.
+        """
+        size = (type(backend), type(call.pattern), call.q.shape, call.seqlen_k, call.q.device)
+        if (step := self._heads_at_once.get(size)) is None:
+            step = self._heads_at_once[size] = self._heads_that_fit(backend, call)
+        out = None
         while True:
             try:
                 if step == call.heads:
@@ -61,11 +70,27 @@ class BackendHealth:
             except Exception as error:
                 if not is_out_of_memory(error) or step == call.gqa_ratio or call.needs_grad:
                     raise
-                step = cdiv(step // call.gqa_ratio, 2) * call.gqa_ratio
+                step = _halved(step, call)
             else:
                 self._heads_at_once[size] = step
-                report.note(f"{backend.title} ran out of memory, and took {step} heads at a time.")
+                report.note(
+                    f"{backend.title} was short of memory, and took {step} heads at a time."
+                )
                 return out
+
+    def _heads_that_fit(self, backend: Backend, call: AttentionInputs) -> int:
+        step, scratch = call.heads, backend.scratch_bytes(call)
+        if self._free_memory is None or not scratch or call.needs_grad or call.is_captured:
+            return step
+        beside_output = _USABLE * self._free_memory(call.q.device) - call.q.nbytes
+        while scratch > beside_output and step > call.gqa_ratio:
+            part = call.part(slice(0, step := _halved(step, call)))
+            scratch = backend.scratch_bytes(part) + part.q.nbytes
+        return step
+
+
+def _halved(heads: int, call: AttentionInputs) -> int:
+    return cdiv(heads // call.gqa_ratio, 2) * call.gqa_ratio
 
 
 def fallback_for(title: str, choice: Choice, error: Exception) -> Fallback:

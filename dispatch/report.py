@@ -92,7 +92,7 @@ class Report:
         with self._lock:
             calls, fallbacks = self.calls.most_common(), self.fallbacks.most_common()
         if not calls:
-            return "No attention call was seen."
+            return " ".join(["No attention call was seen.", *self.events])
         told = "; ".join(f"{why} x{count}" for why, count in fallbacks)
         sentences = [", ".join(f"{ran} x{count}" for ran, count in calls) + "."]
         sentences += [f"Fallbacks: {told}." if told else "No fallbacks.", *self.events]

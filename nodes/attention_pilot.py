@@ -62,7 +62,8 @@ class AttentionPilot(io.ComfyNode):
                 io.String.Input(
                     "dense_layers",
                     default=Settings.dense_layers,
-                    tooltip="Layers that are never sparse, counted from 0. Example: 0, 1, 28-29",
+                    tooltip="Layers that are never sparse, counted from 0, or from the end "
+                    "with -1. Example: 0-2, -1",
                     **advanced,
                 ),
                 io.Int.Input(

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from ..session.settings import SparseMethod
+from .blocks import Blocks
 
 #: The socket's type.
 METHOD = "ATTENTION_PATTERN"
@@ -13,7 +14,7 @@ class Method(SparseMethod):
 
     title: ClassVar[str]
 
-    def install(self, model: Any) -> "Method":
+    def install(self, model: Any, blocks: Blocks) -> "Method":
         """The method for this clone of a `ModelPatcher`, which it may patch.
 
         A ValueError says why the two do not fit, before sampling starts.

@@ -1,10 +1,8 @@
 """Put the attention override on a clone of a model."""
 
 import logging
-import threading
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,54 +10,21 @@ from torch import Tensor
 
 from ..backend_loader import loader
 from ..core.device import describe
-from ..dispatch.context import HOST
 from ..dispatch.report import Fallback
 from ..session.session import Session
-from ..session.settings import Settings
-from .blocks import Blocks, is_causal_wan
-from .hook import SLOT, as_host, read_call, sdpa_replacement
+from ..session.settings import Place, Settings
+from .blocks import Blocks
+from .hook import SLOT, read_call
 from .layouts import Layouts
 from .method import Method
-from .position import Position
+from .neighbours import who_took_the_calls
+from .original import Earlier, Original, Originals, is_passing_through, sdpa_replacement
+from .steps import Steps
 from .wrappers import METHOD_KEY, NODE_KEY, remove_wrappers, set_wrapper
 
 OnReport = Callable[[dict[str, Any]], None]
 
-_NEVER_CALLED = (
-    "The patch was never called: this model bypasses ComfyUI's attention hook, "
-    "or a later node took it."
-)
-_PASSES_OVER = "An earlier node's attention override gets only the calls that fall back."
 _log = logging.getLogger("attention_pilot")
-
-
-class _Path(threading.local):
-    """The earlier overrides that this thread's call is passing through."""
-
-    through: tuple["Earlier", ...] = ()
-
-
-_path = _Path()
-
-
-class Earlier:
-    """The override that the model had before the node, which gets the calls that fall back.
-
-    It may chain to another of these nodes, or have put itself on top of this one since.
-    """
-
-    def __init__(self, override: Callable[..., Any]) -> None:
-        self._override = override
-
-    def __call__(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        through = _path.through
-        if self in through:
-            return func(*args, **kwargs)
-        _path.through = (*through, self)
-        try:
-            return self._override(func, *args, **kwargs)
-        finally:
-            _path.through = through
 
 
 class Override:
@@ -70,92 +35,134 @@ class Override:
         model: Any,
         settings: Settings,
         method: Method | None,
-        previous: Earlier | None,
+        earlier: Earlier | None,
         on_report: OnReport | None,
     ) -> None:
-        self._settings, self._method, self._on_report = settings, method, on_report
-        self.previous, self.layouts = previous, Layouts()
-        self._recompiled_in_vain = False
-        self._open(model, Position())
+        """Puts its wrappers on the `ModelPatcher`."""
+        self._settings, self._on_report = settings, on_report
+        self._blocks, self.originals = Blocks(model), Originals(model, earlier)
+        self._method = method and method.install(model, self._blocks)
+        self.layouts = Layouts()
+        self.layouts.install(model)
+        set_wrapper(model, "outer_sample", NODE_KEY, self.around_sampling)
+        set_wrapper(model, "calc_cond_batch", NODE_KEY, self.around_forward_pass)
+        self._recompiled_in_vain = self._has_reported = False
+        self._open(model)
 
     @torch.compiler.disable
     def __call__(self, func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        original = self.originals.find(func)
+        out = self._compute(original, args, kwargs)
+        return original.run(*args, **kwargs) if out is None else out
+
+    @torch.compiler.disable
+    def container_function(self, *args: Any, **kwargs: Any) -> Any:
+        """q, k and v come in containers, which are their only owners. A repair needs all three,
+        so they are released with the result. The original gets them whole, to free them sooner."""
+        original, containers = self.originals.find(None), args[:3]
+        out = self._compute(original, (*(each.peek() for each in containers), *args[3:]), kwargs)
+        if out is None:
+            return original.run_on_containers(*args, **kwargs)
+        for each in containers:
+            each.take()
+        return out
+
+    def _compute(self, original: Original, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """None leaves the call to the original."""
         self._was_reached = True
-        session = self.session
-        own = func if self.previous is None else partial(self.previous, func)
-        if _path.through:  # a later one of these nodes has left the call to the overrides before it
-            return own(*args, **kwargs)
+        session, policy = self.session, self.session.policy
+        if is_passing_through():
+            return None
         try:
-            hooked = read_call(session.policy.quality, *args, **kwargs)
+            hooked = read_call(policy.quality, *args, **kwargs)
         except (ValueError, TypeError) as error:
-            choice, reason = (
-                session.policy.choice,
-                f"cannot read the call ({str(error).rstrip('.')})",
-            )
-            session.statistics.count(HOST, [Fallback(choice.value, reason, "", choice)])
-            return own(*args, **kwargs)
+            reason = f"cannot read the call ({str(error).rstrip('.')})"
+            why = Fallback(policy.choice.value, reason, "", policy.choice)
+            session.statistics.count(original.title, [why])
+            return None
         call, options = hooked.call, kwargs.get("transformer_options") or {}
-        is_long = session.policy.reaches_min_tokens(call)
-        if is_long and session.policy.allows_sparsity:
+        is_long = policy.reaches_min_tokens(call)
+        if is_long and policy.allows_sparsity:
             call = replace(call, layout=self.layouts.find(call, options))
-        place, layer_key = self._position.locate((call.q.shape, call.seqlen_k), is_long, options)
-        out = session.run(call, place, layer_key, as_host(func, kwargs, self.previous is None))
-        return own(*args, **kwargs) if out is None else hooked.result(out)
+        layer, heads, layer_key = self._blocks.locate(call, is_long, options)
+        place = Place(self._steps.current, self._steps.total, layer, heads, options)
+        out = session.run(call, place, layer_key, original.as_host(kwargs))
+        return None if out is None else hooked.result(out)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Override":
-        return self  # a copy would count calls that the wrapper below never sees
+        return self  # a copy would count calls that the wrappers never see
 
-    def _open(self, model: Any, position: Position) -> None:
-        percent_to_sigma = model.get_model_object("model_sampling").percent_to_sigma
-        self._position, self._was_reached = position, False
+    def _open(self, model: Any, *run: Any) -> None:
+        """Without a `run`, the session is for calls that some node makes outside a sampler."""
+        self._steps = Steps(model.get_model_object("model_sampling").percent_to_sigma, *run)
+        self._was_reached = self._has_warned = False
+        self._later = self._sampled_model = None
+        self._blocks.visits = self._blocks.bypassed = 0
+        self._blocks.is_needed = True
+        self.originals.forget_modules()
         self.session = Session(
-            **asdict(self._settings), steps=position.steps, pattern=self._method,
-            sparse_steps=position.sparse_steps(self._settings, percent_to_sigma),
+            **asdict(self._settings), steps=self._steps.total, layers=self._blocks.layers or None,
+            pattern=self._method, sparse_steps=self._steps.window(self._settings),
+            free_memory=model.get_free_memory if run else None,
         )  # fmt: skip
 
     def around_sampling(
-        self, executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Tensor,
-        *args: Any, **kwargs: Any,
+        self, executor: Any, noise: Tensor, latent: Any, sampler: Any, sigmas: Tensor,
+        denoise_mask: Any = None, callback: Any = None, *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
         # The sampler's model, not ours: a later node may have changed the noise schedule.
         model = executor.class_obj.model_patcher
-        self._open(model, Position(sigmas.tolist(), sampler))
-        session, finished = self.session, False
+        self._open(model, sigmas, sampler, bool(noise.any()))
+        self._sampled_model, finished = model, False
         if replacement := sdpa_replacement():
-            session.statistics.note(
+            self.session.statistics.note(
                 f"PyTorch's scaled_dot_product_attention has been replaced by {replacement}, "
                 "so ComfyUI's own function may not be exact."
             )
         loader.retry_after_out_of_memory()
         try:
-            result = executor(noise, latent, sampler, sigmas, *args, **kwargs)
+            callback = self._steps.following(callback)
+            result = executor(
+                noise, latent, sampler, sigmas, denoise_mask, callback, *args, **kwargs
+            )
             finished = True
             return result
         finally:
-            self._open(model, Position())  # for calls that some node makes outside a sampler
-            self._tell(session, finished)
+            self._tell(finished)
+            self._open(model)
 
     def around_forward_pass(
         self, executor: Any, model: Any, conds: Any, x: Tensor, sigma: Tensor,
         options: dict[str, Any], *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        inner, is_compiled = (
-            options.get("transformer_options", {}),
-            "torch_compile_kwargs" in options,
-        )
+        top = options.get("transformer_options", {}).get(SLOT)
+        self._later, is_compiled = None if top is self else top, "torch_compile_kwargs" in options
+        if torch.is_grad_enabled() and top is self:
+            # Checkpointing runs each block again after the pass, and must meet the same attention.
+            self.session.statistics.note("Forward passes with gradients were left untouched.")
+            self._was_reached, self._blocks.is_needed = True, False
+            return executor(model, conds, x, sigma, self._without_us(options), *args, **kwargs)
         # The override can be left out only if it is on top, and no compiled graph holds it.
         kind = (x.shape, *(len(each or ()) for each in conds))
-        is_removable = inner.get(SLOT) is self and self.previous is None and not is_compiled
+        is_removable = top is self and not is_compiled
         with self.session.forward_pass(x.device, kind if is_removable else None) as is_needed:
+            self._blocks.is_needed = is_needed
             if is_needed:
-                self._position.read_sigma(sigma)
+                self._steps.begin_pass(sigma)
             else:
-                inner = {key: value for key, value in inner.items() if key != SLOT}
-                options = options | {"transformer_options": inner}
+                options = self._without_us(options)
             outs = executor(model, conds, x, sigma, options, *args, **kwargs)
+            if self._blocks.bypassed:
+                self._warn_of_neighbours()
         if is_compiled:
             self._drop_stale_graphs()
         return outs
+
+    def _without_us(self, options: dict[str, Any]) -> dict[str, Any]:
+        inner = {key: value for key, value in options["transformer_options"].items() if key != SLOT}
+        if (earlier := self.originals.earlier) is not None:
+            inner[SLOT] = earlier
+        return options | {"transformer_options": inner}
 
     def _drop_stale_graphs(self) -> None:
         """ComfyUI's compile node drops every guard on `transformer_options`. So a graph from a run
@@ -165,15 +172,31 @@ class Override:
             torch.compiler.reset()
         self._recompiled_in_vain = not self._was_reached  # some models never use the hook
 
-    def _tell(self, session: Session, finished: bool) -> None:
+    def _warn_of_neighbours(self) -> None:
+        if self._has_warned or self._sampled_model is None:
+            return
+        model, blocks = self._sampled_model, self._blocks
+        if warning := who_took_the_calls(model, self._later, blocks, self._was_reached):
+            self._has_warned = True
+            self.session.warn(warning)
+
+    def _tell(self, finished: bool) -> None:
         try:
-            calls, warnings = session.statistics.calls, []
-            if self.previous is not None and calls.keys() - {HOST}:
-                warnings.append(_PASSES_OVER)
-            if finished and not calls:
-                warnings.append(_NEVER_CALLED)
+            session, earlier = self.session, self.originals.earlier
+            if finished and self._has_reported and not (self._was_reached or self._blocks.visits):
+                return  # a cache has replayed the last run, whose report stands
+            if finished:
+                self._warn_of_neighbours()
+            warnings, unprotected = [], self.layouts.warnings()
+            if earlier and not self._has_warned and session.statistics.ran_a_backend:
+                warnings.append(
+                    f"An earlier node's attention override ({earlier.title}) gets only the calls "
+                    "that fall back, or on which it is faster."
+                )
+            if finished and session.report["sparse_steps"]:
+                warnings += unprotected
             session.close(finished, warnings)
-            report = session.report
+            report, self._has_reported = session.report, True
             level = logging.WARNING if report["warnings"] else logging.INFO
             _log.log(level, "%s", report["summary"])
             if self._on_report is not None:
@@ -191,18 +214,12 @@ def patch(
     """
     clone = model.clone()
     remove_wrappers(clone, METHOD_KEY)  # an earlier node's method goes with that node
-    if is_causal_wan(clone):
-        Blocks(clone, "Attention Pilot")  # or causal Wan's own sampler would bypass the hook
-    method = method and method.install(clone)
     options = clone.model_options.setdefault("transformer_options", {})
     previous = options.get(SLOT)
     if isinstance(previous, Override):  # of two of these nodes in a row, the later one counts
-        previous = previous.previous
-    elif previous is not None:
-        previous = Earlier(previous)
-    override = options[SLOT] = Override(clone, settings, method, previous, on_report)
-    set_wrapper(clone, "outer_sample", NODE_KEY, override.around_sampling)
-    set_wrapper(clone, "calc_cond_batch", NODE_KEY, override.around_forward_pass)
-    override.layouts.install(clone)
+        earlier = previous.originals.earlier
+    else:
+        earlier = None if previous is None else Earlier(previous)
+    override = options[SLOT] = Override(clone, settings, method, earlier, on_report)
     override.session.preload(describe(clone.load_device))
     return clone

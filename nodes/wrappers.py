@@ -5,6 +5,8 @@ from typing import Any
 
 #: For the node's own wrappers, and for those of the method that is plugged into it.
 NODE_KEY, METHOD_KEY = "attention_pilot", "attention_pilot_method"
+#: Several parts of the node wrap `apply_model`, and a key holds one wrapper of each kind.
+BLOCKS_KEY, PREFERENCES_KEY = "attention_pilot_blocks", "attention_pilot_preferences"
 
 
 def set_wrapper(model: Any, kind: str, key: str, wrapper: Callable[..., Any]) -> None:

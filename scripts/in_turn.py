@@ -114,10 +114,12 @@ class Turns:
         sigmas = schedule(self._render, self._render.steps)
 
         def timed(denoise: Denoise) -> Step:
+            numbers = iter(range(self._render.steps))
+
             def step() -> float:
                 torch.cuda.synchronize()
                 start = time.perf_counter()
-                out = denoise(len(sigmas) // 2)
+                out = denoise(next(numbers))
                 torch.cuda.synchronize()
                 seconds = time.perf_counter() - start
                 if not out.isfinite().all():

@@ -57,7 +57,9 @@ def unguarded(model: Any, backend: str) -> Any:
 def speed(model: Any) -> dict[str, Any]:
     """What the node gains."""
     return {
-        f"Auto, {quality}, density {density}": node(model, "Auto", quality, density=density)
+        f"Auto, {quality}, density {density}": node(
+            model, "Auto", quality, density=density, sparse_start=0.0
+        )
         for quality, density in itertools.product(("exact", "balanced"), (0.0, 0.2))
     }
 

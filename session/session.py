@@ -1,12 +1,12 @@
 """One sampling run, in any host."""
 
 import contextlib
-import functools
 import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,6 +23,7 @@ from ..core.choices import Choice, Quality
 from ..core.device import Device, on_device
 from ..core.inputs import AttentionInputs, Pattern, eager, validated_inputs
 from ..core.layout import Layout
+from ..core.scratch import FreeMemory, free_bytes
 from ..dispatch import autotune
 from ..dispatch.context import DispatchContext, DispatchResult, Host, Verify
 from ..dispatch.health import BackendHealth, fallback_for, is_out_of_memory, must_propagate
@@ -51,6 +52,7 @@ class Plan:
     """For the calls of one signature."""
 
     work: int
+    host_title: str
     route: autotune.Route | None = None
     #: Set once they go straight to the host: what to count for each.
     pass_through: DispatchResult | None = None
@@ -71,8 +73,11 @@ class Session:
     Args:
         backend, quality: As for `attention`.
         steps: How many steps the run has. Without it, every step may be sparse.
+        layers: How many layers the model has, for negative numbers in `dense_layers`.
         pattern: Takes the place of the error budget and of `density`.
         sparse_steps: The steps that may be sparse, in place of `sparse_start` and `sparse_end`.
+        free_memory: The bytes that a call could get on a device, if the host can free more than
+            torch knows of. Backends take as many heads at a time as fit in them.
         settings: The node's `density`, `sparse_start`, `sparse_end`, `dense_layers`, `min_tokens`.
     """
 
@@ -82,22 +87,25 @@ class Session:
         quality: str = "balanced",
         *,
         steps: int | None = None,
+        layers: int | None = None,
         pattern: Pattern | SparseMethod | None = None,
         sparse_steps: Container[int] | None = None,
+        free_memory: FreeMemory | None = None,
         **settings: Any,
     ) -> None:
         checked = Settings(backend, quality, **settings)
-        if steps is not None and not is_count(steps, least=1):
-            raise ValueError(f"steps must be a number of steps or None, not {steps!r}.")
+        for name, count in (("steps", steps), ("layers", layers)):
+            if count is not None and not is_count(count, least=1):
+                raise ValueError(f"{name} must be a number of {name} or None, not {count!r}.")
         if pattern is not None and not isinstance(pattern, Pattern | SparseMethod):
             raise ValueError(f"pattern must be one such as patterns.TopK(0.2), not {pattern!r}.")
         if sparse_steps is None and steps is not None:
             shares = (checked.sparse_start, checked.sparse_end)
             sparse_steps = range(*(math.ceil(share * steps - 1e-9) for share in shares))
         self.steps, self._pattern, self._last_step = steps, pattern, 0
-        self.policy = Policy(checked, pattern, sparse_steps)
+        self.policy = Policy(checked, pattern, sparse_steps, layers)
         self.statistics = Statistics(self.policy)
-        self._health = BackendHealth()
+        self._health = BackendHealth(partial(free_bytes, by_the_host=free_memory))
         self._plans: dict[Hashable, Plan] = {}
         self._layers: dict[Hashable, LayerState] = {}
         #: By layer: reads the GPU's verdict on its last call.
@@ -107,6 +115,7 @@ class Session:
         self._awaits_sparsity = self.policy.sets_sparsity
         #: Why calls of this forward pass were dense. None stands for one that had no such reason.
         self._why_dense: set[str | None] = set()
+        self._warnings: list[str] = []
         self._final: dict[str, Any] | None = None
 
     def __enter__(self) -> "Self":
@@ -148,7 +157,7 @@ class Session:
             q, k, v, quality=self.policy.quality, mask=mask, scale=scale, causal=causal,
             layout=layout,
         )  # fmt: skip
-        place = Place(step, self.steps or step + 1, layer or 0)
+        place = Place(step, self.steps or step + 1, layer or 0, slice(0, call.heads))
         out = self.run(call, place, None if layer is None else (layer, branch), _PYTORCH)
         return _on_pytorch(call) if out is None else out
 
@@ -164,7 +173,8 @@ class Session:
         if not call.work:
             return call.empty_output().zero_()
         signature = (host.name, call.signature)
-        plan = self._plans.get(signature) or self._plans.setdefault(signature, Plan(call.work))
+        if (plan := self._plans.get(signature)) is None:
+            plan = self._plans.setdefault(signature, Plan(call.work, host.title))
         plan.calls += 1
         self._last_step = max(self._last_step, place.step)
         if (result := plan.pass_through) is None:
@@ -179,7 +189,7 @@ class Session:
                 result = DispatchResult(None, host.title, [why])
                 plan.pass_through = None if is_out_of_memory(error) else result
         self._why_dense.add(result.why_dense)
-        self.statistics.add(result, plan.work, plan.host_seconds)
+        self.statistics.add(result, plan.work, plan.host_title, plan.host_seconds)
         return result.out
 
     def _compute(
@@ -213,11 +223,11 @@ class Session:
         if isinstance(allowed, str):
             result = replace(result, why_dense=allowed)
 
-        place = Place(place.step, place.steps, place.layer)  # a host's options may hold tensors
+        place = replace(place, options={})  # a host's options may hold tensors
         plan.on_trial = key if result.verdicts and result.label.endswith(SPARSE) else None
         if result.verdicts:
             pending = replace(result, out=None)
-            self._unread[key] = functools.partial(self._settle, place, plan.work, state, pending)
+            self._unread[key] = partial(self._settle, place, plan.work, state, pending)
         elif result.out is not None or allowed not in (None, BELOW_MIN_TOKENS):
             statistics.add_cell(place, plan.work, result)
         elif Fallback.OUT_OF_MEMORY not in [why.reason for why in result.fallbacks]:
@@ -250,12 +260,20 @@ class Session:
             yield idle is None
         for plan, calls in (idle or {}).items():
             assert plan.pass_through is not None
-            self.statistics.add(plan.pass_through, plan.work, plan.host_seconds, calls)
+            self.statistics.add(
+                plan.pass_through, plan.work, plan.host_title, plan.host_seconds, calls
+            )
         made = Counter({plan: plan.calls for plan in self._plans.values()}) - before
         if kind is not None and made and all(plan.pass_through for plan in made):
             self._idle_passes[kind] = made
         if self._awaits_sparsity:
             self._warn_if_all_dense()
+
+    def warn(self, warning: str) -> None:
+        """For a host that knows why calls go past the session: at once, and in the report."""
+        _log.warning("Attention Pilot: %s", warning)
+        self._warnings.append(warning)
+        self._awaits_sparsity = False
 
     def _warn_if_all_dense(self) -> None:
         """Once, as soon as it shows, since the summary comes only after a long render."""
@@ -293,7 +311,7 @@ class Session:
     def _data(self, finished: bool, warnings: list[str]) -> dict[str, Any]:
         notes = self._pattern.notes if isinstance(self._pattern, SparseMethod) else []
         steps = self.steps or self._last_step + 1
-        return self.statistics.data(steps, finished, [*notes, *warnings])
+        return self.statistics.data(steps, finished, [*self._warnings, *notes, *warnings])
 
     def preload(self, device: Device) -> None:
         """Load, and so probe, the likely backends. A probe needs GPU memory of its own, so this is

@@ -31,7 +31,7 @@ class Settings:
     def __post_init__(self) -> None:
         parse(Choice, self.backend)
         parse(Quality, self.quality)
-        parse_layers(self.dense_layers)
+        _spans(self.dense_layers)
         for name in ("density", "sparse_start", "sparse_end"):
             if not (isinstance(value := getattr(self, name), Real) and 0 <= float(value) <= 1):
                 raise ValueError(f"{name} must be from 0 to 1, not {value!r}.")
@@ -50,6 +50,8 @@ class Place:
     step: int
     steps: int
     layer: int
+    #: Which of the layer's heads the call holds.
+    heads: slice
     #: Whatever else the host knows: in ComfyUI, the call's `transformer_options`.
     options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -77,6 +79,7 @@ class Policy:
         settings: Settings,
         method: Pattern | SparseMethod | None,
         window: Container[int] | None,
+        layers: int | None,
     ) -> None:
         """`window` holds the steps that may be sparse. None stands for all."""
         self.choice = parse(Choice, settings.backend)
@@ -90,7 +93,7 @@ class Policy:
         scheduled = not isinstance(method, SparseMethod) or method.scheduled
         self._window = window if scheduled else None
         self._min_tokens = settings.min_tokens if scheduled else 0
-        self._dense_layers = parse_layers(settings.dense_layers)
+        self._dense_layers = parse_layers(settings.dense_layers, layers)
 
     def reaches_min_tokens(self, call: AttentionInputs) -> bool:
         return min(call.seqlen_q, call.seqlen_k) >= self._min_tokens
@@ -116,19 +119,31 @@ class Policy:
         return pattern if isinstance(pattern, str) else replace(call, pattern=pattern)
 
 
-def parse_layers(text: str) -> list[range]:
-    """Read "0, 3-5". Commas, semicolons and spaces all separate, and any dash joins."""
+def parse_layers(text: str, layers: int | None = None) -> list[range]:
+    """Read "0, 3-5, -2--1". Negative numbers count from the end of the model's `layers`."""
+    spans = _spans(text)
+    if layers is None and any(number < 0 for span in spans for number in span):
+        raise ValueError(
+            "dense_layers counts from the end, but this model's number of layers is unknown."
+        )
+    ends = ([n if n >= 0 else n + (layers or 0) for n in span] for span in spans)
+    return [range(first, last + 1) for first, last in ends]
+
+
+def _spans(text: str) -> list[tuple[int, int]]:
+    """Commas, semicolons and spaces all separate, and any dash joins."""
     if not isinstance(text, str):
         raise ValueError(f'dense_layers must be text such as "0, 28-29", not {text!r}.')
-    layers = []
-    joined = re.sub(r"[\u2010-\u2015\u2212]", "-", text)
-    joined = re.sub(r"\s*-\s+", "-", joined)  # "2 - 4" is a range, and "0 -1" is not
-    for part in re.findall(r"[^\s,;\uff0c\u3001\[\]]+", joined):
-        match = re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", part)
-        if match is None or int(match[1]) > int(match[2] or match[1]):
+    spans = []
+    joined = " ".join(re.sub(r"[\u2010-\u2015\u2212]", "-", text).split())
+    joined = re.sub(r" ?- ", "-", joined)  # "2 - 4" is a range, and "0 -1" is not
+    for part in re.findall(r"[^ ,;\uff0c\u3001\[\]]+", joined):
+        match = re.fullmatch(r"(-?\d{1,6})(?:-(-?\d{1,6}))?", part)
+        span = (int(match[1]), int(match[2] or match[1])) if match else None
+        if span is None or (span[0] < 0, span[0]) > (span[1] < 0, span[1]):
             raise ValueError(
-                f"dense_layers: {part!r} is neither a layer number nor a rising range. "
-                "Write something like: 0, 1, 28-29"
+                f"dense_layers: {part[:40]!r} is neither a layer number nor a rising range. "
+                "Write something like: 0, 1, 27-28, -1"
             )
-        layers.append(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return layers
+        spans.append(span)
+    return spans

@@ -31,20 +31,32 @@ class Statistics(Report):
         self._cells: dict[tuple[int, int], tuple[int, float | None, float | None]] = {}
         #: By the timings of the host: all calls, and those that it did compute. NaN if unknown.
         self._all_on_host, self._on_host = 0.0, 0.0
-        self._host_title: str | None = None
+        #: The labels of the calls that the host computed, and its work under each of its titles.
+        self._host_labels: set[str] = set()
+        self._work_by_host: Counter[str] = Counter()
 
     def add(
-        self, result: DispatchResult, work: int, host_seconds: float | None, calls: int = 1
+        self,
+        result: DispatchResult,
+        work: int,
+        host_title: str,
+        host_seconds: float | None,
+        calls: int = 1,
     ) -> None:
         with self._lock:
             self.count(result.label, result.fallbacks, calls=calls)
             self._work[result.label] += calls * work
+            self._work_by_host[host_title] += calls * work
             if result.why_dense is not None:
                 self.kept_dense[result.why_dense] += calls
             self._all_on_host += calls * (float("nan") if host_seconds is None else host_seconds)
             if result.out is None:
                 self._on_host += calls * (host_seconds or 0.0)
-                self._host_title = result.label
+                self._host_labels.add(result.label)
+
+    @property
+    def ran_a_backend(self) -> bool:
+        return bool(self._work.keys() - self._host_labels)
 
     def relabel(self, counted_as: str, label: str, work: int, why_dense: str) -> None:
         """For a call that turns out to have been dense."""
@@ -109,14 +121,15 @@ class Statistics(Report):
             return None
         attention = min(attention, model)  # estimates, and several GPUs at once, can overshoot
         host = self._all_on_host if self._all_on_host >= 0 else None
-        if set(self.calls) == {self._host_title}:
+        if not self.ran_a_backend:
             host = attention
         return {
             "model_seconds": model,
             "measuring_seconds": self.measuring_seconds,
             "attention_seconds": attention,
             "attention_share": attention / model,
-            "attention_estimated": self._host_title is not None,
+            "attention_estimated": bool(self._host_labels),
+            "baseline": " and ".join(title for title, _ in self._work_by_host.most_common()),
             "host_attention_seconds": host,
             "saved_seconds": host and host - attention,
             "attention_speedup": host and host / attention,
@@ -148,7 +161,7 @@ def _time_sentences(time: dict[str, Any]) -> list[str]:
     sentences = [f"{text}."]
     if saved := time["saved_seconds"]:
         sentences.append(
-            f"Estimated against ComfyUI's own function: {abs(saved):.1f} s "
+            f"Estimated against {time['baseline']}: {abs(saved):.1f} s "
             f"{'saved' if saved > 0 else 'lost'} (attention {time['attention_speedup']:.2f}x, "
             f"step {time['step_speedup']:.2f}x)."
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +20,7 @@ from attention_pilot.core import clock
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.dispatch import autotune, benchmark, timings
-from attention_pilot.dispatch.context import DispatchContext, Host, Verify
+from attention_pilot.dispatch.context import HOST, DispatchContext, Host, Verify
 from attention_pilot.dispatch.health import BackendHealth
 
 TENSORS = qkv(256, 256, heads=4, dtype=torch.float16)
@@ -170,13 +171,38 @@ def test_a_backend_that_raises_while_timed_is_reported_and_tried_after_a_restart
 
 
 @pytest.mark.parametrize(
-    ("host_seconds", "competes", "goes_to_host"),
-    [(0.003, True, True), (0.00405, True, True), (0.0042, True, False), (0.003, False, False)],
+    ("host_seconds", "is_exact", "quality", "goes_to_host"),
+    [
+        (0.003, True, "balanced", True),
+        (0.00405, True, "balanced", True),
+        (0.0042, True, "balanced", False),
+        (0.003, False, "balanced", True),
+        (0.003, True, "exact", True),
+        (0.003, False, "exact", False),
+    ],
 )
-def test_the_hosts_function_is_a_rival_if_it_is_exact(track, host_seconds, competes, goes_to_host):
+def test_the_hosts_function_is_a_rival(track, host_seconds, is_exact, quality, goes_to_host):
     track.seconds["host"] = host_seconds
-    call = validated_inputs(*TENSORS, quality=Quality.BALANCED)
-    assert (attend(call, track.request(competes), ap.Memory(), False).out is None) == goes_to_host
+    call = validated_inputs(*TENSORS, quality=Quality(quality))
+    assert (attend(call, track.request(is_exact), ap.Memory(), False).out is None) == goes_to_host
+
+
+@pytest.mark.parametrize(("host_seconds", "ran"), [(0.001, HOST), (0.1, "PyTorch")])
+def test_a_chosen_backend_falls_back_to_nothing_slower_than_the_host(track, host_seconds, ran):
+    track.seconds["host"] = host_seconds
+    context = replace(track.request(is_exact=False), choice=Choice.FLASH)
+    result = attend(validated_inputs(*TENSORS, quality=Quality.HIGH), context, ap.Memory(), False)
+    assert result.label == ran and [str(why) for why in result.fallbacks] == [
+        "Flash: not installed"
+    ]
+
+
+def test_sparsity_has_to_beat_the_host_where_that_is_the_fastest(track):
+    track.seconds |= {"Triton-sparse": sparse_costs(0.2), "host": 0.002}
+    call, context = validated_inputs(*TENSORS, quality=Quality.FAST), track.request(is_exact=False)
+    route, pattern = autotune.route(call, context), ap.patterns.Grouped()
+    found = autotune.break_even(call, context, route, (Triton,), pattern)
+    assert found == pytest.approx(0.85 / 2 - 0.2)
 
 
 def test_nothing_is_compiled_for_a_call_that_the_host_does_in_no_time(track, monkeypatch):
@@ -191,12 +217,14 @@ def sparse_costs(overhead):
 
 
 @pytest.mark.parametrize(
-    ("overhead", "layout", "expected"), [(0.2, None, 0.65), (0.6, None, 0.25), (0.05, (128, 256), 0.2)]
+    ("overhead", "layout", "expected"),
+    [(0.2, None, 0.65), (0.6, None, 0.25), (0.05, (128, 256), 0.2)],
 )
 def test_the_density_up_to_which_sparsity_pays(track, overhead, layout, expected):
     track.seconds["Triton-sparse"] = sparse_costs(overhead)
     call = validated_inputs(*TENSORS, quality=Quality.FAST, layout=layout and ap.Layout(*layout))
-    found = autotune.break_even(call, track.request(), (Sage,), (Triton,), ap.patterns.Grouped())
+    dense = autotune.Route((Sage,), (Sage,))
+    found = autotune.break_even(call, track.request(), dense, (Triton,), ap.patterns.Grouped())
     assert found == pytest.approx(expected)
 
 

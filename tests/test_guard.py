@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from in_comfyui import timed_as
 from oracle import error, exact, qkv, random_blocks
 from stand_ins import sage, sparge
 
@@ -65,7 +66,21 @@ def test_out_of_memory_is_retried_in_smaller_groups_and_bans_nothing(failing):
         assert error(with_sage(report), EXPECTED) < 0.001
     assert core.calls == [6, 3, 2, 2, 2, 2, 2, 2]
     assert report.calls == {"Sage 2": 2} and not report.set_aside and not report.fallbacks
-    assert "Sage ran out of memory, and took 2 heads at a time." in report.events
+    assert "Sage was short of memory, and took 2 heads at a time." in report.events
+
+
+@pytest.mark.parametrize(("free", "heads"), [(6, 6), (4, 3), (3, 2), (0, 1)])
+def test_heads_are_grouped_to_fit_the_free_memory_before_anything_fails(
+    failing, monkeypatch, free, heads
+):
+    """`free` counts in sizes of q, and changes after the first call."""
+    timed_as(monkeypatch, {})
+    core, amounts = failing("pass", first=1), iter([free * Q.nbytes, 0])
+    with ap.Session("sage", free_memory=lambda device: next(amounts)) as session:
+        for _ in range(2):
+            assert error(session.attention(Q, K, V), EXPECTED) < 0.001
+    assert core.calls == [heads] * (12 // heads)
+    assert (f"took {heads} heads at a time" in session.report["summary"]) == (heads < 6)
 
 
 def test_a_retry_holds_one_output_however_often_it_halves(failing, monkeypatch):

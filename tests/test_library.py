@@ -1,5 +1,7 @@
 """The public functions, on whatever device is here."""
 
+from functools import partial
+
 import pytest
 import stand_ins
 import torch
@@ -110,15 +112,20 @@ def test_gradients_flow():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_is_no_backends_fault(reentrant):
-    def block(q):
-        return ap.attention(q, k, v, quality="balanced", report=report)
-
+@pytest.mark.parametrize("way", ["budget", "pattern", "session"])
+def test_both_passes_of_gradient_checkpointing_are_exact(way, reentrant):
+    """The reentrant kind runs its first pass without gradients."""
     (q, k, v), report = inputs(), ap.Report()
-    q.requires_grad_()
-    checkpoint(block, q, use_reentrant=reentrant).sum().backward()
+    attend = {
+        "budget": partial(ap.attention, quality="balanced", report=report),
+        "pattern": partial(ap.attention, pattern=ap.patterns.Grouped(0.1), report=report),
+        "session": ap.Session(density=0.1, min_tokens=0).attention,
+    }[way]
+    out = checkpoint(lambda q: attend(q, k, v), q.requires_grad_(), use_reentrant=reentrant)
+    out.sum().backward()
     (expected,) = torch.autograd.grad(exact(q, k, v).sum(), q)
-    assert error(q.grad, expected) < 3 * ROUNDING and not report.set_aside and not report.events
+    assert error(out, exact(q, k, v)) < ROUNDING and error(q.grad, expected) < 3 * ROUNDING
+    assert not report.set_aside and not report.events
 
 
 ALL_BLOCKS = torch.ones(1, 1, 2, 2, dtype=torch.bool)

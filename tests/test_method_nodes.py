@@ -414,7 +414,7 @@ def test_layers_and_heads_are_counted_as_the_calls_show_them(families, family):
     from attention_pilot.nodes.layouts import Layouts
 
     case, layouts, seen = getattr(families, family)(), Layouts(), set()
-    blocks = Blocks(case.model, "The test")
+    blocks = Blocks(case.model).for_method("The test")
     layouts.install(case.model)
 
     def spy(func, *args, **kwargs):

@@ -9,13 +9,13 @@ import torch
 from in_comfyui import (
     SLOT,
     options_of,
+    timed_as,
 )
 from oracle import error, exact, qkv
 
 from attention_pilot.backend_loader.backends.pytorch import Fused
 from attention_pilot.dispatch import timings
 from attention_pilot.dispatch.context import HOST
-from attention_pilot.nodes.blocks import Blocks
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.wrappers import METHOD_KEY, set_wrapper
 from attention_pilot.patterns import TopK
@@ -33,8 +33,8 @@ class Following(Method):
     def __init__(self, at_each_call=lambda: None):
         self.at_each_call, self.runs = at_each_call, 0
 
-    def install(self, model):
-        Blocks(model, self.title)
+    def install(self, model, blocks):
+        blocks.for_method(self.title)
         set_wrapper(model, "sampler_sample", METHOD_KEY, self.around_sampling)
         return self
 
@@ -84,15 +84,17 @@ def test_the_earlier_nodes_method_goes_with_it(wan, node, sample):
     wan.model.diffusion_model.head.register_forward_hook(lambda *_: hooks.append(hooks_on(wan)))
     try:
         sample(node(first), steps=1)
-        assert (method.runs, hooks) == (0, [1])
+        sample(node(), steps=1)
+        assert method.runs == 0 and hooks[0] == hooks[1]
         sample(first, steps=1)
-        assert method.runs == 1 and hooks[1] > 1
+        assert method.runs == 1 and hooks[2] > hooks[1]
     finally:
         wan.model.diffusion_model.head._forward_hooks.clear()
 
 
 def test_the_later_counts_with_another_override_between_them(wan, node, sample, monkeypatch):
     monkeypatch.setattr(Fused, "run", lambda self, call: 1 / 0)  # so that calls fall back
+    timed_as(monkeypatch, {})
     earliest, between = Chaining(), Chaining()
     out, _ = sample(node(between.onto(node(earliest.onto(wan), **SPARSE)), quality="exact"))
     assert torch.equal(out, sample(wan)[0]) and earliest.calls == between.calls == 30
@@ -103,7 +105,7 @@ def test_an_override_on_both_sides_of_ours_makes_no_loop(wan, node, sample, monk
     monkeypatch.setattr(Fused, "run", lambda self, call: 1 / 0)
     other = Chaining()
     out, summary = sample(other.onto(node(other.onto(wan), quality="exact")))
-    assert torch.equal(out, sample(wan)[0]) and f"{HOST} x30." in summary
+    assert torch.equal(out, sample(wan)[0]) and "code in test_neighbours x30." in summary
 
 
 def test_an_override_that_chains_to_ours_keeps_both(node, sample):
@@ -230,25 +232,6 @@ def test_timing_is_kept_out_of_comfyuis_record_of_allocations(node, sample, monk
     )
     sample(node(quality="exact"), steps=2)
     assert events == ["pause", "benchmark", "resume"] * 2  # self-attention, and cross-attention
-
-
-def test_tensors_may_arrive_in_containers(comfy, wan, node):
-    attention = comfy.ldm.modules.attention
-    if not hasattr(attention, "AttentionTensorContainer"):
-        pytest.skip("this ComfyUI has no tensor containers")
-
-    def earlier(*args, **kwargs):
-        raise AssertionError("the earlier override got the call")
-
-    model, tensors, earlier.container_function = wan.clone(), qkv(), earlier
-    model.set_model_optimized_attention(earlier)
-    options = options_of(node(model, quality="exact"))
-    containers = [attention.AttentionTensorContainer(x) for x in tensors]
-    out = attention.attention_pytorch(*containers, transformer_options=options, **HEADS_APART)
-    assert error(out, exact(*tensors)) < 1e-5 and options[SLOT].session.statistics.calls == {
-        "PyTorch": 1
-    }
-    assert [each.tensor for each in containers] == [None] * 3
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import torch
 from in_comfyui import (
     SLOT,
     options_of,
+    timed_as,
 )
 from oracle import error, exact, qkv
 
@@ -111,21 +112,6 @@ def test_which_calls_are_sparse(node, sample, settings, sampling, sparse_by_eval
     assert out.isfinite().all()
 
 
-@pytest.mark.parametrize("numbered", [True, False])
-def test_layers_are_counted_through_the_whole_model(node, stock, numbered):
-    tensors, is_dense = qkv(), []
-    override = options_of(node(density=0.5, min_tokens=0, dense_layers="1-2"))[SLOT]
-    for _ in range(2):
-        options = {"sigmas": torch.tensor([0.5])}
-        for kind, index, total in [("double", 0, 2), ("double", 1, 2), ("single", 0, 2),
-                                   ("single", 1, 2)]:  # fmt: skip
-            if numbered:
-                options |= {"block_type": kind, "block_index": index, "total_blocks": total}
-            out = override(stock, *tensors, 2, skip_reshape=True, transformer_options=options)
-            is_dense.append(torch.allclose(out, merged(exact(*tensors)).float(), atol=1e-4))
-    assert is_dense == [False, True, True, False] * 2
-
-
 def test_a_missing_backend_does_not_stop_the_render(wan, node, sample, site):
     out, summary = sample(node(backend="Sparge"))
     torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
@@ -134,11 +120,12 @@ def test_a_missing_backend_does_not_stop_the_render(wan, node, sample, site):
 
 def test_the_last_resort_is_the_override_that_was_there_before(wan, node, sample, monkeypatch):
     monkeypatch.setattr(Fused, "run", lambda self, call: 1 / 0)
+    timed_as(monkeypatch, {})
     model, seen = wan.clone(), []
     options_of(model)[SLOT] = lambda func, *a, **k: seen.append(1) or func(*a, **k)
     out, summary = sample(node(node(model, "Sage"), quality="exact"))
     assert torch.equal(out, sample(wan)[0]) and len(seen) == 30
-    assert summary.startswith("Attention Pilot (PyTorch, exact): ComfyUI's own function x30.")
+    assert summary.startswith("Attention Pilot (PyTorch, exact): code in test_node x30.")
 
 
 def test_the_summary_warns_when_the_hook_was_taken(node, sample):
@@ -147,9 +134,14 @@ def test_the_summary_warns_when_the_hook_was_taken(node, sample):
     assert "No attention call was seen." in sample(model)[1]
 
 
-@pytest.mark.parametrize("text", ["0,2-4", " 0 ; 2 - 4, ", "0 2\u20134", "[0, 2, 3, 4]", "0\n2-4"])
+@pytest.mark.parametrize(
+    "text",
+    ["0,2-4", " 0 ; 2 - 4, ", "0 2\u20134", "[0, 2, 3, 4]", "0\n2-4", "0,2-3,-1", "-5 2--1",
+     "0 -3 - -1", "0, 2, \u22122, \u22121",
+     pytest.param("0" + " " * 1_000_000 + "2-4", id="spaces")],
+)  # fmt: skip
 def test_layer_lists_as_people_type_them(text):
-    assert [layer for part in parse_layers(text) for layer in part] == [0, 2, 3, 4]
+    assert [layer for part in parse_layers(text, 5) for layer in part] == [0, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
@@ -157,8 +149,8 @@ def test_layer_lists_as_people_type_them(text):
     [
         ({"dense_layers": "0, first"}, "dense_layers: 'first'"),
         ({"dense_layers": "5-2"}, "dense_layers: '5-2'"),
-        ({"dense_layers": "0, -1"}, "dense_layers: '-1'"),
-        ({"dense_layers": "0 -1"}, "dense_layers: '-1'"),
+        ({"dense_layers": "-1--3"}, "dense_layers: '-1--3'"),
+        ({"dense_layers": "-2-5"}, "dense_layers: '-2-5'"),
         ({"density": 20}, "density must be from 0 to 1"),
         ({"sparse_start": 0.9, "sparse_end": 0.5}, "is after sparse_end"),
     ],

@@ -15,9 +15,10 @@ from in_comfyui import (
     require,
     with_override,
 )
-from oracle import distance, error, exact, qkv
+from oracle import distance, error, exact, on_a_ring, qkv
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import attention_pilot as ap
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.patch import patch
 from attention_pilot.patterns import Grouped, SlidingTile
@@ -215,7 +216,7 @@ def test_threads_keep_their_own_layers_and_streams(rig, stock, backend):
         outs = []
         with torch.cuda.stream(torch.cuda.Stream()) if rig.is_gpu else nullcontext():
             for _ in range(5):
-                options = {"sigmas": torch.tensor([0.5])}
+                options = {"uuids": ["cond"]}
                 for _ in range(3):
                     wait()
                     outs.append(override(stock, *tensors, transformer_options=options, **layout))
@@ -236,3 +237,22 @@ def test_threads_keep_their_own_layers_and_streams(rig, stock, backend):
     for tensors, outs, dense in zip(inputs, results, expected, strict=True):
         assert all(map(torch.equal, outs, passes(tensors, wait=lambda: None)))
         assert [error(out, dense) < 0.002 for out in outs[:3]] == [False, True, False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quality", ["high", "fast"])
+def test_a_layers_calls_all_make_the_same_allocations(quality):
+    """ComfyUI's compiler records each sequence of allocations that it has not seen."""
+
+    def allocations(step):
+        torch.cuda.memory._record_memory_history(context=None, clear_history=True)
+        session.attention(*tensors, layer=0, step=step, scale=1 / 32)
+        trace = torch.cuda.memory._snapshot()["device_traces"][0]
+        torch.cuda.memory._record_memory_history(None)
+        return tuple(each["size"] for each in trace if each["action"] == "alloc")
+
+    ring = on_a_ring(0.3, 0.8, tokens=40_000)
+    tensors = [x.repeat(1, 4, 1, 8).to("cuda", torch.bfloat16) for x in ring]
+    with ap.Session("triton-sparse", quality) as session:
+        (later,) = set([allocations(step) for step in range(6)][1:])
+    assert later and bool(session.report["sparse_steps"]) == (quality == "fast")

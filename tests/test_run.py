@@ -119,7 +119,7 @@ def test_short_calls_stay_exact_if_comfyuis_function_may_not_be(wan, render, mon
     model = wan.clone()
     options_of(model)[SLOT] = lambda func, *a, **k: func(*a, **k)
     assert counts(render("Auto", "exact", model=model)[1]) == {"PyTorch": 30}
-    assert counts(render("Auto", "high", model=model)[1]) == {HOST: 30}
+    assert counts(render("Auto", "high", model=model)[1]) == {"code in test_run": 30}
 
 
 def test_the_override_stays_while_some_calls_gain(render, overridden, monkeypatch):
@@ -156,7 +156,7 @@ def test_each_layer_of_an_unknown_family_gets_its_own_budget(wan, stock, fresh, 
     override = options_of(patch(wan, Settings("Auto", "fast", min_tokens=0)))[SLOT]
     layout = {"skip_reshape": True, "skip_output_reshape": True}
     for _ in range(3):
-        options = {"sigmas": torch.tensor([0.5])}
+        options = {"uuids": ["cond"]}
         for noise in (0.2, 1.4):
             tensors = on_a_ring(noise)
             out = override(stock, *tensors, 1, transformer_options=options, **layout)

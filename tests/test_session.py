@@ -110,6 +110,8 @@ def test_a_session_keeps_no_tensor_and_is_closed_by_an_error_too():
         ({"density": "0.2"}, {}, "density must be"),
         ({"min_tokens": -5}, {}, "min_tokens must be"),
         ({"dense_layers": 3}, {}, "dense_layers must be text"),
+        ({"dense_layers": "-1"}, {}, "number of layers is unknown"),
+        ({"layers": 0}, {}, "layers must be"),
         ({"pattern": 0.2}, {}, "pattern must be"),
         ({"steps": 4}, {"step": 4}, "step must be"),
         ({}, {"layer": 1.5}, "layer must be"),

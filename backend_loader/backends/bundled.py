@@ -110,6 +110,9 @@ class Bundled(Backend):
     def run(self, call: AttentionInputs) -> Tensor:
         return self.engine.attend(call)
 
+    def scratch_bytes(self, call: AttentionInputs) -> float:
+        return self.engine.scratch_bytes(call)
+
     def label(self, call: AttentionInputs) -> str:
         return f"{self.title} {8 if self.engine.uses_int8(call) else 16}-bit"
 

@@ -27,6 +27,7 @@ class Kitchen(Backend):
     instructions = "https://github.com/Comfy-Org/comfy-kitchen"
     hardware = "an NVIDIA GPU from the RTX 20 series on, or an AMD one from RDNA3 on"
     always_quantises = True
+    scratch = 1.5
     skips_blocks = True
     priority = 30
 

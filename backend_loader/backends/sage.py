@@ -35,6 +35,7 @@ class Sage(Backend):
     instructions = "https://github.com/thu-ml/SageAttention"
     hardware = "an NVIDIA GPU from the RTX 20 series on; version 1 also runs on some AMD cards"
     always_quantises = True
+    scratch = 3.6
     priority = 70
 
     def __init__(self, device: Device, package: ModuleType) -> None:

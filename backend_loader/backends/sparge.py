@@ -35,6 +35,7 @@ class Sparge(Backend):
     distributions = ("spas_sage_attn",)
     instructions = "https://github.com/thu-ml/SpargeAttn"
     always_quantises = True
+    scratch = 3.7
     skips_blocks = True
     priority = 40
 

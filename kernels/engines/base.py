@@ -19,8 +19,8 @@ from ..operands import aligned, padded_dim
 _SCRATCH_SHARE = 0.4
 #: ...but small calls are not split, since every launch ends with part of the GPU idle.
 _SCRATCH_FLOOR = 128 << 20
-#: Reordering copies q, k and v, and takes many launches, so it is allowed this many times more.
-_REORDERING_ALLOWANCE = 6
+#: Reordering copies q, k and v, and takes many launches, so its calls are split later still.
+_REORDERING_FLOOR = 640 << 20
 
 
 class Engine(ABC):
@@ -55,11 +55,17 @@ class Engine(ABC):
     def launch(self, work: PreparedInputs, int8: bool, out: Tensor) -> None:
         """Fill `out`. All tensors are 16-bit and aligned, and the scale is not negative."""
 
+    def scratch_bytes(self, call: AttentionInputs) -> int:
+        """The most that `attend` holds beside its output."""
+        each = _scratch_per_key_head(call, self.uses_int8(call))
+        casts = call.q.nbytes + call.k.nbytes if call.q.dtype == torch.float32 else 0
+        return casts + each * next(_head_groups(call, each)).stop // call.gqa_ratio
+
     def attend(self, call: AttentionInputs) -> Tensor:
         """Compute the call on the current device and stream, without waiting for the GPU."""
         ready, int8 = launchable(call), self.uses_int8(call)
         out = ready.empty_output()
-        for heads in _head_groups(call, int8):
+        for heads in _head_groups(call, _scratch_per_key_head(call, int8)):
             self.launch(ready.arranged(heads, fused=True), int8, out[:, heads])
         return out if ready is call else out[..., : call.head_dim].to(call.q.dtype)
 
@@ -74,19 +80,21 @@ def launchable(call: AttentionInputs) -> AttentionInputs:
     return replace(call, q=-q if call.scale < 0 else q, k=k, v=v, scale=abs(call.scale))
 
 
-def _head_groups(call: AttentionInputs, int8: bool) -> Iterator[slice]:
-    batch, kv_heads = call.k.shape[:2]
-    per_kv_head = 2 * call.seqlen_k * padded_dim(call.head_dim) if int8 else 0
-    if call.pattern is not None:
-        block_q, block_k = call.pattern.block_size
+def _scratch_per_key_head(call: AttentionInputs, int8: bool) -> int:
+    dim, pattern = padded_dim(call.head_dim), call.pattern
+    each = 2 * call.seqlen_k * dim if int8 else 0
+    if pattern is not None:
+        block_q, block_k = pattern.block_size
         blocks = cdiv(call.seqlen_q, min(block_q, 128)) * cdiv(call.seqlen_k, min(block_k, 128))
-        per_kv_head += call.gqa_ratio * blocks * 5  # a byte of mask, and a score or an index
-    allowed = max(_SCRATCH_FLOOR, int(_SCRATCH_SHARE * max(call.q.numel(), call.k.numel()) * 2))
-    if call.pattern is not None and call.pattern.reorders:
-        per_kv_head = (
-            call.gqa_ratio * 11 * max(call.seqlen_q, call.seqlen_k) * padded_dim(call.head_dim)
-        )
-        per_kv_head += call.gqa_ratio * blocks * 16  # ranks, the summaries' bias and the list
-        allowed *= _REORDERING_ALLOWANCE
-    most = max(1, allowed // max(1, batch * per_kv_head))
-    return head_groups(call, cdiv(kv_heads, most))
+        if pattern.reorders:  # for each block: its rank, its summary's bias, and the list
+            each = call.gqa_ratio * (11 * max(call.seqlen_q, call.seqlen_k) * dim + 16 * blocks)
+        else:  # a byte of mask, and a score or an index
+            each += call.gqa_ratio * 5 * blocks
+    return call.q.shape[0] * each
+
+
+def _head_groups(call: AttentionInputs, scratch_per_key_head: int) -> Iterator[slice]:
+    floor = _REORDERING_FLOOR if call.pattern and call.pattern.reorders else _SCRATCH_FLOOR
+    allowed = max(floor, int(_SCRATCH_SHARE * max(call.q.numel(), call.k.numel()) * 2))
+    most = max(1, allowed // max(1, scratch_per_key_head))
+    return head_groups(call, cdiv(call.k.shape[1], most))

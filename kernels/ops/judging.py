@@ -32,7 +32,9 @@ def compare(
     row_tiles, key_tiles = pairs * cdiv(count, tile.block_m), cdiv(call.seqlen_k, tile.block_n)
     each = max(4, cdiv(key_tiles, max(1, _PROGRAMS // row_tiles)))
     splits, head_dim = cdiv(key_tiles, each), padded_dim(dim)
-    partials = out.new_empty((pairs * count * splits, head_dim + 4), dtype=torch.float32)
+    # The count varies from call to call, but ComfyUI's compiler wants allocations that do not.
+    room = row_tiles * tile.block_m
+    partials = out.new_empty((room * splits, head_dim + 4), dtype=torch.float32)
     launch(
         attend_sampled_rows, row_tiles * splits,
         *row_arguments(call.q), *row_arguments(call.k), *row_arguments(call.v), *picking,
@@ -41,7 +43,8 @@ def compare(
         ACTUAL_DIM=dim, HEAD_DIM=head_dim, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
-    squares = out.new_empty((2, batch, heads, count), dtype=torch.float64)
+    squares = out.new_empty(2 * room, dtype=torch.float64)[: 2 * pairs * count]
+    squares = squares.view(2, batch, heads, count)
     launch(
         compare_rows, pairs * cdiv(count, _ROWS_AT_ONCE),
         *row_arguments(out), *picking, weights, partials, squares,

@@ -20,13 +20,13 @@ class ChunkAwareMethod(Method):
     settings: ChunkAware
     blocks: Blocks | None = None
 
-    def install(self, model: Any) -> Method:
+    def install(self, model: Any, blocks: Blocks) -> Method:
         if not is_causal_wan(model):
             raise ValueError(
                 f"{self.title} needs a causal Wan model, which makes a video chunk by chunk, "
                 f"but this is a {family_of(model)}."
             )
-        return replace(self, blocks=Blocks(model, self.title))
+        return replace(self, blocks=blocks.for_method(self.title))
 
     def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
         state = place.options.get("ar_state")

@@ -33,10 +33,10 @@ class SlidingTileMethod(Method):
     def __post_init__(self) -> None:
         self.scheduled = self.strategy is None
 
-    def install(self, model: Any) -> Method:
+    def install(self, model: Any, blocks: Blocks) -> Method:
         if self.strategy is None:
             return self
-        blocks = Blocks(model, self.file)
+        blocks.for_method(self.file)
         blocks.check(self.file, self.strategy.layers, self.strategy.heads)
         return replace(self, blocks=blocks)
 
@@ -49,7 +49,7 @@ class SlidingTileMethod(Method):
             return OUTSIDE
         else:
             windows = self.strategy.windows(place.step, layer, place.steps)
-            pattern = SlidingTile(grid, self.tile, windows)
+            pattern = SlidingTile(grid, self.tile, windows).for_heads(place.heads)
         return pattern if pattern.density < 1 else "the windows cover the whole picture"
 
 

@@ -24,10 +24,10 @@ class SpargeMethod(Method):
     tuned: list[Sparge] = field(default_factory=list)
     blocks: Blocks | None = None
 
-    def install(self, model: Any) -> Method:
+    def install(self, model: Any, blocks: Blocks) -> Method:
         if not self.tuned:
             return self
-        blocks = Blocks(model, self.file)
+        blocks.for_method(self.file)
         for layer in self.tuned:
             blocks.check(self.file, len(self.tuned), layer.heads)
         return replace(self, blocks=blocks)
@@ -37,7 +37,8 @@ class SpargeMethod(Method):
             return self.untuned
         if (layer := self.blocks.now.layer) is None:
             return OUTSIDE
-        return "tuned to be dense" if self.tuned[layer].keeps_all else self.tuned[layer]
+        tuned = self.tuned[layer].for_heads(place.heads)
+        return "tuned to be dense" if tuned.keeps_all else tuned
 
 
 class SpargeNode(io.ComfyNode):

@@ -45,8 +45,8 @@ class SpargeTunerMethod(Method):
     def __deepcopy__(self, memo: dict[int, Any]) -> "SpargeTunerMethod":
         return self  # a copy would have nothing to save
 
-    def install(self, model: Any) -> Method:
-        installed = replace(self, blocks=Blocks(model, self.title))
+    def install(self, model: Any, blocks: Blocks) -> Method:
+        installed = replace(self, blocks=blocks.for_method(self.title))
         # This wrapper runs inside the one that reports on the run, so the report can name the file.
         set_wrapper(model, "sampler_sample", METHOD_KEY, installed._around_sampling)
         return installed
@@ -59,7 +59,8 @@ class SpargeTunerMethod(Method):
     def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
         if self.blocks is None or (layer := self.blocks.now.layer) is None:
             return OUTSIDE
-        return self._tuners.setdefault(layer, SpargeTuner(self.l1, self.block_size))
+        tuner = self._tuners.setdefault(layer, SpargeTuner(self.l1, self.block_size))
+        return tuner.for_heads(place.heads)
 
     def _around_sampling(self, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = executor(*args, **kwargs)

@@ -57,10 +57,10 @@ class Trained(Method):
             f"It needs trained {self.layer_name} weights, and {why}."
         ]
 
-    def install(self, model: Any) -> Method:
+    def install(self, model: Any, blocks: Blocks) -> Method:
         if not self.weights:
             return self
-        blocks = Blocks(model, self.file)
+        blocks.for_method(self.file)
         blocks.check(self.file, len(self.weights))
         try:
             shape = self.weight_shape(first_attention(model), blocks.heads)

@@ -41,8 +41,9 @@ class VideoSparseMethod(Trained):
         if layer is None or hidden is None:
             return OUTSIDE
         # The weights come over for each call, so they take no GPU memory that ComfyUI counts on.
+        rows = slice(place.heads.start * call.head_dim, place.heads.stop * call.head_dim)
         weight, bias = (
-            None if x is None else cast_to_device(x, hidden.device, None).to(hidden.dtype)
+            None if x is None else cast_to_device(x[rows], hidden.device, None).to(hidden.dtype)
             for x in self.weights[layer]
         )
         assert weight is not None
