@@ -152,7 +152,7 @@ class Override:
             else:
                 options = self._without_us(options)
             outs = executor(model, conds, x, sigma, options, *args, **kwargs)
-            if self._blocks.bypassed:
+            if self._blocks.bypassed and not is_compiled:
                 self._warn_of_neighbours()
         if is_compiled:
             self._drop_stale_graphs()
@@ -166,11 +166,14 @@ class Override:
 
     def _drop_stale_graphs(self) -> None:
         """ComfyUI's compile node drops every guard on `transformer_options`. So a graph from a run
-        without the node is reused in a run with it, and holds ComfyUI's own attention."""
-        if not (self._was_reached or self._recompiled_in_vain):
+        without the node is reused in a run with it: with ComfyUI's own attention, and no hooks."""
+        blocks = self._blocks
+        is_stale = not self._was_reached or (blocks.layers > 0 and not blocks.visits)
+        if is_stale and not self._recompiled_in_vain:
             _log.info("Attention Pilot: the model was compiled without it. Compiling it again.")
             torch.compiler.reset()
-        self._recompiled_in_vain = not self._was_reached  # some models never use the hook
+            blocks.visits = blocks.bypassed = 0
+        self._recompiled_in_vain = is_stale  # some models never use the hook
 
     def _warn_of_neighbours(self) -> None:
         if self._has_warned or self._sampled_model is None:
