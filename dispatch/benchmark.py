@@ -21,8 +21,8 @@ _ROUNDS = 3
 _SHORTEST_TRIAL = 0.003
 #: The share of a short call's launching that a model's other layers are taken to hide.
 _HIDDEN = 0.5
-#: A call of this many seconds throttles a GPU by itself, so the fastest are timed again under load.
-_THROTTLING_SECONDS = 0.002
+#: Calls of this many seconds throttle a GPU, so the fastest are timed again under load.
+_THROTTLING_SECONDS = 200e-6
 #: The share of the time for the short trials, and a sustained one's seconds: untimed, then timed.
 _SHORT_SHARE, _SUSTAINED = 0.4, (0.2, 0.04)
 #: How much longer a sustained trial may take than the short ones foretell.
@@ -70,13 +70,17 @@ def benchmark(
             firsts[name] = seconds
             if name == first and seconds * call.work / part.work < floor:
                 break
-    times = trials.short_trials(part, firsts, _HIDDEN if floor else 0.0)
+    # A lead holds the GPU back for a share of each short call's launching.
+    leads = {
+        name: _HIDDEN * x if floor and x < _SHORTEST_TRIAL else 0 for name, x in firsts.items()
+    }
+    times = trials.short_trials(part, firsts, leads)
     if (
         sustained
         and len(times) > 1
         and min(times.values()) * call.work / part.work >= _THROTTLING_SECONDS
     ):
-        trials.sustained(part, times)
+        trials.sustained(part, times, leads)
     results.rates |= {name: seconds / part.work for name, seconds in times.items()}
     progress(len(runners), len(runners))
     return results
@@ -100,7 +104,7 @@ class _Trials:
         return seconds
 
     def short_trials(
-        self, part: AttentionInputs, firsts: dict[str, float], hidden: float
+        self, part: AttentionInputs, firsts: dict[str, float], leads: dict[str, float]
     ) -> dict[str, float]:
         """Each runner's median over some rounds of short trials, or else its first one."""
         trials = {name: [seconds] for name, seconds in firsts.items()}
@@ -111,11 +115,12 @@ class _Trials:
                 break
             names.reverse()  # a GPU's clocks depend on what ran just before
             for name in names:
-                lead = hidden * repeats[name] * firsts[name] if repeats[name] > 1 else 0.0
-                trials[name].append(self._trial(name, part, repeats[name], 1, lead))
+                trials[name].append(self._trial(name, part, repeats[name], 1, leads[name]))
         return {name: statistics.median(each[1:] or each) for name, each in trials.items()}
 
-    def sustained(self, part: AttentionInputs, times: dict[str, float]) -> None:
+    def sustained(
+        self, part: AttentionInputs, times: dict[str, float], leads: dict[str, float]
+    ) -> None:
         """Replace the leader's time with one under load, until a leader has stood that test.
 
         Short trials end before power throttling starts, so they overstate 16-bit speed.
@@ -126,7 +131,9 @@ class _Trials:
             if not self.has_time_for(_THROTTLED * times[leader] * (untimed + 2 * repeats + 1)):
                 return
             # The better of two, since a stall of the CPU can spoil one.
-            times[leader] = min(self._trial(leader, part, repeats, each) for each in (untimed, 1))
+            times[leader] = min(
+                self._trial(leader, part, repeats, each, leads[leader]) for each in (untimed, 1)
+            )
             tested.add(leader)
 
     def _trial(
@@ -160,7 +167,7 @@ def _seconds(
     for _ in range(untimed):
         run(call)
     if lead:
-        hold_back(call.q.device, lead)
+        hold_back(call.q.device, lead * repeats)
     with (clock := Clock()).timing(call.q.device):
         for _ in range(repeats):
             run(call)

@@ -101,7 +101,8 @@ def fallback_for(title: str, choice: Choice, error: Exception) -> Fallback:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error)
+    is_one = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_one or re.search("out of memory|STATUS_ALLOC_FAILED", str(error)) is not None
 
 
 def must_propagate(error: Exception, title: str, device: torch.device) -> bool:

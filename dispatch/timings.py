@@ -18,7 +18,7 @@ from .benchmark import Runners, benchmark
 from .context import DispatchContext, without_progress
 
 #: Raise this when stored timings no longer mean what they did.
-_FORMAT = 4
+_FORMAT = 5
 _known: dict[Hashable, dict[str, float]] = {}
 _lock = threading.Lock()
 _log = logging.getLogger("attention_pilot")

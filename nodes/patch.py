@@ -100,6 +100,7 @@ class Override:
         self._blocks.visits = self._blocks.bypassed = 0
         self._blocks.is_needed = True
         self.originals.forget_modules()
+        self.layouts.warnings()  # forget those of calls that were no part of this run
         self.session = Session(
             **asdict(self._settings), steps=self._steps.total, layers=self._blocks.layers or None,
             pattern=self._method, sparse_steps=self._steps.window(self._settings),

@@ -77,7 +77,7 @@ def test_the_fastest_backend_runs(track, fastest):
     assert winner() == fastest
 
 
-@pytest.mark.parametrize(("scale", "fastest"), [(1, "Sage"), (0.1, "PyTorch")])
+@pytest.mark.parametrize(("scale", "fastest"), [(1, "Sage"), (0.1, "Sage"), (0.04, "PyTorch")])
 def test_on_a_long_call_the_winner_is_the_fastest_under_a_lasting_load(track, scale, fastest):
     def throttled(title, seconds):
         def cost(call):
@@ -233,7 +233,7 @@ def test_a_slow_sparse_kernel_is_not_used(track, overhead, sparse):
     track.seconds["Triton-sparse"] = sparse_costs(overhead)
     call = validated_inputs(*TENSORS, quality=Quality.FAST)
     served = attend(call, track.request(verify=Verify.ALL), ap.Memory(), may_sparsify=True)
-    assert (served.density < 1) == sparse
+    assert ("sparse" in served.label.split()) == sparse
     assert served.why_dense == (None if sparse else "sparsity would not pay")
 
 

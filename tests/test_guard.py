@@ -59,8 +59,11 @@ def test_a_backend_that_fails_is_disabled_and_its_call_redone(failing, caplog, s
     assert sum(reason in record.getMessage() for record in caplog.records) == 1
 
 
-def test_out_of_memory_is_retried_in_smaller_groups_and_bans_nothing(failing):
-    core = failing("if q.shape[1] > 2: raise torch.OutOfMemoryError()", first=1)
+@pytest.mark.parametrize(
+    "raised", ["torch.OutOfMemoryError()", "RuntimeError('CUBLAS_STATUS_ALLOC_FAILED')"]
+)
+def test_out_of_memory_is_retried_in_smaller_groups_and_bans_nothing(failing, raised):
+    core = failing(f"if q.shape[1] > 2: raise {raised}", first=1)
     report = ap.Report()
     for _ in range(2):
         assert error(with_sage(report), EXPECTED) < 0.001
@@ -99,6 +102,7 @@ def test_a_retry_holds_one_output_however_often_it_halves(failing, monkeypatch):
 
 @pytest.mark.gpu
 def test_grouped_needs_a_quarter_of_q_beside_its_output():
+    torch.cuda.empty_cache()  # or the tensors would pin larger blocks, with room to spare
     q, k, v = torch.randn(3, 1, 40, 32_760, 128, dtype=torch.bfloat16, device="cuda")
     options = {"pattern": ap.patterns.Grouped(0.2), "quality": "high", "backend": "triton-sparse"}
     expected = ap.attention(q, k, v, **options)

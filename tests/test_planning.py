@@ -76,14 +76,16 @@ def test_rows_are_drawn_where_the_risk_is_and_weighed_to_make_up_for_it(helpers)
 
 
 @pytest.mark.parametrize("kind", ["summaries", "always-dense keys", "dropped"])
-def test_the_fused_curves_equal_their_twins(kind):
-    q, k, v = (x.repeat(1, 1, 1, 3).to(DEVICE).half() for x in on_a_ring(0.8, tokens=700))
+@pytest.mark.parametrize("dim", [48, pytest.param(256, marks=pytest.mark.gpu)])
+def test_the_fused_curves_equal_their_twins(kind, dim):
+    scale = 4 / dim
+    q, k, v = (x.repeat(1, 1, 1, dim // 16).to(DEVICE).half() for x in on_a_ring(0.8, tokens=700))
     q_side, k_side = ordering.sides(q, k)
     q_order, k_order = ordering.orders(q_side, k_side)
     queries = grouping.gather_queries(q, q_order, q_side.mean)
-    keys = grouping.gather_keys(k, v, k_order, q_side.mean, 0.08)
-    ranking = grouping.rank_runs(queries, keys, 0.08)
-    evidence = twin.Evidence(queries.q, keys.k, keys.v, 0.08, ranking, queries.distances, None)
+    keys = grouping.gather_keys(k, v, k_order, q_side.mean, scale)
+    ranking = grouping.rank_runs(queries, keys, scale)
+    evidence = twin.Evidence(queries.q, keys.k, keys.v, scale, ranking, queries.distances, None)
     if kind == "always-dense keys":
         bias = torch.randn(1, 1, 1, 96, device=DEVICE).masked_fill(k[0, 0, :96, 0] > 3, -torch.inf)
         evidence = replace(evidence, dense_keys=(k[:, :, :96], v[:, :, :96], bias))

@@ -20,7 +20,7 @@ _SCRATCH_SHARE = 0.4
 #: ...but small calls are not split, since every launch ends with part of the GPU idle.
 _SCRATCH_FLOOR = 128 << 20
 #: Reordering copies q, k and v, and takes many launches, so its calls are split later still.
-_REORDERING_FLOOR = 640 << 20
+_REORDERING_FLOOR = 600 << 20
 
 
 class Engine(ABC):

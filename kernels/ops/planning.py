@@ -66,14 +66,15 @@ def error_curves(evidence: Evidence, sketch: Side, rows: Tensor, weights: Tensor
     means = weights.new_empty((*rows.shape, width, ordering.FEATURES), dtype=torch.float16)
 
     def measure(k: Tensor, features: Tensor, bias: Tensor | None, span: range, lead: int) -> None:
-        at_once = 128 if dim <= 128 else 64
+        # In a single stage, Triton 3.6 miscompiles this with wgmma, which needs 64 rows.
+        at_once, warps, stages = (128, 8, 3) if dim <= 128 else (32, 4, 1)
         launch(
             measure_runs, batch * heads * cdiv(count, at_once) * (len(span) // _CHUNK.value),
             *row_arguments(evidence.q), rows, *row_arguments(k), features, *optional(bias, 2),
             masses, means, batch * heads, heads, count, k.shape[2] - lead, lead,
             span.start, len(span), width, evidence.scale * LOG2_E.value,
             ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), ROWS=at_once,
-            num_warps=at_once // 16, num_stages=3 if dim <= 128 else 1,
+            num_warps=warps, num_stages=stages,
         )  # fmt: skip
 
     features = features_of(sketch)
