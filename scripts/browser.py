@@ -173,6 +173,15 @@ class ComfyPage:
             self.page.locator(".attention-pilot-tab-button").click()
         return panel
 
+    def toasts(self, text: str) -> Locator:
+        """Front end 1.47 marks them by a class, and 1.62 by a test id."""
+        return self.page.locator(".p-toast-message, [data-testid=toast]", has_text=text)
+
+    def dismiss_toasts(self) -> None:
+        self.page.evaluate(
+            "() => { const t = app.extensionManager.toast; (t.dismissAll ?? t.removeAll)(); }"
+        )
+
     def clipboard(self) -> str:
         text: str = self.page.evaluate("navigator.clipboard.readText()")
         return text

@@ -91,7 +91,7 @@ def running(
         command = [python, "-u", str(comfyui / "main.py"), "--listen", "127.0.0.1"]
         command += ["--port", str(port), "--base-directory", base, "--disable-api-nodes"]
         command += ["--disable-auto-launch", "--database-url", "sqlite:///:memory:"]
-        command += [] if _has_gpu(python) else ["--cpu"]
+        command += _front_end() + ([] if _has_gpu(python) else ["--cpu"])
         log_file = Path(base, "log.txt")
         path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
         with log_file.open("wb") as log:
@@ -122,6 +122,16 @@ def workflow(**node_inputs: Any) -> dict[str, Any]:
         },
         "result": {"class_type": "PreviewAny", "inputs": {"source": ["sampler", 0]}},
     }
+
+
+def _front_end() -> list[str]:
+    """`FRONTEND_PATH` names a folder in which pip has put another comfyui-frontend-package."""
+    if not (folder := os.environ.get("FRONTEND_PATH")):
+        return []
+    static = Path(folder, "comfyui_frontend_package", "static").resolve()
+    if not static.is_dir():
+        raise RuntimeError(f"FRONTEND_PATH is {folder}, which holds no comfyui_frontend_package.")
+    return ["--front-end-root", str(static)]
 
 
 def _has_gpu(python: str) -> bool:

@@ -24,7 +24,7 @@ def stage(tab: ComfyPage) -> None:
     tab.status(pilot).get_by_role("button", name="Details").click()
     tab.server.wait_for(lambda: tab.panel().locator("canvas").count(), 60)
     tab.server.wait_for(lambda: "not tested" not in tab.panel().inner_text(), 600)
-    tab.page.evaluate("app.extensionManager.toast.removeAll()")
+    tab.dismiss_toasts()
     tab.page.mouse.move(600, 900)
     tab.page.wait_for_timeout(6000)  # for ComfyUI's "Job completed" to fade
 

@@ -42,7 +42,7 @@ def tab(shared_tab):
     """An empty workflow. The test fails if one of our scripts logs or throws an error."""
     tab = shared_tab
     tab.clear()
-    tab.page.evaluate("app.extensionManager.toast.removeAll()")
+    tab.dismiss_toasts()
     tab.page.evaluate("app.extensionManager.sidebarTab.activeSidebarTabId = null")
     yield tab
     errors, tab.errors = tab.errors, []
@@ -110,11 +110,11 @@ def test_a_missing_backend_from_the_dropdown_to_the_saved_workflow(tab):
     before = page.evaluate("app.graph.serialize()")
 
     tab.run()
-    toast = page.locator(".p-toast-message", has_text="fell back from Sparge")
+    toast = tab.toasts("fell back from Sparge")
     expect(toast).to_contain_text("Sparge: not installed")
     expect(fact(status, "Ran")).to_contain_text(last_report(tab)["calls"][0]["backend"])
     expect(fact(status, "Fallback")).to_have_text("Sparge: not installed")
-    page.evaluate("app.extensionManager.toast.removeAll()")
+    tab.dismiss_toasts()
     expect(toast).to_have_count(0)
 
     # The node is now cached, and still hears of the run. The toast is not repeated.
@@ -169,7 +169,7 @@ def test_two_models_show_their_own_runs_and_the_panel_draws_them(tab):
     speed = fact(status, "Speed-up").inner_text()
     shown = [number_in(part) for part in speed.split(",")]
     assert shown == pytest.approx([attention, step], abs=0.006) and "estimated" in speed
-    assert page.locator(".p-toast-message", has_text="Attention Pilot").count() == 0
+    assert tab.toasts("Attention Pilot").count() == 0
 
     tab.set(dense, quality="high")
     expect(tab.status(dense)).to_contain_text("with other settings")
@@ -291,7 +291,7 @@ def test_html_in_an_import_error_stays_text(tab, install):
     tab.server.request("/attention_pilot/check", {"backends": ["Flash 2", "Flash 4"]})
     expect(status).to_contain_text("Flash: installed but broken.")
     tab.run()
-    expect(page.locator(".p-toast-message", has_text="Attention Pilot")).to_contain_text(message)
+    expect(tab.toasts("Attention Pilot")).to_contain_text(message)
     expect(fact(status, "Fallback")).to_contain_text(message)
     status.get_by_role("button", name="See the fix").click()
     row = page.locator(".ap-panel [data-backend='Flash 2']")
