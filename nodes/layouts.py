@@ -8,7 +8,7 @@ from ..core.inputs import AttentionInputs
 from ..core.layout import Layout
 from .families import FAMILIES, class_name, read_sequence_layout
 from .published_layout import PublishedLayout
-from .sequence_layout import TokenOrder
+from .sequence_layout import DenseLayout, TokenOrder
 from .wrappers import NODE_KEY, set_wrapper
 
 _POSITIONAL = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
@@ -49,6 +49,11 @@ class Layouts:
         if layout is None and call.may_approximate and order.may_hold_text(call):
             self._unprotected.add(self._pass.model)
         return layout
+
+    @property
+    def is_always_dense(self) -> bool:
+        """Whether no call of this forward pass can be sparse."""
+        return isinstance(self._pass.order, DenseLayout)
 
     def warnings(self) -> list[str]:
         """One for each model whose text `find` could not protect since this was last called."""

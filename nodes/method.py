@@ -1,6 +1,6 @@
 """What plugs into the node's `pattern` input."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from ..session.settings import SparseMethod
 from .blocks import Blocks
@@ -11,8 +11,6 @@ METHOD = "ATTENTION_PATTERN"
 
 class Method(SparseMethod):
     """A sparse method with its settings. ComfyUI caches it, and may give it to several models."""
-
-    title: ClassVar[str]
 
     def install(self, model: Any, blocks: Blocks) -> "Method":
         """The method for this clone of a `ModelPatcher`, which it may patch.

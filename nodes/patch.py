@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from pathlib import PureWindowsPath
 from typing import Any
 
 import torch
@@ -13,33 +14,41 @@ from ..core.device import describe
 from ..dispatch.report import Fallback
 from ..session.session import Session
 from ..session.settings import Place, Settings
+from ..session.verdict import OnReport, Subject, announce
 from .blocks import Blocks
 from .hook import SLOT, read_call
 from .layouts import Layouts
 from .method import Method
 from .neighbours import who_took_the_calls
 from .original import Earlier, Original, Originals, is_passing_through, sdpa_replacement
+from .page.jobs import node_name
 from .steps import Steps
 from .wrappers import METHOD_KEY, NODE_KEY, remove_wrappers, set_wrapper
 
-OnReport = Callable[[dict[str, Any]], None]
-
 _log = logging.getLogger("attention_pilot")
+
+
+@dataclass(frozen=True)
+class _Owner:
+    """The node that has made a patch."""
+
+    settings: Settings
+    method_title: str | None
+    node: str | None
+    on_report: OnReport | None
 
 
 class Override:
     """ComfyUI copies option dicts at every step, so the session of a run lives here."""
 
     def __init__(
-        self,
-        model: Any,
-        settings: Settings,
-        method: Method | None,
-        earlier: Earlier | None,
-        on_report: OnReport | None,
+        self, model: Any, owner: _Owner, method: Method | None, earlier: Earlier | None
     ) -> None:
-        """Puts its wrappers on the `ModelPatcher`."""
-        self._settings, self._on_report = settings, on_report
+        """Puts its wrappers on the `ModelPatcher`, in place of those of an earlier such node."""
+        self._settings, self._owner = owner.settings, owner
+        self._replaced: list[_Owner] = []
+        for wrapper in model.get_wrappers("outer_sample", NODE_KEY):
+            self._replaced = [*wrapper.__self__._replaced, wrapper.__self__._owner]
         self._blocks, self.originals = Blocks(model), Originals(model, earlier)
         self._method = method and method.install(model, self._blocks)
         self.layouts = Layouts()
@@ -85,7 +94,8 @@ class Override:
         if is_long and policy.allows_sparsity:
             call = replace(call, layout=self.layouts.find(call, options))
         layer, heads, layer_key = self._blocks.locate(call, is_long, options)
-        place = Place(self._steps.current, self._steps.total, layer, heads, options)
+        steps, is_dense = self._steps, self.layouts.is_always_dense
+        place = Place(steps.current, steps.total, layer, heads, options, is_dense)
         out = session.run(call, place, layer_key, original.as_host(kwargs))
         return None if out is None else hooked.result(out)
 
@@ -104,7 +114,7 @@ class Override:
         self.session = Session(
             **asdict(self._settings), steps=self._steps.total, layers=self._blocks.layers or None,
             pattern=self._method, sparse_steps=self._steps.window(self._settings),
-            free_memory=model.get_free_memory if run else None,
+            sampled_steps=self._steps.own, free_memory=model.get_free_memory if run else None,
         )  # fmt: skip
 
     def around_sampling(
@@ -199,22 +209,47 @@ class Override:
                 )
             if finished and session.report["sparse_steps"]:
                 warnings += unprotected
+            subject = Subject(node_name(self._owner.node), _model_name(self._sampled_model))
+            warnings += [_tell_replaced(each, subject) for each in self._replaced]
             session.close(finished, warnings)
-            report, self._has_reported = session.report, True
-            level = logging.WARNING if report["warnings"] else logging.INFO
-            _log.log(level, "%s", report["summary"])
-            if self._on_report is not None:
-                self._on_report(report)
+            self._has_reported = True
+            announce(session.report, subject, self._owner.on_report)
         except Exception:  # a finished render is worth more than its report
             _log.exception("Attention Pilot could not report on the run.")
 
 
+def _tell_replaced(earlier: _Owner, later: Subject) -> str:
+    """Report to an earlier node that it did nothing. Returns the warning for the later one."""
+    name = node_name(earlier.node)
+    if earlier.on_report is not None:
+        session = Session(earlier.settings.backend, earlier.settings.quality)
+        session.close(
+            warnings=[f"{later.node} comes later and replaces it. Remove one of the two."]
+        )
+        earlier.on_report(session.report | {"subject": asdict(replace(later, node=name))})
+    method = f", and its {earlier.method_title}" if earlier.method_title else ""
+    return f"This node replaces the earlier {name}{method}. Remove one of the two."
+
+
+def _model_name(model: Any) -> str:
+    """The file that a core loader read, which tells Wan 2.2's two models apart; or the family."""
+    match getattr(model, "cached_patcher_init", None):
+        case (_, (str(path), *_), *_):
+            return PureWindowsPath(path).stem
+    return type(getattr(model.model, "model_config", model.model)).__name__
+
+
 def patch(
-    model: Any, settings: Settings, method: Method | None = None, on_report: OnReport | None = None
+    model: Any,
+    settings: Settings,
+    method: Method | None = None,
+    on_report: OnReport | None = None,
+    node: str | None = None,
 ) -> Any:
     """A clone of the `ModelPatcher` that uses the override. The original is left as it is.
 
-    `on_report` gets the report of each sampling run when that ends, in whatever way.
+    `on_report` gets the report of each sampling run when that ends, in whatever way. `node` is
+    the id by which the report names the node.
     """
     clone = model.clone()
     remove_wrappers(clone, METHOD_KEY)  # an earlier node's method goes with that node
@@ -224,6 +259,7 @@ def patch(
         earlier = previous.originals.earlier
     else:
         earlier = None if previous is None else Earlier(previous)
-    override = options[SLOT] = Override(clone, settings, method, earlier, on_report)
+    owner = _Owner(settings, method.title if method else None, node, on_report)
+    override = options[SLOT] = Override(clone, owner, method, earlier)
     override.session.preload(describe(clone.load_device))
     return clone

@@ -43,7 +43,8 @@ class Steps:
         if sigmas is not None and self._starts and self._falls and (levels[-1] or not adds_noise):
             before, after = _around_slice(sigmas) or _around_copy(levels, percent_to_sigma)
         self._first = 0 if adds_noise else before
-        self.total = self._first + max(1, len(self._starts)) + after
+        self.own = range(self._first, self._first + max(1, len(self._starts)))
+        self.total = self.own.stop + after
         self.current = self._first
         self._sigmas: Tensor | None = None
         #: The last sigma without its alteration, and that of the first pass over the schedule's.

@@ -30,8 +30,17 @@ from ..dispatch.health import BackendHealth, fallback_for, is_out_of_memory, mus
 from ..dispatch.priority import extra_candidates, priority_list, supported
 from ..dispatch.report import Fallback
 from ..patterns.checks import is_count
-from .settings import BELOW_MIN_TOKENS, OUTSIDE_THE_WINDOW, Place, Policy, Settings, SparseMethod
+from .settings import (
+    ALWAYS_DENSE,
+    BELOW_MIN_TOKENS,
+    OUTSIDE_THE_WINDOW,
+    Place,
+    Policy,
+    Settings,
+    SparseMethod,
+)
 from .statistics import Statistics
+from .verdict import TOO_SHORT
 
 if TYPE_CHECKING:
     from typing import Self
@@ -52,6 +61,8 @@ class Plan:
     """For the calls of one signature."""
 
     work: int
+    #: Its queries or its keys, whichever are fewer.
+    tokens: int
     host_title: str
     route: autotune.Route | None = None
     #: Set once they go straight to the host: what to count for each.
@@ -76,6 +87,7 @@ class Session:
         layers: How many layers the model has, for negative numbers in `dense_layers`.
         pattern: Takes the place of the error budget and of `density`.
         sparse_steps: The steps that may be sparse, in place of `sparse_start` and `sparse_end`.
+        sampled_steps: The steps that this run samples, if several runs share the schedule.
         free_memory: The bytes that a call could get on a device, if the host can free more than
             torch knows of. Backends take as many heads at a time as fit in them.
         settings: The node's `density`, `sparse_start`, `sparse_end`, `dense_layers`, `min_tokens`.
@@ -90,6 +102,7 @@ class Session:
         layers: int | None = None,
         pattern: Pattern | SparseMethod | None = None,
         sparse_steps: Container[int] | None = None,
+        sampled_steps: range | None = None,
         free_memory: FreeMemory | None = None,
         **settings: Any,
     ) -> None:
@@ -99,10 +112,13 @@ class Session:
                 raise ValueError(f"{name} must be a number of {name} or None, not {count!r}.")
         if pattern is not None and not isinstance(pattern, Pattern | SparseMethod):
             raise ValueError(f"pattern must be one such as patterns.TopK(0.2), not {pattern!r}.")
+        if sampled_steps is not None and not (isinstance(sampled_steps, range) and sampled_steps):
+            raise ValueError(f"sampled_steps must be such as range(2, 4), not {sampled_steps!r}.")
         if sparse_steps is None and steps is not None:
             shares = (checked.sparse_start, checked.sparse_end)
             sparse_steps = range(*(math.ceil(share * steps - 1e-9) for share in shares))
         self.steps, self._pattern, self._last_step = steps, pattern, 0
+        self._sampled_steps = sampled_steps
         self.policy = Policy(checked, pattern, sparse_steps, layers)
         self.statistics = Statistics(self.policy)
         self._health = BackendHealth(partial(free_bytes, by_the_host=free_memory))
@@ -115,7 +131,7 @@ class Session:
         self._awaits_sparsity = self.policy.sets_sparsity
         #: Why calls of this forward pass were dense. None stands for one that had no such reason.
         self._why_dense: set[str | None] = set()
-        self._warnings: list[str] = []
+        self._bypasses: list[str] = []
         self._final: dict[str, Any] | None = None
 
     def __enter__(self) -> "Self":
@@ -174,7 +190,8 @@ class Session:
             return call.empty_output().zero_()
         signature = (host.name, call.signature)
         if (plan := self._plans.get(signature)) is None:
-            plan = self._plans.setdefault(signature, Plan(call.work, host.title))
+            tokens = min(call.seqlen_q, call.seqlen_k)
+            plan = self._plans.setdefault(signature, Plan(call.work, tokens, host.title))
         plan.calls += 1
         self._last_step = max(self._last_step, place.step)
         if (result := plan.pass_through) is None:
@@ -189,8 +206,13 @@ class Session:
                 result = DispatchResult(None, host.title, [why])
                 plan.pass_through = None if is_out_of_memory(error) else result
         self._why_dense.add(result.why_dense)
-        self.statistics.add(result, plan.work, plan.host_title, plan.host_seconds)
+        self._count(result, plan)
         return result.out
+
+    def _count(self, result: DispatchResult, plan: Plan, calls: int = 1) -> None:
+        self.statistics.add(
+            result, plan.work, plan.tokens, plan.host_title, plan.host_seconds, calls
+        )
 
     def _compute(
         self, call: AttentionInputs, place: Place, key: Hashable, plan: Plan, host: Host
@@ -227,16 +249,16 @@ class Session:
         plan.on_trial = key if result.verdicts and result.label.endswith(SPARSE) else None
         if result.verdicts:
             pending = replace(result, out=None)
-            self._unread[key] = partial(self._settle, place, plan.work, state, pending)
-        elif result.out is not None or allowed not in (None, BELOW_MIN_TOKENS):
+            self._unread[key] = partial(self._settle, place, plan, state, pending)
+        elif result.out is not None or allowed not in (None, BELOW_MIN_TOKENS, ALWAYS_DENSE):
             statistics.add_cell(place, plan.work, result)
         elif Fallback.OUT_OF_MEMORY not in [why.reason for why in result.fallbacks]:
             plan.pass_through = result
         if result.out is None and plan.route.is_too_short:
-            statistics.note(f"Calls too short to gain went to {host.title}.")
+            statistics.note(f"{TOO_SHORT} went to {host.title}.")
         return result
 
-    def _settle(self, place: Place, work: int, state: LayerState, result: DispatchResult) -> None:
+    def _settle(self, place: Place, plan: Plan, state: LayerState, result: DispatchResult) -> None:
         """Complete the figures of a call that was left to the GPU."""
         verdict = state.settle([read() for read in result.verdicts])
         result = replace(result, estimate=verdict.estimate, recomputed=verdict.recomputed)
@@ -244,8 +266,8 @@ class Session:
             result = replace(result, density=verdict.density)
             if verdict.density == 1:
                 dense = result.label.removesuffix(SPARSE)
-                self.statistics.relabel(result.label, dense, work, WOULD_NOT_PAY)
-        self.statistics.add_cell(place, work, result)
+                self.statistics.relabel(result.label, dense, plan.work, plan.tokens, WOULD_NOT_PAY)
+        self.statistics.add_cell(place, plan.work, result)
 
     @contextlib.contextmanager
     def forward_pass(self, device: torch.device, kind: Hashable = None) -> Iterator[bool]:
@@ -260,9 +282,7 @@ class Session:
             yield idle is None
         for plan, calls in (idle or {}).items():
             assert plan.pass_through is not None
-            self.statistics.add(
-                plan.pass_through, plan.work, plan.host_title, plan.host_seconds, calls
-            )
+            self._count(plan.pass_through, plan, calls)
         made = Counter({plan: plan.calls for plan in self._plans.values()}) - before
         if kind is not None and made and all(plan.pass_through for plan in made):
             self._idle_passes[kind] = made
@@ -270,9 +290,9 @@ class Session:
             self._warn_if_all_dense()
 
     def warn(self, warning: str) -> None:
-        """For a host that knows why calls go past the session: at once, and in the report."""
+        """For a host that knows why calls go past the session: at once, and as the verdict."""
         _log.warning("Attention Pilot: %s", warning)
-        self._warnings.append(warning)
+        self._bypasses.append(warning)
         self._awaits_sparsity = False
 
     def _warn_if_all_dense(self) -> None:
@@ -311,7 +331,8 @@ class Session:
     def _data(self, finished: bool, warnings: list[str]) -> dict[str, Any]:
         notes = self._pattern.notes if isinstance(self._pattern, SparseMethod) else []
         steps = self.steps or self._last_step + 1
-        return self.statistics.data(steps, finished, [*self._warnings, *notes, *warnings])
+        sampled = self._sampled_steps or range(steps)
+        return self.statistics.data(steps, sampled, finished, self._bypasses, [*notes, *warnings])
 
     def preload(self, device: Device) -> None:
         """Load, and so probe, the likely backends. A probe needs GPU memory of its own, so this is

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar, cast
 
 from ..core.choices import Choice, Quality, parse
 from ..core.inputs import AttentionInputs, Pattern
@@ -14,6 +14,7 @@ from ..patterns import TopK
 from ..patterns.checks import is_count
 
 OUTSIDE_THE_WINDOW, BELOW_MIN_TOKENS = "outside the sparse steps", "below min_tokens"
+IN_DENSE_LAYERS, ALWAYS_DENSE = "in dense_layers", "this model is always dense"
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,32 @@ class Settings:
         parse(Quality, self.quality)
         _spans(self.dense_layers)
         for name in ("density", "sparse_start", "sparse_end"):
-            if not (isinstance(value := getattr(self, name), Real) and 0 <= float(value) <= 1):
-                raise ValueError(f"{name} must be from 0 to 1, not {value!r}.")
+            value: Any = getattr(self, name)
+            if not (isinstance(value, Real) and 0 <= cast(float, value) <= 1):
+                raise ValueError(f"{name} must be from 0 to 1, not {value!r:.40}.")
         if not is_count(self.min_tokens, least=0):
             raise ValueError(f"min_tokens must be a number of tokens, not {self.min_tokens!r}.")
         if self.sparse_start > self.sparse_end:
             raise ValueError(
                 f"sparse_start ({self.sparse_start}) is after sparse_end ({self.sparse_end})."
             )
+
+
+def refusal(
+    dense_layers: str | None = None,
+    sparse_start: float | None = None,
+    sparse_end: float | None = None,
+) -> str | None:
+    """Why `Settings` would refuse these inputs. None is one that is not known yet."""
+    try:
+        Settings(
+            dense_layers="" if dense_layers is None else dense_layers,
+            sparse_start=0 if sparse_start is None else sparse_start,
+            sparse_end=1 if sparse_end is None else sparse_end,
+        )
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 @dataclass(frozen=True)
@@ -54,11 +73,15 @@ class Place:
     heads: slice
     #: Whatever else the host knows: in ComfyUI, the call's `transformer_options`.
     options: Mapping[str, Any] = field(default_factory=dict)
+    #: True in a model that has no call which could be sparse, at any size.
+    is_always_dense: bool = False
 
 
 class SparseMethod(ABC):
     """Picks a pattern for each call of a run."""
 
+    #: How reports name it.
+    title: ClassVar[str] = "the pattern"
     #: False for a method that a model was trained with, or that brings a schedule of its own:
     #: `sparse_start`, `sparse_end` and `min_tokens` then do not apply.
     scheduled: bool = True
@@ -86,27 +109,39 @@ class Policy:
         self.quality = parse(Quality, settings.quality)
         self._method = method
         self._fixed = TopK(settings.density) if 0 < settings.density < 1 else None
-        #: Whether the user has, so that the ceiling does not bound the error.
-        self.sets_sparsity = method is not None or self._fixed is not None
+        #: What the user has set sparsity by, if anything. The ceiling then does not hold.
+        self.sparsity = None if self._fixed is None else f"density {settings.density:g}"
+        #: A sentence for each setting that can have no effect.
+        self.ignored: list[str] = []
+        if method is not None:
+            title = method.title if isinstance(method, SparseMethod) else type(method).__name__
+            if self.sparsity:
+                self.ignored.append(f"{self.sparsity} had no effect: {title} takes its place.")
+            self.sparsity = title
+        self.sets_sparsity = self.sparsity is not None
         budgets = settings.density == 0 and sparsifies(self.choice, self.quality)
         self.allows_sparsity = self.sets_sparsity or budgets
         scheduled = not isinstance(method, SparseMethod) or method.scheduled
         self._window = window if scheduled else None
-        self._min_tokens = settings.min_tokens if scheduled else 0
+        self.min_tokens = settings.min_tokens if scheduled else 0
         self._dense_layers = parse_layers(settings.dense_layers, layers)
+        if layers and self.allows_sparsity:
+            self.ignored += _missing_layers(settings.dense_layers, layers)
 
     def reaches_min_tokens(self, call: AttentionInputs) -> bool:
-        return min(call.seqlen_q, call.seqlen_k) >= self._min_tokens
+        return min(call.seqlen_q, call.seqlen_k) >= self.min_tokens
 
     def apply(self, call: AttentionInputs, place: Place) -> AttentionInputs | str:
         """Why the call must be dense; or else the call, with a pattern unless that is left to the
         error budget. For settings that allow sparsity."""
+        if place.is_always_dense:
+            return ALWAYS_DENSE
         if not self.reaches_min_tokens(call):
             return BELOW_MIN_TOKENS
         if self._window is not None and place.step not in self._window:
             return OUTSIDE_THE_WINDOW
         if any(place.layer in layers for layers in self._dense_layers):
-            return "in dense_layers"
+            return IN_DENSE_LAYERS
         if not call.may_approximate:
             return "required by the model"
         if call.layout is not None and not call.layout.tokens:
@@ -130,10 +165,20 @@ def parse_layers(text: str, layers: int | None = None) -> list[range]:
     return [range(first, last + 1) for first, last in ends]
 
 
+def _missing_layers(text: str, layers: int) -> list[str]:
+    missing = [
+        str(first) if first == last else f"{first}-{last}"
+        for (first, last), span in zip(_spans(text), parse_layers(text, layers), strict=True)
+        if max(span.start, 0) >= min(span.stop, layers)
+    ]
+    told = f"dense_layers {', '.join(missing[:8])} had no effect"
+    return [f"{told}: this model's layers are 0 to {layers - 1}."] if missing else []
+
+
 def _spans(text: str) -> list[tuple[int, int]]:
     """Commas, semicolons and spaces all separate, and any dash joins."""
     if not isinstance(text, str):
-        raise ValueError(f'dense_layers must be text such as "0, 28-29", not {text!r}.')
+        raise ValueError(f'dense_layers must be text such as "0, 28-29", not {text!r:.40}.')
     spans = []
     joined = " ".join(re.sub(r"[\u2010-\u2015\u2212]", "-", text).split())
     joined = re.sub(r" ?- ", "-", joined)  # "2 - 4" is a range, and "0 -1" is not

@@ -93,7 +93,11 @@ def sample(comfy, caplog):
             model, comfy.sample.prepare_noise(latent, 0), steps, cfg, sampler, "simple",
             text, weightless.conditioning(23), latent, disable_pbar=True, **options,
         )  # fmt: skip
-        lines = [line for line in caplog.messages if line.startswith("Attention Pilot (")]
+        lines = [
+            line
+            for line in "\n".join(caplog.messages).splitlines()
+            if line.startswith("Attention Pilot (")
+        ]
         assert len(lines) <= 1
         return out, "".join(lines)
 
