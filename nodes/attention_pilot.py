@@ -5,9 +5,9 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..core.choices import Choice, Quality
-from ..session.settings import Settings
+from ..session.settings import Settings, refusal
 from .method import METHOD, Method
-from .page.runs import reporter
+from .page.runs import reporter, shown_id
 from .patch import patch
 
 
@@ -18,10 +18,14 @@ class AttentionPilot(io.ComfyNode):
         share: dict[str, Any] = {"min": 0.0, "max": 1.0, "step": 0.01, **advanced}
         return io.Schema(
             node_id="AttentionPilot",
-            display_name="Attention Pilot",
+            # The search finds a node by its aliases, but ranks it by its names alone.
+            display_name="Attention Pilot (Sage, Sparge, Flash, Sparse)",
             category="model/patch",
             description="Runs this model's attention on a faster backend, and says what ran.",
-            search_aliases=["sage", "sparge", "flash", "sparse", "triton"],
+            search_aliases=[
+                *("sage", "sparge", "flash", "sparse", "triton"),
+                *("SageAttention", "SpargeAttn", "FlashAttention", "speed up"),
+            ],
             inputs=[
                 io.Model.Input("model", tooltip="The model to speed up. Only a clone is patched."),
                 io.Combo.Input(
@@ -36,8 +40,8 @@ class AttentionPilot(io.ComfyNode):
                     options=[quality.value for quality in Quality],
                     default=Quality.BALANCED.value,
                     tooltip="The error allowed in each attention call, checked while sampling. "
-                    "exact: rounding only. high: 0.02, dense. balanced: 0.05. fast: 0.10. "
-                    "fastest: 0.20. The last three go as sparse as that allows.",
+                    "exact: rounding only. high: 2%, dense. balanced: 5%. fast: 10%. "
+                    "fastest: 20%. The last three go as sparse as that allows.",
                 ),
                 io.Float.Input(
                     "density",
@@ -88,8 +92,19 @@ class AttentionPilot(io.ComfyNode):
         )
 
     @classmethod
+    def validate_inputs(
+        cls,
+        dense_layers: str | None = None,
+        sparse_start: float | None = Settings.sparse_start,
+        sparse_end: float | None = Settings.sparse_end,
+    ) -> bool | str:
+        """ComfyUI passes None for a link, whose value `execute` checks."""
+        return refusal(dense_layers, sparse_start, sparse_end) or True
+
+    @classmethod
     def execute(
         cls, model: Any, backend: str, quality: str, pattern: Method | None = None, **advanced: Any
     ) -> io.NodeOutput:
         settings = Settings(backend, quality, **advanced)
-        return io.NodeOutput(patch(model, settings, pattern, reporter(cls.hidden, settings)))
+        on_report = reporter(cls.hidden, settings)
+        return io.NodeOutput(patch(model, settings, pattern, on_report, shown_id(cls.hidden)))

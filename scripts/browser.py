@@ -170,7 +170,8 @@ class ComfyPage:
     def panel(self) -> Locator:
         panel = self.page.locator(".ap-panel")
         if not panel.is_visible():
-            self.page.locator(".attention-pilot-tab-button").click()
+            sidebar = self.page.get_by_test_id("side-toolbar")
+            sidebar.get_by_role("button", name="Attention Pilot").click()
         return panel
 
     def toasts(self, text: str) -> Locator:

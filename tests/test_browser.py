@@ -11,6 +11,8 @@ from browser import NO_CHROMIUM, RENDERERS, ComfyPage, chromium, find_chromium
 from pack_plugin import ROOT
 from playwright.sync_api import expect
 
+from attention_pilot.session.verdict import verdict
+
 pytestmark = pytest.mark.xdist_group("server")
 expect.set_options(timeout=60_000)
 #: For what does not depend on how nodes are drawn.
@@ -72,8 +74,20 @@ def fact(parent, name):
     return parent.locator(f"dt:text-is('{name}') + dd").first
 
 
-def last_report(tab):
-    return tab.server.request("/attention_pilot/runs")[-1]["report"]
+def last_run(tab):
+    return tab.server.request("/attention_pilot/runs")[-1]
+
+
+def headline(parent):
+    return parent.locator(".ap-run .ap-verdict").first
+
+
+def ticks(parent):
+    return parent.locator(".pi-check-circle")
+
+
+def command(tab, name):
+    tab.page.evaluate("name => void app.extensionManager.command.execute(name)", name)
 
 
 def number_in(text):
@@ -100,11 +114,13 @@ def test_a_missing_backend_from_the_dropdown_to_the_saved_workflow(tab):
     pilot = add_pilot(tab, wan)
     sampler = add_sampler(tab, wan, pilot)
     status = tab.status(pilot)
-    expect(status).to_contain_text("Auto times the usable backends")
+    has_gpu = torch.cuda.is_available()
+    expect(status).to_contain_text("Auto times the" if has_gpu else "Auto: no fast backend works")
+    expect(ticks(status)).to_have_count(int(has_gpu))
     assert page.locator(".lg-node .ap-status").count() == (tab.renderer == "vue")
 
     choose_backend(tab, pilot, "Sparge")
-    instead = "Triton-sparse" if torch.cuda.is_available() else "PyTorch"
+    instead = "Triton-sparse" if has_gpu else "PyTorch"
     expect(status).to_contain_text(f"Sparge: not installed. {instead} runs instead.")
     expect(status).to_contain_text(NO_RUN)
     before = page.evaluate("app.graph.serialize()")
@@ -112,8 +128,7 @@ def test_a_missing_backend_from_the_dropdown_to_the_saved_workflow(tab):
     tab.run()
     toast = tab.toasts("fell back from Sparge")
     expect(toast).to_contain_text("Sparge: not installed")
-    expect(fact(status, "Ran")).to_contain_text(last_report(tab)["calls"][0]["backend"])
-    expect(fact(status, "Fallback")).to_have_text("Sparge: not installed")
+    expect(status.locator(".ap-run")).to_contain_text("Sparge: not installed.")
     tab.dismiss_toasts()
     expect(toast).to_have_count(0)
 
@@ -133,7 +148,7 @@ def test_a_missing_backend_from_the_dropdown_to_the_saved_workflow(tab):
     assert re.search(r"python.* .*install\.py['\"]? --add WHEEL_OR_FOLDER$", tab.clipboard())
 
     name = f"saved in {tab.renderer}"
-    page.evaluate("() => void app.extensionManager.command.execute('Comfy.SaveWorkflow')")
+    command(tab, "Comfy.SaveWorkflowAs")
     page.get_by_role("dialog").get_by_role("textbox").fill(name)
     with page.expect_response(lambda r: "userdata" in r.url and r.request.method == "POST"):
         page.keyboard.press("Enter")
@@ -148,7 +163,7 @@ def test_a_missing_backend_from_the_dropdown_to_the_saved_workflow(tab):
     tab.load(saved)
     status = tab.status(pilot)
     expect(status).to_contain_text(f"Sparge: not installed. {instead} runs instead.")
-    expect(fact(status, "Fallback")).to_have_text("Sparge: not installed")
+    expect(status.locator(".ap-run")).to_contain_text("Sparge: not installed.")
     assert toast.count() == 0
 
 
@@ -158,17 +173,16 @@ def test_two_models_show_their_own_runs_and_the_panel_draws_them(tab):
     sparse = add_pilot(tab, wan, 850, backend="PyTorch", density=0.2, min_tokens=1024)
     add_sampler(tab, wan, dense)
     add_sampler(tab, wan, sparse)
+    seen = len(tab.server.log())
     tab.run()
     runs = {run["node"]: run["report"] for run in tab.server.request("/attention_pilot/runs")}
     report, status = runs[sparse], tab.status(sparse)
-    expect(fact(tab.status(dense), "Ran")).not_to_contain_text("density")
-    expect(fact(status, "Ran")).to_contain_text("density")
-    shown = number_in(fact(status, "Error").inner_text())
-    assert shown == pytest.approx(report["error"]["mean"], rel=0.05)
-    attention, step = report["time"]["attention_speedup"], report["time"]["step_speedup"]
-    speed = fact(status, "Speed-up").inner_text()
-    shown = [number_in(part) for part in speed.split(",")]
-    assert shown == pytest.approx([attention, step], abs=0.006) and "estimated" in speed
+    expect(status).to_contain_text("density 0.2 switches off the 5% ceiling of balanced")
+    expect(tab.status(dense)).to_contain_text("WAN21_T2V")
+    expect(tab.status(dense)).not_to_contain_text("density")
+    first, _, *lines = status.locator(".ap-box > :first-child > p").all_inner_texts()
+    console = "\n  ".join([f"Attention Pilot #{sparse} on WAN21_T2V: {first}", *lines])
+    assert console in tab.server.log()[seen:]
     assert tab.toasts("Attention Pilot").count() == 0
 
     tab.set(dense, quality="high")
@@ -177,25 +191,136 @@ def test_two_models_show_their_own_runs_and_the_panel_draws_them(tab):
 
     status.get_by_role("button", name="Details").click()
     panel = page.locator(".ap-panel")
-    expect(fact(panel, "Asked for")).to_have_text("PyTorch, balanced")
+    expect(fact(panel, "Asked for")).to_have_text("PyTorch, balanced, density 0.2")
+    expect(headline(panel)).to_have_text(report["verdict"]["headline"])
     expect(fact(panel, "torch")).to_have_text(torch.__version__)
     cell = min((c for c in report["cells"] if c["density"]), key=lambda c: c["density"])
     layers = 1 + max(each["layer"] for each in report["cells"])
-    for field, scale in (("density", 100), ("error", 1)):
+    for field in ("density", "error"):
         canvas = panel.locator(f".ap-{field} canvas")
         box = canvas.bounding_box()
         x, y = (cell["layer"] + 0.5) / layers, (cell["step"] + 0.5) / report["steps"]
         canvas.hover(position={"x": x * box["width"], "y": y * box["height"]})
         place, value = panel.locator(f".ap-{field} .ap-reading").inner_text().split(":")
         assert place == f"Step {cell['step'] + 1}, layer {cell['layer']}"
-        assert number_in(value) == pytest.approx(cell[field] * scale, rel=0.05)
+        assert number_in(value) == pytest.approx(100 * cell[field], rel=0.05)
         pixel = "(c, [x, y]) => [...c.getContext('2d').getImageData(x, y, 1, 1).data]"
         assert canvas.evaluate(pixel, [cell["layer"], cell["step"]])[3] == 255
+
+    labels = panel.locator("option").all_inner_texts()
+    assert len(set(labels)) == len(labels)
+    for node, other in ((dense, sparse), (sparse, dense)):
+        tab.status(node).get_by_role("button", name="Details").click()
+        expect(panel.locator("option:checked")).to_contain_text(f"#{node} ")
+        with page.expect_response("**/attention_pilot/ticket"):
+            panel.get_by_role("button", name=re.compile("Copy report|Copied")).click()
+        tab.server.wait_for(lambda node=node: f'Pilot #{node}"' in tab.clipboard(), 30)
+        assert f'Pilot #{other}"' not in tab.clipboard()
 
     # Another workflow, whose node has the same id, has not run.
     tab.clear()
     assert add_pilot(tab, add_wan(tab)) == dense
     expect(tab.status(dense)).to_contain_text(NO_RUN)
+
+
+def test_a_run_stays_with_its_node(tab):
+    page, wan = tab.page, add_wan(tab)
+    pilot = add_pilot(tab, wan, backend="PyTorch", quality="exact")
+    add_sampler(tab, wan, pilot)
+    tab.run()
+    run = last_run(tab)
+    told = run["report"]["verdict"]["headline"]
+    expect(headline(tab.status(pilot))).to_have_text(told)
+
+    page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()")
+    command(tab, "Comfy.DuplicateWorkflow")
+    page.wait_for_function(
+        "id => app.graph.id !== id && app.graph.nodes.length", arg=run["workflow"]
+    )
+    expect(tab.status(pilot)).to_contain_text("in another copy of this workflow")
+    expect(headline(tab.status(pilot))).to_have_text(told)
+
+    # The same workflow, in which a new node has the id of the one that ran.
+    workflow = page.evaluate("app.graph.serialize()") | {"id": run["workflow"]}
+    for node in workflow["nodes"]:
+        node["properties"].pop("attention_pilot_key", None)
+    tab.load(workflow)
+    expect(tab.status(pilot)).to_contain_text(NO_RUN)
+    tab.run()
+    expect(tab.status(pilot)).to_contain_text(", cached")
+    expect(headline(tab.status(pilot))).to_have_text(told)
+
+
+def test_what_never_applied_gets_a_warning_and_no_tick(tab):
+    wan = add_wan(tab)
+    earlier = add_pilot(tab, wan, backend="PyTorch")
+    later = add_pilot(tab, earlier, 850, backend="PyTorch", density=0.1, min_tokens=50_000)
+    add_sampler(tab, wan, later)
+    expect(ticks(tab.status(earlier))).to_have_count(1)
+    tab.run()
+    expect(tab.status(earlier)).to_contain_text(
+        f"Attention Pilot #{later} comes later and replaces"
+    )
+    expect(headline(tab.status(later))).to_have_text(
+        re.compile(r"^Nothing gained from density 0.1: .* starts at 50,000 \(min_tokens\)\.$")
+    )
+    for status in map(tab.status, (earlier, later)):
+        expect(headline(status).locator(".pi-exclamation-triangle")).to_be_visible()
+        assert ticks(status).count() == 0 and "faster" not in status.inner_text()
+
+
+def test_bad_values_are_shown_in_the_box_and_refused(tab):
+    wan = add_wan(tab)
+    pilot = add_pilot(tab, wan, backend="PyTorch", sparse_start=0.9, sparse_end=0.5)
+    add_sampler(tab, wan, pilot)
+    status = tab.status(pilot)
+    expect(status).to_contain_text("sparse_start (0.9) is after sparse_end (0.5).")
+    tab.set(pilot, sparse_end=1)
+    expect(ticks(status)).to_have_count(1)
+    tab.set(pilot, dense_layers="<b>a</b>,b")
+    expect(status).to_contain_text("dense_layers: '<b>a</b>' is neither a layer number")
+    assert ticks(status).count() == 0
+    with pytest.raises(RuntimeError, match=r"refused the workflow.*neither a layer number"):
+        tab.queue()
+
+    tab.set(pilot, dense_layers=(tab.add("PrimitiveString", 100, 150, value="first"), 0))
+    expect(ticks(status)).to_have_count(1)
+    tab.queue()
+    expect(status).to_contain_text("The last job stopped here: dense_layers: 'first' is neither")
+
+
+@one_renderer
+def test_the_search_ranks_the_node_among_the_first_five(tab):
+    tab.page.mouse.dblclick(700, 400)
+    results, ranks = tab.page.get_by_test_id("result-item"), {}
+    for query in ("sage", "sage attention", "sparge", "flash attention", "sparse attention"):
+        for text, wait in (
+            ("zzzz", expect(results).to_have_count),
+            (query, expect(results).not_to_have_count),
+        ):
+            tab.page.keyboard.press("ControlOrMeta+a")
+            tab.page.keyboard.insert_text(text)
+            wait(0)
+        found = ["Attention Pilot (Sage" in text for text in results.all_inner_texts()]
+        ranks[query] = found.index(True) + 1
+    tab.page.keyboard.press("Escape")
+    print(ranks)
+    assert max(ranks.values()) <= 5, ranks
+
+
+@one_renderer
+def test_the_box_suits_a_node_with_fewer_inputs(tab):
+    node = tab.page.evaluate(
+        """() => {
+            const node = LiteGraph.createNode("AttentionPilot");
+            node.widgets = node.widgets.filter(({ name }) => /backend|quality|status/.test(name));
+            node.pos = [450, 150];
+            app.graph.add(node);
+            return String(node.id);
+        }"""
+    )
+    tab.set(node, backend="PyTorch")
+    expect(tab.status(node)).to_contain_text("is ready")
 
 
 def test_the_box_follows_undo_and_a_linked_backend(tab):
@@ -292,7 +417,7 @@ def test_html_in_an_import_error_stays_text(tab, install):
     expect(status).to_contain_text("Flash: installed but broken.")
     tab.run()
     expect(tab.toasts("Attention Pilot")).to_contain_text(message)
-    expect(fact(status, "Fallback")).to_contain_text(message)
+    expect(status.locator(".ap-run")).to_contain_text(message)
     status.get_by_role("button", name="See the fix").click()
     row = page.locator(".ap-panel [data-backend='Flash 2']")
     expect(row.locator(".ap-detail")).to_have_text(f"ImportError: {message}")
@@ -318,32 +443,36 @@ def test_the_panel_checks_again_and_copies_a_report(tab, install):
 
 
 @one_renderer
-def test_a_loss_a_broken_ceiling_and_a_cancelled_run_are_shown_as_such(tab):
+def test_a_gain_a_broken_ceiling_and_a_run_without_figures_are_drawn(tab):
     """A real run cannot be made to give these on demand, so its report is edited and sent again."""
     wan = add_wan(tab)
     pilot = add_pilot(tab, wan, backend="PyTorch", density=0.3, min_tokens=1024)
     add_sampler(tab, wan, pilot)
     tab.run()
-    run, status = tab.server.request("/attention_pilot/runs")[-1], tab.status(pilot)
+    run, status = last_run(tab), tab.status(pilot)
 
     def send(**changes):
         run["ended"] += 0.001
-        edited = run | {"report": run["report"] | changes}
+        report = run["report"] | changes
+        edited = run | {"report": report | {"verdict": verdict(report)}, "dropped": []}
         tab.page.evaluate("run => app.api.dispatchCustomEvent('attention_pilot.run', run)", edited)
 
-    loss = {"saved_seconds": -1.5, "attention_speedup": 0.5, "step_speedup": 0.75}
-    send(time=run["report"]["time"] | loss, ceiling=1e-3, events=[HTML])
-    expect(status).to_contain_text("Run 2 of 2")
-    expect(fact(status, "Speed-up")).to_contain_text("0.75× (slower; estimated)")  # noqa: RUF001
-    expect(fact(status, "Error")).to_have_class("ap-warn")
-    expect(fact(status, "Note")).to_have_text(HTML)
-    expect(fact(tab.panel(), "Lost")).to_have_text("1.50 s (estimated)")
+    gain = {"model_seconds": 95, "saved_seconds": 38, "measuring_seconds": 0, "step_speedup": 1.4}
+    longest = run["report"]["longest_calls"] | {"fallbacks": []}
+    send(time=run["report"]["time"] | gain, longest_calls=longest, ceiling=1e-3, events=[HTML])
+    expect(status).to_contain_text("run 2 of 2")
+    expect(headline(status)).to_have_text("1.4x faster, 38 s saved.")
+    expect(ticks(headline(status))).to_have_count(1)
+    expect(status).to_contain_text(HTML)
     expect(tab.panel().locator(".ap-error .ap-scale")).to_contain_text("over")
+    tab.set(pilot, density=0.4)
+    expect(ticks(headline(status))).to_have_count(0)
 
-    send(finished=False, time=None, error=None, density=None, cells=[], calls=[])
-    expect(status).to_contain_text("stopped early")
-    expect(fact(status, "Ran")).to_have_text("no attention call was seen")
+    nameless = {"node": "Attention Pilot", "model": None}
+    send(finished=False, time=None, error=None, density=None, cells=[], calls=[], subject=nameless)
+    expect(headline(status)).to_have_text("Stopped early.")
     expect(tab.panel().locator("canvas")).to_have_count(0)
+    expect(tab.panel().locator(".ap-report")).not_to_contain_text("null")
 
 
 @one_renderer

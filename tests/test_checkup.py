@@ -11,7 +11,7 @@ from stand_ins import gpu, sage
 from attention_pilot.backend_loader import install_hints, loader, probe_cache
 from attention_pilot.backend_loader.backends.bundled import Triton
 from attention_pilot.backend_loader.backends.flash import Flash2, Flash4
-from attention_pilot.backend_loader.backends.pytorch import Fused
+from attention_pilot.backend_loader.backends.pytorch import Cudnn, Fused
 from attention_pilot.backend_loader.backends.sage import Sage
 from attention_pilot.backend_loader.backends.sparge import Sparge
 from attention_pilot.core.choices import Choice, Quality
@@ -23,6 +23,7 @@ from attention_pilot.nodes.page.ticket import anonymous
 
 RTX_4090 = gpu("sm89")
 MISSING, BROKEN = Problem(Kind.MISSING), Problem(Kind.BROKEN, "DLL load failed")
+NOTHING_FAST = "no fast backend works on this machine"
 QUANTISES = "it quantises, which exact forbids"
 
 
@@ -41,6 +42,7 @@ def test_reading_the_status_starts_no_probe(site, monkeypatch):
     assert states["Sage"] == "not tested yet"
     assert states["Sparge"] == "not installed" and states["PyTorch"] == "ready"
     assert told["outlooks"]["Sage"]["fast"]["untested"] == "Sage"
+    assert told["outlooks"]["Auto"]["fast"]["state"] == "untested"
 
 
 def test_a_job_ends_a_probe_which_starts_over_afterwards(site, tmp_path):
@@ -105,7 +107,9 @@ def test_a_full_gpu_does_not_take_a_working_backend_away(fresh, monkeypatch):
 @pytest.mark.parametrize(
     ("choice", "quality", "found", "expected"),
     [
-        ("Auto", "fast", {}, ("auto", None, None)),
+        ("Auto", "fast", {Sage: None}, ("auto", None, None)),
+        ("Auto", "fast", {Cudnn: None}, ("unusable", "PyTorch", NOTHING_FAST)),
+        ("Auto", "exact", {Sage: None, Triton: BROKEN}, ("unusable", "PyTorch", NOTHING_FAST)),
         ("Sage", "fast", {Sage: None}, ("ready", "Sage", None)),
         ("Sage", "fast", {Triton: None}, ("unusable", "Triton-sparse", "not installed")),
         ("Sage", "exact", {Sage: None}, ("ruled out", "PyTorch", QUANTISES)),

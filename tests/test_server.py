@@ -3,6 +3,8 @@
 import getpass
 import re
 import time
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -117,11 +119,51 @@ def test_checks_wait_for_a_job_and_a_cancelled_run_is_reported(server):
         ({"backends": ["Sarge"]}, "Unknown backend 'Sarge'. Choose from: "),
         ({"backends": "Sage"}, "Send JSON"),
         ([], "Send JSON"),
+        ({"backends": [["Sage"]]}, "Send JSON"),
+        pytest.param({"backends": ["x" * 100_000]}, "backend 'x{40}'. Choose", id="huge"),
     ],
 )
 def test_a_bad_check_is_refused(server, body, message):
     with pytest.raises(RuntimeError, match=message):
         server.request("/attention_pilot/check", body)
+
+
+@pytest.mark.parametrize("route", ["check", "recall", "validate", "ticket"])
+@pytest.mark.parametrize(
+    ("body", "charset"),
+    [(b"{", "utf-8"), (b"\xff", "utf-8"), (b"{}", "none"), (b"[" * 100_000, "utf-8")],
+    ids=["cut off", "not text", "unknown charset", "too deep"],
+)
+def test_json_that_cannot_be_read_gets_400(server, route, body, charset):
+    headers = {"Content-Type": f"application/json; charset={charset}"}
+    request = urllib.request.Request(f"{server.url}/attention_pilot/{route}", body, headers)
+    with pytest.raises(urllib.error.HTTPError, match="400") as answer:
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60)
+    assert b"JSON" in answer.value.read()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"dense_layers": "a,b"}, "dense_layers: 'a' is neither a layer number"),
+        ({"sparse_start": 0.9, "sparse_end": 0.5}, "sparse_start (0.9) is after sparse_end (0.5)"),
+        ({"sparse_end": 0.1}, "sparse_start (0.2) is after sparse_end (0.1)"),
+        ({"sparse_end": 7}, "sparse_end must be from 0 to 1"),
+    ],
+)
+def test_bad_values_are_refused_in_the_queue(server, inputs, message):
+    with pytest.raises(RuntimeError, match=re.escape(message)):
+        queue(server, workflow(backend="Auto", quality="fast", **inputs))
+
+
+def test_a_value_from_a_link_is_not_refused_for_being_unknown(server):
+    graph = workflow(backend="PyTorch", quality="exact", sparse_start=["start", 0], sparse_end=0.1)
+    graph["start"] = {"class_type": "PrimitiveFloat", "inputs": {"value": 0.05}}
+    graph["pilot"]["_meta"] = {"title": "High noise"}
+    graph["sampler"]["inputs"]["steps"] = 1
+    assert server.execute(graph)[-2].startswith(
+        'Attention Pilot "High noise" #pilot on WAN21_T2V: '
+    )
 
 
 def test_the_ticket_holds_the_last_run_and_no_user_name_or_home(server, install):
@@ -134,6 +176,8 @@ def test_the_ticket_holds_the_last_run_and_no_user_name_or_home(server, install)
     text = server.request("/attention_pilot/ticket")["text"]
     assert "no ~/lib.so for <user>" in text and home not in text
     assert torch.__version__ in text and '"sparse_end": 0.77' in text
+    version = re.match(r"Attention Pilot (\d\S*), in ComfyUI", text)[1]
+    assert f'\nversion = "{version}"' in (ROOT / "pyproject.toml").read_text("utf-8")
 
 
 def test_a_mistyped_benchmark_is_refused_before_it_is_queued(server):

@@ -29,7 +29,7 @@ export function backendsView(devices) {
 }
 
 function backendView(row, key) {
-  const tone = TONES[row.state] ?? (row.state.startsWith("ready") ? "warn" : "faint");
+  const tone = TONES[row.state] ?? (row.state.startsWith("ready") ? "warn" : "neutral");
   const version = row.version && element("span.ap-faint", {}, ` ${row.version}`);
   const head = [
     verdict(tone, row.name, version),

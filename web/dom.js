@@ -18,13 +18,13 @@ export function facts(rows) {
   return element("dl.ap-facts", {}, cells);
 }
 
-/** A line that begins with a mark for its tone: "good", "warn", "bad" or "faint". */
+/** A line that begins with a mark for its tone: "good", "warn", "bad" or "neutral". */
 export function verdict(tone, ...children) {
   const icon = {
     good: "pi-check-circle",
     warn: "pi-exclamation-triangle",
     bad: "pi-times-circle",
-    faint: "pi-info-circle",
+    neutral: "pi-info-circle",
   }[tone];
   const mark = element(`i.pi.${icon}.ap-${tone}`, { ariaHidden: "true" });
   return element("p.ap-verdict", {}, mark, element("span", {}, ...children));

@@ -7,6 +7,13 @@ import { addPanel, refreshPanel } from "./panel.js";
 import { connect } from "./store.js";
 import { toastFallback } from "./toast.js";
 
+const NODES_WITH_A_BOX = [
+  "AttentionPilot",
+  "AttentionPilotWanVideo",
+  "AttentionPilotFlashVSRPipeline",
+  "AttentionPilotRaylight",
+];
+
 app.registerExtension({
   name: "AttentionPilot",
   init() {
@@ -19,7 +26,7 @@ app.registerExtension({
     watchStatuses();
   },
   nodeCreated(node) {
-    if (node.comfyClass === "AttentionPilot") addStatus(node);
+    if (NODES_WITH_A_BOX.includes(node.comfyClass)) addStatus(node);
   },
   afterConfigureGraph() {
     refreshStatuses();

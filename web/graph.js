@@ -1,6 +1,9 @@
-// Match the server's node ids to the nodes of the open workflow.
+// Match the server's runs to the nodes of the open workflow.
 
 import { app } from "../../scripts/app.js";
+
+/** Saved with the node. The server reads it from a job's workflow, in nodes/page/jobs.py. */
+const KEY = "attention_pilot_key";
 
 function root() {
   return app.rootGraph ?? app.graph;
@@ -17,15 +20,23 @@ export function placements(graph = root(), hosts = []) {
   });
 }
 
-/** Node ids repeat from one workflow to the next. */
+/** Ids repeat between workflows and after an undo. A loaded node gets its saved key back. */
+export function giveKey(node) {
+  node.properties[KEY] = Math.random().toString(36).slice(2);
+}
+
 export function isOfOpenWorkflow(run) {
   return run.workflow === root()?.id;
 }
 
-/** How to name the node that a run belongs to. */
-export function nodeName(run) {
-  if (run.workflow === null) return `Node ${run.node} of an API job`;
-  if (!isOfOpenWorkflow(run)) return `Node ${run.node} of another workflow`;
-  const title = placements().find(({ id }) => id === run.node)?.node.title;
-  return `${title ?? "Node"} #${run.node}`;
+/** The runs of one use of a node. Until it has any in this workflow, those from before a copy. */
+export function runsOf({ node, id }, runs) {
+  const all = runs.filter((run) => run.node === id && run.key === node.properties[KEY]);
+  return all.some(isOfOpenWorkflow) ? all.filter(isOfOpenWorkflow) : all;
+}
+
+/** The value of a widget, or undefined if the node has none such, or a link supplies it. */
+export function valueOf(node, name) {
+  if (node.inputs.some((input) => input.name === name && input.link != null)) return undefined;
+  return node.widgets.find((widget) => widget.name === name)?.value;
 }

@@ -1,7 +1,7 @@
 // Pictures of density and error, with layers across and steps down.
 
 import { element } from "./dom.js";
-import { figure, percent } from "./wording.js";
+import { percent } from "./wording.js";
 
 const BLUES = [
   [214, 232, 250],
@@ -41,7 +41,6 @@ export function heatmaps({ cells, steps, ceiling }) {
       title: "Density",
       ramp: BLUES,
       top: 1,
-      text: percent,
       pick: Math.min,
     }),
     heatmap(cells, size, {
@@ -49,14 +48,13 @@ export function heatmaps({ cells, steps, ceiling }) {
       title: "Error",
       ramp: AMBERS,
       top,
-      text: figure,
       pick: Math.max,
     }),
   ];
 }
 
 /** `pick` settles a step and layer that has several calls. Values above `top` stand out. */
-function heatmap(cells, size, { field, title, ramp, top, text, pick }) {
+function heatmap(cells, size, { field, title, ramp, top, pick }) {
   const values = new Map();
   for (const { step, layer, [field]: value } of cells) {
     const place = step * size.layers + layer;
@@ -87,7 +85,7 @@ function heatmap(cells, size, { field, title, ramp, top, text, pick }) {
     const layer = index(offsetX / canvas.clientWidth, size.layers);
     const step = index(offsetY / canvas.clientHeight, size.steps);
     const value = values.get(step * size.layers + layer);
-    reading.textContent = `Step ${step + 1}, layer ${layer}: ${value === undefined ? "not checked" : text(value)}`;
+    reading.textContent = `Step ${step + 1}, layer ${layer}: ${value === undefined ? "not checked" : percent(value)}`;
   };
 
   const over = largest([...values.values()]) > top;
@@ -96,7 +94,7 @@ function heatmap(cells, size, { field, title, ramp, top, text, pick }) {
     {},
     "0",
     swatch(gradient(ramp)),
-    text(top),
+    percent(top),
     over && [swatch(OVER), "over"],
   );
   return element(

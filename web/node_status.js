@@ -2,21 +2,26 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { element, facts, update, verdict } from "./dom.js";
-import { isOfOpenWorkflow, placements } from "./graph.js";
+import { element, update, verdict } from "./dom.js";
+import { giveKey, isOfOpenWorkflow, placements, runsOf, valueOf } from "./graph.js";
 import { openPanel } from "./panel.js";
-import { checkOnce, runId, store, subscribe } from "./store.js";
-import { briefFacts, clock } from "./wording.js";
+import { checkOnce, refusalOf, store, subscribe } from "./store.js";
+import { runView } from "./run_view.js";
+import { clock } from "./wording.js";
 
 // The box never resizes the node, which would change the saved workflow. Longer text scrolls.
 const HEIGHT = 160;
 const WIDTH = 360;
+const NO_RUN = "After a run, this shows what it gained, and at what error.";
+/** The inputs that the server refuses some values of. */
+const CHECKED = ["dense_layers", "sparse_start", "sparse_end"];
+const BUILT_IN = "Triton-sparse";
 const boxes = new WeakMap();
 let scheduled = false;
 
 export function addStatus(node) {
-  const parts = { outlook: element("div.ap-outlook"), runs: element("div.ap-runs") };
-  const box = element("div.ap-box", { tabIndex: 0 }, parts.outlook, parts.runs);
+  giveKey(node);
+  const box = element("div.ap-box", { tabIndex: 0 });
   box.dataset.captureWheel = "true";
   const frame = element("div.ap.ap-status", {}, box);
   frame.style.setProperty("--ap-height", `${HEIGHT}px`);
@@ -27,7 +32,7 @@ export function addStatus(node) {
     getMinHeight: () => HEIGHT,
   });
   widget.serialize = false; // keeps it out of the saved workflow
-  boxes.set(node, { ...parts, frame });
+  boxes.set(node, { box, frame, crash: null });
   node.setSize([Math.max(node.size[0], WIDTH), node.computeSize()[1]]);
 
   for (const each of node.widgets) refreshAfter(each, "callback");
@@ -46,6 +51,18 @@ function refreshAfter(owner, method) {
 export function watchStatuses() {
   subscribe(refreshStatuses);
   api.addEventListener("graphChanged", refreshStatuses);
+  api.addEventListener("execution_start", () => noteCrash(null));
+  api.addEventListener("execution_error", ({ detail }) => noteCrash(detail));
+  refreshStatuses();
+}
+
+/** What cannot be refused in the queue, such as a value from a link, stops the job at the node. */
+function noteCrash(error) {
+  for (const { node, id } of placements().filter((use) => boxes.has(use.node))) {
+    if (!error) boxes.get(node).crash = null;
+    else if (error.node_id === id && error.node_type === node.comfyClass)
+      boxes.get(node).crash = `The last job stopped here: ${error.exception_message.trim()}`;
+  }
   refreshStatuses();
 }
 
@@ -65,12 +82,6 @@ export function refreshStatuses() {
   });
 }
 
-/** A widget's value, or undefined if a link supplies it. */
-function valueOf(node, name) {
-  if (node.inputs.some((input) => input.name === name && input.link != null)) return undefined;
-  return node.widgets.find((widget) => widget.name === name)?.value;
-}
-
 /**
  * Undo, or another workflow, makes a new node with the same id. The Vue renderer then keeps what it
  * has drawn, and in it the box of the old node.
@@ -81,38 +92,34 @@ function replaceStaleFrame(node, frame) {
 }
 
 function draw(node, uses) {
-  const parts = boxes.get(node);
-  replaceStaleFrame(node, parts.frame);
-  const [tone, text, hasFix] = outlook(valueOf(node, "backend"), valueOf(node, "quality"));
-  update(parts.outlook, [tone, text], () =>
-    verdict(
-      tone,
-      text,
-      hasFix && " ",
-      hasFix && link("See the fix", { backend: valueOf(node, "backend") }),
-    ),
-  );
+  const { box, frame, crash } = boxes.get(node);
+  replaceStaleFrame(node, frame);
+  const last = uses.flatMap((use) => lastJob(use, uses.length > 1));
+  const backend = valueOf(node, "backend");
+  const fault = refusalOf(Object.fromEntries(CHECKED.map((name) => [name, valueOf(node, name)])));
+  const [tone, text, hasFix] =
+    fault || crash ? ["bad", fault || crash] : outlook(backend, valueOf(node, "quality"));
+  // A run with today's settings says more than the outlook, and no tick may stand beside its warning.
+  const runLeads = tone !== "bad" && last.some(({ isCurrent }) => isCurrent);
+  const shown = last.map(({ run, caption }) => [run.ended, caption]);
 
-  const last = uses.flatMap((use) => lastJob(node, use, uses.length > 1));
-  update(
-    parts.runs,
-    last.map(({ run, title }) => [runId(run), title]),
-    () =>
-      last.length
-        ? last.map(runView)
-        : element(
-            "p.ap-faint",
-            {},
-            "After a run, this shows what ran, the speed-up and the error.",
-          ),
-  );
+  update(box, [tone, text, shown], () => {
+    box.scrollTop = 0;
+    const fix = { backend: backend === "Auto" ? BUILT_IN : backend };
+    const ahead = verdict(tone, text, hasFix && " ", hasFix && link("See the fix", fix));
+    const runs = last.map(({ run, caption, isCurrent }) =>
+      runView(run, caption, link("Details", { run }), isCurrent && tone !== "bad"),
+    );
+    if (runLeads) return [...runs, tone === "warn" && ahead];
+    return [ahead, ...runs, !runs.length && element("p.ap-faint", {}, NO_RUN)];
+  });
 }
 
 /** [tone, text, whether the panel has a fix] */
 function outlook(backend, quality) {
-  if (backend === undefined) return ["faint", "The backend comes from a link."];
+  if (backend === undefined) return ["neutral", "The backend comes from a link."];
   if (store.failure) return ["bad", store.failure];
-  if (!store.status) return ["faint", "Asking the server…"];
+  if (!store.status) return ["neutral", "Asking the server…"];
   const known = store.status.outlooks[backend]?.[quality ?? "balanced"];
   if (!known) return ["bad", `There is no backend ${backend} with quality ${quality}.`];
   if (known.untested) checkOnce([known.untested]);
@@ -124,7 +131,7 @@ function outlook(backend, quality) {
     case "untested": {
       const waiting = store.status.checking?.waiting;
       return [
-        "faint",
+        "neutral",
         waiting ? `${known.runs} is tested once the queue is empty.` : `Testing ${known.runs}…`,
       ];
     }
@@ -136,28 +143,24 @@ function outlook(backend, quality) {
 }
 
 /** The runs of the last job that sampled through this use of the node, the latest first. */
-function lastJob(node, use, shared) {
-  const all = store.runs.filter((run) => run.node === use.id && isOfOpenWorkflow(run));
+function lastJob(use, isShared) {
+  const all = runsOf(use, store.runs);
   const runs = all.filter((run) => run.job === all.at(-1).job);
-  const titled = runs.map((run, index) => {
-    const edited = Object.entries(run.settings).some(
-      ([name, was]) => (valueOf(node, name) ?? was) !== was,
+  const captioned = runs.map((run, index) => {
+    const isCurrent = Object.entries(run.settings).every(
+      ([name, was]) => (valueOf(use.node, name) ?? was) === was,
     );
-    const title = [
-      runs.length > 1 ? `Run ${index + 1} of ${runs.length}` : "Last run",
-      shared && `in #${use.hosts.map((host) => host.id).join(":")}`,
+    const caption = [
+      runs.length > 1 && `run ${index + 1} of ${runs.length}`,
+      isShared && `in #${use.hosts.map((host) => host.id).join(":")}`,
       clock(run),
-      !run.report.finished && "stopped early",
-      edited && "with other settings",
+      run.cached_from && "cached",
+      !isOfOpenWorkflow(run) && "in another copy of this workflow",
+      !isCurrent && "with other settings",
     ];
-    return { run, title: title.filter(Boolean).join(", ") };
+    return { run, caption, isCurrent };
   });
-  return titled.reverse();
-}
-
-function runView({ run, title }) {
-  const head = element("p.ap-head", {}, element("span", {}, title), link("Details", { run }));
-  return element("div.ap-run", {}, head, facts(briefFacts(run.report)));
+  return captioned.reverse();
 }
 
 function link(text, target) {

@@ -4,25 +4,26 @@ import { app } from "../../scripts/app.js";
 import { UNTESTED, backendsView, machineView } from "./backends_view.js";
 import { copyButton } from "./copy_button.js";
 import { element, facts, update, verdict } from "./dom.js";
-import { nodeName } from "./graph.js";
+import { isOfOpenWorkflow } from "./graph.js";
 import { heatmaps } from "./heatmap.js";
-import { check, checkOnce, loadStatus, runId, store, subscribe, ticket } from "./store.js";
-import { clock, fullFacts } from "./wording.js";
+import { runView } from "./run_view.js";
+import { check, checkOnce, loadStatus, store, subscribe, ticket } from "./store.js";
+import { askedFor, clock, details, ownSteps } from "./wording.js";
 
 const ID = "attention-pilot";
 const parts = {};
-/** The id of the run that the user picked, and of the latest run at that time. */
+/** The run that the user picked, and the latest run at that time. */
 let picked = null;
 
 export function addPanel() {
-  for (const name of ["run", "machine", "progress", "backends"])
+  for (const name of ["report", "machine", "progress", "backends"])
     parts[name] = element(`div.ap-${name}`);
   parts.again = element(
     "button.ap-button",
     { type: "button", onclick: () => check() },
     "Check again",
   );
-  const report = copyButton("Copy report", ticket);
+  const report = copyButton("Copy report", () => ticket(shownRun()));
   report.title = "For a bug ticket. It holds no user name or home path.";
   const section = (title, action, ...body) =>
     element("section", {}, element("div.ap-head", {}, element("h3", {}, title), action), ...body);
@@ -30,7 +31,7 @@ export function addPanel() {
     "div.ap.ap-panel",
     {},
     element("h2", {}, "Attention Pilot"),
-    section("Last run", null, parts.run),
+    section("Last run", null, parts.report),
     section("Backends", parts.again, parts.progress, parts.backends),
     section("This machine", report, parts.machine),
   );
@@ -54,7 +55,7 @@ export function addPanel() {
 
 /** Open the panel at a run, or at the fixes for a value of the `backend` dropdown. */
 export async function openPanel({ run, backend }) {
-  if (run) pick(runId(run));
+  if (run) pick(run);
   if (!parts.root.isConnected)
     await app.extensionManager.command.execute(`Workspace.ToggleSidebarTab.${ID}`);
   setTimeout(() => {
@@ -69,8 +70,14 @@ export async function openPanel({ run, backend }) {
   });
 }
 
-function pick(id) {
-  picked = { id, latest: runId(store.runs.at(-1)) };
+function pick(run) {
+  picked = { run, latest: store.runs.at(-1).ended };
+}
+
+/** The picked one, until there is a new run. */
+function shownRun() {
+  const latest = store.runs.at(-1);
+  return picked && picked.latest === latest.ended ? picked.run : latest;
 }
 
 export function refreshPanel() {
@@ -91,16 +98,32 @@ export function refreshPanel() {
 function progressView(checking, failure) {
   if (failure) return verdict("bad", failure);
   if (!checking) return null;
-  if (checking.waiting) return verdict("faint", "The tests wait until the queue is empty.");
-  return verdict("faint", `Testing ${checking.backend}, ${checking.left} to go…`);
+  if (checking.waiting) return verdict("neutral", "The tests wait until the queue is empty.");
+  return verdict("neutral", `Testing ${checking.backend}, ${checking.left} to go…`);
+}
+
+/** The list is narrow, so what most often differs comes first. */
+function label(run) {
+  const { report } = run;
+  const elsewhere = run.workflow === null ? "API job" : "another workflow";
+  return [
+    clock(run, { second: "2-digit" }),
+    report.subject.node.replace("Attention Pilot", "").trim() || `#${run.node}`,
+    askedFor(report),
+    ownSteps(report),
+    report.subject.model,
+    run.cached_from && "cached",
+    !isOfOpenWorkflow(run) && elsewhere,
+  ]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 function drawRun() {
   const runs = [...store.runs].reverse();
-  if (runs.length && picked?.latest !== runId(runs[0])) picked = null;
-  const run = runs.find((each) => runId(each) === picked?.id) ?? runs[0];
-  const names = runs.map((each) => `${clock(each)} · ${nodeName(each)} · ${each.report.quality}`);
-  update(parts.run, [runs.map(runId), names, run && runId(run)], () => {
+  const run = shownRun();
+  const names = runs.map(label);
+  update(parts.report, [names, runs[0]?.ended, run?.ended], () => {
     if (!run)
       return element(
         "p.ap-faint",
@@ -108,17 +131,17 @@ function drawRun() {
         "Nothing has been sampled through an Attention Pilot node yet.",
       );
     const options = runs.map((each, index) =>
-      element("option", { value: runId(each), selected: each === run }, names[index]),
+      element("option", { selected: each.ended === run.ended }, names[index]),
     );
     const onchange = ({ target }) => {
-      pick(target.value);
+      pick(runs[target.selectedIndex]);
       drawRun();
-      parts.run.firstChild.focus();
+      parts.report.firstChild.focus();
     };
     return [
       element("select", { ariaLabel: "Run", onchange }, options),
-      !run.report.finished && verdict("warn", "This run stopped early."),
-      facts(fullFacts(run.report)),
+      runView(run),
+      facts(details(run.report)),
       ...heatmaps(run.report),
     ];
   });

@@ -2,19 +2,18 @@
 
 import { api } from "../../scripts/api.js";
 
-const KEPT_RUNS = 32;
-
 export const store = {
   /** The answer of the status route, or null before the first. */
   status: null,
   /** Why the last request failed, or null. */
   failure: null,
-  /** Sampling runs, oldest first. */
+  /** Sampling runs, oldest first. No two have the same `ended`. */
   runs: [],
 };
 
 const listeners = [];
 const asked = new Set();
+const refusals = new Map();
 let latestRequest = 0;
 
 export function subscribe(listener) {
@@ -62,22 +61,32 @@ export function checkOnce(backends) {
   if (fresh.length) check(fresh);
 }
 
-export async function ticket() {
-  return (await request("ticket")).text;
+/** Why the server would refuse a job with these inputs. Null if it would not, or has yet to say. */
+export function refusalOf(inputs) {
+  const key = JSON.stringify(inputs);
+  if (!refusals.has(key)) {
+    refusals.set(key, null);
+    request("validate", inputs).then(({ refusal }) => {
+      refusals.set(key, refusal);
+      if (refusal) changed();
+    }, fail);
+  }
+  return refusals.get(key);
 }
 
-export function runId(run) {
-  return `${run.node} ${run.ended}`;
+export async function ticket(run) {
+  return (await request("ticket", run)).text;
 }
 
 function addRuns(runs) {
-  const byId = new Map([...store.runs, ...runs].map((run) => [runId(run), run]));
-  store.runs = [...byId.values()].sort((a, b) => a.ended - b.ended).slice(-KEPT_RUNS);
+  const byEnd = new Map([...store.runs, ...runs].map((run) => [run.ended, run]));
+  store.runs = [...byEnd.values()].sort((a, b) => a.ended - b.ended);
   changed();
 }
 
 function loadAll() {
   asked.clear();
+  refusals.clear();
   loadStatus();
   request("runs").then(addRuns, fail);
 }
@@ -86,9 +95,15 @@ function loadAll() {
 export function connect(onRun) {
   api.addEventListener("attention_pilot.status", loadStatus);
   api.addEventListener("attention_pilot.run", ({ detail: run }) => {
+    store.runs = store.runs.filter(({ ended }) => !run.dropped.includes(ended));
     addRuns([run]);
+    if (run.cached_from) return;
     onRun(run);
     loadStatus(); // a run loads backends, and so learns their state
+  });
+  api.addEventListener("execution_cached", ({ detail: { prompt_id: job, nodes: cached } }) => {
+    if (store.runs.some((run) => cached.includes(run.sampler)))
+      request("recall", { job, cached }).catch(fail);
   });
   api.addEventListener("reconnected", loadAll);
   loadAll();

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from ...core.device import Device, describe, local_devices
 from ...installer.doctor import listed
+from ...session.settings import refusal
 from . import runs
 from .checkup import Checkup
 from .status import status
@@ -45,11 +46,37 @@ def add_routes(server: Any) -> None:
     async def get_runs(_: web.Request) -> web.Response:
         return await asyncio.to_thread(web.json_response, runs.recent())
 
+    @server.routes.post("/attention_pilot/recall")
+    async def post_recall(request: web.Request) -> web.Response:
+        usage = 'Send JSON: {"job": "its id", "cached": ["3"]}.'
+        body = await _object(request, usage)
+        if not (isinstance(body.get("job"), str) and isinstance(body.get("cached"), list)):
+            raise web.HTTPBadRequest(text=usage)
+        await asyncio.to_thread(runs.recall, server, body["job"], body["cached"])
+        return web.json_response({})
+
+    @server.routes.post("/attention_pilot/validate")
+    async def post_validate(request: web.Request) -> web.Response:
+        body = await _object(request, 'Send JSON, such as {"dense_layers": "0-2"}.')
+        inputs = map(body.get, ("dense_layers", "sparse_start", "sparse_end"))
+        return web.json_response({"refusal": await asyncio.to_thread(refusal, *inputs)})
+
+    async def ticket_for(run: runs.Run | None) -> web.Response:
+        text = ticket(await current_status(), comfyui_version.__version__, run)
+        return web.json_response({"text": text})
+
     @server.routes.get("/attention_pilot/ticket")
     async def get_ticket(_: web.Request) -> web.Response:
-        last = next(reversed(runs.recent()), None)
-        text = ticket(await current_status(), comfyui_version.__version__, last)
-        return web.json_response({"text": text})
+        return await ticket_for(next(reversed(runs.recent()), None))
+
+    @server.routes.post("/attention_pilot/ticket")
+    async def post_ticket(request: web.Request) -> web.Response:
+        """The page sends the run that it shows, which a restarted server no longer has."""
+        usage = 'Send a run as JSON: {"settings": {}, "report": {}}.'
+        run = await _object(request, usage)
+        if not all(isinstance(run.get(name), dict) for name in ("settings", "report")):
+            raise web.HTTPBadRequest(text=usage)
+        return await ticket_for(run)
 
 
 def _devices() -> list[Device]:
@@ -58,18 +85,25 @@ def _devices() -> list[Device]:
     return list(dict.fromkeys([main, *local_devices()])) if main.is_gpu else [main]
 
 
-async def _wanted(request: web.Request, titles: list[str]) -> list[str]:
-    """The backends that a request names, or all of them."""
+async def _object(request: web.Request, usage: str) -> dict[str, Any]:
     try:
         body = await request.json()
-    except ValueError:
+    except (ValueError, LookupError, RecursionError):  # or an unknown charset, or too deep
         body = None
-    wanted = body.get("backends", titles) if isinstance(body, dict) else None
     # Another site's page cannot send this content type without the browser asking first.
-    if request.content_type != "application/json" or not isinstance(wanted, list):
-        raise web.HTTPBadRequest(text='Send JSON: {} for all, or {"backends": ["Sage"]}.')
+    if request.content_type != "application/json" or not isinstance(body, dict):
+        raise web.HTTPBadRequest(text=usage)
+    return body
+
+
+async def _wanted(request: web.Request, titles: list[str]) -> list[str]:
+    """The backends that a request names, or all of them."""
+    usage = 'Send JSON: {} for all, or {"backends": ["Sage"]}.'
+    wanted = (await _object(request, usage)).get("backends", titles)
+    if not (isinstance(wanted, list) and all(isinstance(name, str) for name in wanted)):
+        raise web.HTTPBadRequest(text=usage)
     for name in wanted:
         if name not in titles:
             choices = ", ".join(titles)
-            raise web.HTTPBadRequest(text=f"Unknown backend {name!r}. Choose from: {choices}.")
+            raise web.HTTPBadRequest(text=f"Unknown backend {name[:40]!r}. Choose from: {choices}.")
     return wanted

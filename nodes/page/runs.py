@@ -1,32 +1,30 @@
 """Send each sampling run's report to the page, and keep the latest for a page that loads later."""
 
 import json
-import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Container
 from dataclasses import asdict
 from typing import Any
 
 from ...session.settings import Settings
+from ...session.verdict import OnReport
+from .jobs import find_job, running_server
+
+Run = dict[str, Any]
 
 EVENT = "attention_pilot.run"
 #: A report with its cells can take a few hundred kilobytes.
-KEPT = 32
-_runs: deque[dict[str, Any]] = deque(maxlen=KEPT)
+KEPT = 64
+_runs: list[Run] = []
 _lock = threading.Lock()
 
 
-def recent() -> list[dict[str, Any]]:
+def recent() -> list[Run]:
     """Oldest first."""
     with _lock:
         return list(_runs)
-
-
-def running_server() -> Any:
-    """ComfyUI's `PromptServer`, or None where nodes run without one."""
-    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
 def shown_id(hidden: Any) -> str | None:
@@ -37,33 +35,57 @@ def shown_id(hidden: Any) -> str | None:
     return str(graph.get_display_node_id(hidden.unique_id) if graph else hidden.unique_id)
 
 
-def reporter(hidden: Any, settings: Settings) -> Callable[[dict[str, Any]], None]:
+def reporter(hidden: Any, settings: Settings) -> OnReport:
     """`on_report` for a node. It outlives the job in ComfyUI's cache, so it holds only the id."""
     node, server = shown_id(hidden), running_server()
 
     def publish(report: dict[str, Any]) -> None:
         if node is None or server is None:
             return
-        job, workflow = _current_job(server)
-        run = {"node": node, "job": job, "workflow": workflow, "ended": time.time()}
-        run = _strict_json({**run, "settings": asdict(settings), "report": report})
-        with _lock:
-            _runs.append(run)
-        server.send_sync(EVENT, run, server.client_id)
+        job = find_job(server)
+        sampler = server.last_node_id if server.client_id else None  # it is kept for a client only
+        run = {"sampler": sampler, "fingerprint": job.fingerprint(sampler), "cached_from": None}
+        run |= job.place_of(node) | _strict_json({"settings": asdict(settings), "report": report})
+        _keep(server, run)
 
     return publish
 
 
-def _current_job(server: Any) -> tuple[str | None, str | None]:
-    """The ids of the job and of its workflow. A job sent through the API may have no workflow."""
-    running, _ = server.prompt_queue.get_current_queue_volatile()
-    if not running:
-        return None, None
-    _, job, _, extra, *_ = running[0]
-    try:
-        return job, str(extra["extra_pnginfo"]["workflow"]["id"])
-    except (KeyError, TypeError):
-        return job, None
+def recall(server: Any, job_id: str, cached: Container[str]) -> None:
+    """Give a job the runs whose results it takes from ComfyUI's cache. `cached` holds node ids."""
+    job = find_job(server, job_id)
+    matching = [
+        run
+        for run in recent()
+        if run["fingerprint"]
+        and run["sampler"] in cached
+        and run["fingerprint"] == job.fingerprint(run["sampler"])
+    ]
+    latest = {run["sampler"]: run["job"] for run in matching}
+    for run in matching:
+        if run["job"] == latest[run["sampler"]] != job.id:
+            again = run | job.place_of(run["node"])
+            again["cached_from"] = run["cached_from"] or run["ended"]
+            _keep(server, again, replaces=run if _owner(run) == _owner(again) else None)
+
+
+def _keep(server: Any, run: Run, replaces: Run | None = None) -> None:
+    """The node with the most runs makes room, so that it cannot empty another node's box."""
+    with _lock:
+        # `ended` identifies a run, and Windows' clock is coarse.
+        run["ended"] = max(time.time(), _runs[-1]["ended"] + 0.001 if _runs else 0)
+        dropped = [each for each in _runs if each is replaces]
+        _runs.append(run)
+        if len(_runs) > KEPT and not dropped:
+            counts = Counter(map(_owner, _runs))
+            dropped = [max(_runs, key=lambda each: counts[_owner(each)])]
+        gone = [each["ended"] for each in dropped]
+        _runs[:] = [each for each in _runs if each["ended"] not in gone]
+    server.send_sync(EVENT, run | {"dropped": gone}, server.client_id)
+
+
+def _owner(run: Run) -> tuple[str | None, ...]:
+    return run["workflow"], run["node"], run["key"]
 
 
 def _strict_json(data: dict[str, Any]) -> dict[str, Any]:

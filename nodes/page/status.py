@@ -9,6 +9,7 @@ from ...core.choices import Choice, Quality
 from ...core.device import Device
 from ...core.problem import Kind, is_fatal
 from ...dispatch.context import HOST
+from ...dispatch.priority import candidates, priority_list
 from ...installer import doctor
 from .checkup import Checkup
 
@@ -47,7 +48,7 @@ def outlook(
     the backend for long dense calls, and `untested` names it too if it has yet to pass its probe.
     """
     if choice is Choice.AUTO:
-        return {"state": "auto", "runs": None, "untested": None, "reason": None}
+        return _auto_outlook(quality, device, findings)
     exact = quality is Quality.EXACT
     runs = doctor.next_in_line(choice, device, findings, exact)
     untested = runs.title if runs and runs not in findings else None
@@ -62,3 +63,22 @@ def outlook(
         state, reason = "unusable", (kinds[0] if kinds else Kind.MISSING).value
     title = runs.title if runs else HOST
     return {"state": state, "runs": title, "untested": untested, "reason": reason}
+
+
+def _auto_outlook(quality: Quality, device: Device, findings: doctor.Findings) -> dict[str, Any]:
+    """Auto is of use only with a backend besides PyTorch's, which ComfyUI has without the node."""
+    exact = quality is Quality.EXACT
+    usual = priority_list(Choice.AUTO, device, False, True, exact, True)
+    fast = [
+        each
+        for each in candidates(usual, device, False, quality)
+        if each.choice is not Choice.PYTORCH and not is_fatal(findings.get(each))
+    ]
+    if any(each in findings for each in fast):
+        return {"state": "auto", "runs": None, "untested": None, "reason": None}
+    if fast:
+        title = fast[0].title
+        return {"state": "untested", "runs": title, "untested": title, "reason": None}
+    runs = doctor.next_in_line(Choice.AUTO, device, findings, exact)
+    title, reason = runs.title if runs else HOST, "no fast backend works on this machine"
+    return {"state": "unusable", "runs": title, "untested": None, "reason": reason}

@@ -2,10 +2,11 @@
 
 import contextlib
 import getpass
+import importlib.metadata
 import json
 import os
 import re
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ...installer import doctor
@@ -20,18 +21,30 @@ _ACCOUNT = re.compile(
 
 def ticket(status: dict[str, Any], comfyui: str, run: dict[str, Any] | None) -> str:
     toolkit = f"ROCm {status['rocm']}" if status["rocm"] else f"CUDA {status['cuda'] or 'none'}"
-    parts = [f"Attention Pilot, in ComfyUI {comfyui}, {toolkit}"]
+    parts = [f"Attention Pilot {_version()}, in ComfyUI {comfyui}, {toolkit}"]
     parts.append(doctor.render(status, tracebacks=True))
     if run is not None:
         report = {name: value for name, value in run["report"].items() if name != "cells"}
         facts = {"settings": run["settings"], **report}.items()
-        parts.append("\nLast run")
+        parts.append("\nRun")
         parts += [f"  {name}: {json.dumps(value, ensure_ascii=False)}" for name, value in facts]
     home = os.path.expanduser("~")
     names = {PureWindowsPath(home).name}
     with contextlib.suppress(OSError, KeyError, ImportError):  # an account may have no name
         names.add(getpass.getuser())
     return anonymous("\n".join(parts), home, names)
+
+
+def _version() -> str:
+    """A clone has it in its pyproject.toml, and a pip install in its metadata."""
+    with contextlib.suppress(OSError):
+        project = (Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8")
+        if found := re.search(r'^version = "(.+)"', project, re.MULTILINE):
+            return found[1]
+    try:
+        return importlib.metadata.version("attention-pilot")
+    except importlib.metadata.PackageNotFoundError:
+        return "of unknown version"
 
 
 def anonymous(text: str, home: str, names: set[str]) -> str:
