@@ -24,7 +24,7 @@ class AttentionPilot(io.ComfyNode):
             description="Runs this model's attention on a faster backend, and says what ran.",
             search_aliases=[
                 *("sage", "sparge", "flash", "sparse", "triton"),
-                *("SageAttention", "SpargeAttn", "FlashAttention", "speed up"),
+                *("sage attention", "flash attention", "sparse attention", "SpargeAttn"),
             ],
             inputs=[
                 io.Model.Input("model", tooltip="The model to speed up. Only a clone is patched."),

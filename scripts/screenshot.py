@@ -15,7 +15,7 @@ from environment import ROOT, prepare
 def stage(tab: ComfyPage) -> None:
     tab.clear()
     wan = tab.add("WeightlessWan", 400, 660, layers=12)
-    pilot = tab.add("AttentionPilot", 700, 150, model=(wan, 0), backend="Sparge")
+    pilot = tab.add("AttentionPilot", 700, 150, model=(wan, 0), backend="PyTorch")
     tab.set(pilot, density=0.2, min_tokens=1024, dense_layers="0")
     links = {"positive": (wan, 1), "negative": (wan, 1), "latent_image": (wan, 2)}
     sampler = tab.add("KSampler", 1120, 620, model=(pilot, 0), steps=10, cfg=1, **links)
@@ -38,7 +38,7 @@ def main() -> None:
     _, comfyui = prepare(use_this_python=True)
     with running(sys.executable, comfyui) as server, chromium() as browser:
         # Backends are timed once for each size, which the picture should not include.
-        server.execute(workflow(backend="Sparge", quality="balanced", density=0.2, min_tokens=1024))
+        server.execute(workflow(backend="PyTorch", quality="balanced", density=0.2, min_tokens=1024))
         size = {"width": 1420, "height": 1000}
         tab = ComfyPage(browser, server, options.renderer, options.theme, viewport=size)
         stage(tab)

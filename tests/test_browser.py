@@ -289,21 +289,49 @@ def test_bad_values_are_shown_in_the_box_and_refused(tab):
     expect(status).to_contain_text("The last job stopped here: dense_layers: 'first' is neither")
 
 
+def test_a_warning_can_be_read_in_both_themes(tab):
+    status = tab.status(tab.add("AttentionPilot", 450, 150, backend="Sparge"))
+    expect(status).to_contain_text("See the fix")
+    lowest_contrast = """frame => {
+        const pen = new OffscreenCanvas(1, 1).getContext("2d");
+        const luminance = (selector, property) => {
+            pen.fillStyle = getComputedStyle(frame.querySelector(selector))[property];
+            pen.fillRect(0, 0, 1, 1);
+            const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map(x => (x / 255) ** 2.2);
+            return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+        };
+        const ground = luminance(".ap-box", "backgroundColor");
+        const ratios = [".ap-warn", ".ap-link"].map(each => luminance(each, "color") / ground);
+        return [ground > 0.5, Math.min(...ratios.map(x => Math.max(x, 1 / x)))];
+    }"""
+    for theme in ("light", "dark"):
+        tab.page.evaluate("id => app.extensionManager.setting.set('Comfy.ColorPalette', id)", theme)
+        is_light = theme == "light"
+        tab.server.wait_for(lambda x=is_light: status.evaluate(lowest_contrast)[0] == x, 30)
+        assert status.evaluate(lowest_contrast)[1] >= 4.5, theme
+
+
 @one_renderer
 def test_the_search_ranks_the_node_among_the_first_five(tab):
-    tab.page.mouse.dblclick(700, 400)
-    results, ranks = tab.page.get_by_test_id("result-item"), {}
-    for query in ("sage", "sage attention", "sparge", "flash attention", "sparse attention"):
-        for text, wait in (
-            ("zzzz", expect(results).to_have_count),
-            (query, expect(results).not_to_have_count),
-        ):
-            tab.page.keyboard.press("ControlOrMeta+a")
-            tab.page.keyboard.insert_text(text)
-            wait(0)
-        found = ["Attention Pilot (Sage" in text for text in results.all_inner_texts()]
-        ranks[query] = found.index(True) + 1
-    tab.page.keyboard.press("Escape")
+    page, ranks = tab.page, {}
+    results = page.get_by_test_id("result-item")
+
+    def search(text):
+        page.keyboard.press("ControlOrMeta+a")
+        page.keyboard.insert_text(text)
+
+    page.mouse.dblclick(700, 400)
+    try:
+        expect(results.first).to_be_visible()
+        for query in ("sage", "sage attention", "sparge", "flash attention", "sparse attention"):
+            search("zzzz")
+            expect(results).to_have_count(0)
+            search(query)
+            expect(results.first).to_be_visible()
+            texts = enumerate(results.all_inner_texts(), 1)
+            ranks[query] = next((n for n, text in texts if "Pilot (Sage" in text), 99)
+    finally:
+        page.keyboard.press("Escape")
     print(ranks)
     assert max(ranks.values()) <= 5, ranks
 

@@ -99,7 +99,8 @@ function draw(node, uses) {
   const fault = refusalOf(Object.fromEntries(CHECKED.map((name) => [name, valueOf(node, name)])));
   const [tone, text, hasFix] =
     fault || crash ? ["bad", fault || crash] : outlook(backend, valueOf(node, "quality"));
-  // A run with today's settings says more than the outlook, and no tick may stand beside its warning.
+  const hasProblem = tone === "bad" || tone === "warn";
+  // A run with today's settings says more than the outlook. No tick stands beside a warning.
   const runLeads = tone !== "bad" && last.some(({ isCurrent }) => isCurrent);
   const shown = last.map(({ run, caption }) => [run.ended, caption]);
 
@@ -108,7 +109,7 @@ function draw(node, uses) {
     const fix = { backend: backend === "Auto" ? BUILT_IN : backend };
     const ahead = verdict(tone, text, hasFix && " ", hasFix && link("See the fix", fix));
     const runs = last.map(({ run, caption, isCurrent }) =>
-      runView(run, caption, link("Details", { run }), isCurrent && tone !== "bad"),
+      runView(run, caption, link("Details", { run }), isCurrent && !hasProblem),
     );
     if (runLeads) return [...runs, tone === "warn" && ahead];
     return [ahead, ...runs, !runs.length && element("p.ap-faint", {}, NO_RUN)];

@@ -3,14 +3,14 @@
 import { element, verdict } from "./dom.js";
 import { ownSteps } from "./wording.js";
 
-/** `caption` holds phrases that go after the model's name. An outdated run gets no green tick. */
-export function runView({ report }, caption = [], action = null, isCurrent = true) {
+/** `caption` holds phrases that go after the model's name. */
+export function runView({ report }, caption = [], action = null, mayTick = true) {
   const { tone, headline, lines } = report.verdict;
   const about = [report.subject.model, ownSteps(report), ...caption].filter(Boolean).join(", ");
   return element(
     "div.ap-run",
     {},
-    verdict(tone === "good" && !isCurrent ? "neutral" : tone, element("b", {}, headline)),
+    verdict(tone === "good" && !mayTick ? "neutral" : tone, element("b", {}, headline)),
     element("p.ap-head.ap-faint", {}, element("span", {}, about), action),
     lines.map((line) => element(line.tone === "warn" ? "p.ap-warn" : "p", {}, line.text)),
   );
