@@ -320,7 +320,7 @@ def test_the_search_ranks_the_node_among_the_first_five(tab):
         page.keyboard.press("ControlOrMeta+a")
         page.keyboard.insert_text(text)
 
-    page.mouse.dblclick(700, 400)
+    command(tab, "Workspace.SearchBox.Toggle")
     try:
         expect(results.first).to_be_visible()
         for query in ("sage", "sage attention", "sparge", "flash attention", "sparse attention"):
