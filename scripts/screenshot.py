@@ -8,18 +8,21 @@ import sys
 from pathlib import Path
 
 from browser import RENDERERS, ComfyPage, chromium
-from comfy_server import running, workflow
+from comfy_server import running
 from environment import ROOT, prepare
 
 
 def stage(tab: ComfyPage) -> None:
     tab.clear()
-    wan = tab.add("WeightlessWan", 400, 660, layers=12)
+    wan = tab.add("WeightlessWan", 400, 660, layers=8)
+    latent = tab.add("EmptyHunyuanLatentVideo", 1600, 150, width=512, height=384, length=33)
     pilot = tab.add("AttentionPilot", 700, 150, model=(wan, 0), backend="PyTorch")
-    tab.set(pilot, density=0.2, min_tokens=1024, dense_layers="0")
-    links = {"positive": (wan, 1), "negative": (wan, 1), "latent_image": (wan, 2)}
-    sampler = tab.add("KSampler", 1120, 620, model=(pilot, 0), steps=10, cfg=1, **links)
+    tab.set(pilot, density=0.1, min_tokens=1024)
+    links = {"positive": (wan, 1), "negative": (wan, 1), "latent_image": (latent, 0)}
+    sampler = tab.add("KSampler", 1120, 620, model=(pilot, 0), steps=4, cfg=1, **links)
     tab.add("PreviewAny", 1600, 620, source=(sampler, 0))
+    tab.run()  # backends are timed once for each size, which the picture should not include
+    tab.set(sampler, seed=1)
     tab.run()
     tab.status(pilot).get_by_role("button", name="Details").click()
     tab.server.wait_for(lambda: tab.panel().locator("canvas").count(), 60)
@@ -37,8 +40,6 @@ def main() -> None:
     options = parser.parse_args()
     _, comfyui = prepare(use_this_python=True)
     with running(sys.executable, comfyui) as server, chromium() as browser:
-        # Backends are timed once for each size, which the picture should not include.
-        server.execute(workflow(backend="PyTorch", quality="balanced", density=0.2, min_tokens=1024))
         size = {"width": 1420, "height": 1000}
         tab = ComfyPage(browser, server, options.renderer, options.theme, viewport=size)
         stage(tab)
