@@ -8,6 +8,7 @@ from .budget.state import LayerState as Memory
 from .consuming import attention_consuming
 from .core.layout import Layout
 from .dispatch.report import Report
+from .integrations.diffusers import patch_diffusers
 from .packed import packed_attention, padded_attention
 from .session.session import Session
 
@@ -23,6 +24,7 @@ __all__ = [
     "files",
     "packed_attention",
     "padded_attention",
+    "patch_diffusers",
     "patterns",
 ]
 

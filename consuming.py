@@ -52,7 +52,7 @@ def attention_consuming(
     check_heads(pattern, call.heads)
     options: dict[str, Any] = {"scale": scale, "causal": causal, "layout": layout}
     options |= {"backend": backend, "quality": quality, "report": report, "check": check}
-    if _may_overwrite_q(call) and (pattern is None or isinstance(pattern, Pattern)):
+    if may_overwrite_q(call) and (pattern is None or isinstance(pattern, Pattern)):
         out = call.q
         for heads in head_groups(call, _PARTS):
             part = replace(call, pattern=pattern).part(heads)
@@ -66,7 +66,7 @@ def attention_consuming(
     return out
 
 
-def _may_overwrite_q(call: AttentionInputs) -> bool:
+def may_overwrite_q(call: AttentionInputs) -> bool:
     """A result inside the memory of k or v would corrupt them, or keep them from being freed."""
     q, k, v = (x.untyped_storage().data_ptr() for x in (call.q, call.k, call.v))
     return (

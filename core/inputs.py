@@ -17,7 +17,7 @@ from .layout import Layout
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-_Function = TypeVar("_Function", bound=Callable[..., Tensor])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 def eager(function: _Function) -> _Function:

@@ -15,7 +15,7 @@ from ..core import cache
 from ..core.device import describe
 from ..core.inputs import AttentionInputs
 from .benchmark import Runners, benchmark
-from .context import DispatchContext, without_progress
+from .context import HOST, DispatchContext, without_progress
 
 #: Raise this when stored timings no longer mean what they did.
 _FORMAT = 5
@@ -73,7 +73,8 @@ def _recall_or_time(
         return dict(json.loads(stored))
 
     shape = " x ".join(map(str, (*call.q.shape[:3], call.seqlen_k, call.head_dim)))
-    _log.info("Attention Pilot: timing %s on %s, once.", ", ".join(runners), shape)
+    titles = (context.host.title if context.host and name == HOST else name for name in runners)
+    _log.info("Attention Pilot: timing %s on %s, once.", ", ".join(titles), shape)
     start = time.perf_counter()
     with (context.host.measuring if context.host else without_progress)() as progress:
         results = benchmark(call, runners, limit, floor, sustained, progress)

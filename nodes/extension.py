@@ -7,10 +7,15 @@ from server import PromptServer
 from . import methods
 from .attention_pilot import AttentionPilot
 from .benchmark.node import AttentionPilotBenchmark
+from .hosts.flash_vsr import FlashVSRPipeline
+from .hosts.raylight import Raylight
+from .hosts.wan_video_wrapper import WanVideo
 from .page.address import mend_address
 from .page.routes import add_routes
 
-NODES: list[type[io.ComfyNode]] = [AttentionPilot, AttentionPilotBenchmark, *methods.NODES]
+NODES: list[type[io.ComfyNode]] = [
+    AttentionPilot, AttentionPilotBenchmark, *methods.NODES, FlashVSRPipeline, WanVideo, Raylight,
+]  # fmt: skip
 
 
 class Extension(ComfyExtension):

@@ -5,12 +5,14 @@ import threading
 from typing import Any
 
 from ..core.inputs import AttentionInputs
-from ..core.layout import Layout
+from ..core.layout import NO_VISUAL_TOKENS, Layout
 from .families import FAMILIES, class_name, read_sequence_layout
 from .published_layout import PublishedLayout
 from .sequence_layout import TokenOrder
 from .wrappers import NODE_KEY, set_wrapper
 
+#: In `transformer_options`, for a call whose text lies among its visual tokens in an unknown way.
+INTERLEAVED = "attention_pilot_interleaved"
 _POSITIONAL = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
 _log = logging.getLogger("attention_pilot")
 
@@ -40,6 +42,8 @@ class Layouts:
 
     def find(self, call: AttentionInputs, options: dict[str, Any]) -> Layout | None:
         """The call's layout, or None if that is unknown. `options` is its `transformer_options`."""
+        if options.get(INTERLEAVED):
+            return NO_VISUAL_TOKENS
         order = self._pass.order
         try:
             layout = order.find(call, options)
@@ -49,6 +53,9 @@ class Layouts:
         if layout is None and call.may_approximate and order.may_hold_text(call):
             self._unprotected.add(self._pass.model)
         return layout
+
+    def may_hold_text(self, call: AttentionInputs) -> bool:
+        return self._pass.order.may_hold_text(call)
 
     def warnings(self) -> list[str]:
         """One for each model whose text `find` could not protect since this was last called."""

@@ -131,7 +131,8 @@ class Originals:
             title = f"the checkpoint's {_PREFERENCES.get(preference.method, 'own attention')}"
             name = f"{preference.method} {getattr(chosen, 'keywords', '')}"
             return Original(chosen, chosen, name, title)
-        return Original(func, consume, name, HOST, name in _EXACT and not sdpa_replacement())
+        title = getattr(func, "title", HOST)  # another host's function may say whose it is
+        return Original(func, consume, name, title, name in _EXACT and not sdpa_replacement())
 
     def _around_pass(self, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         network = executor.class_obj.diffusion_model

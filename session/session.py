@@ -44,7 +44,7 @@ def _on_pytorch(call: AttentionInputs) -> Tensor:
 
 
 #: The host of a caller who has no attention function of their own.
-_PYTORCH = Host("sdpa", _on_pytorch, is_exact=True, title=Fused.title)
+PYTORCH = Host("sdpa", _on_pytorch, is_exact=True, title=Fused.title)
 
 
 @dataclass(eq=False)
@@ -158,7 +158,7 @@ class Session:
             layout=layout,
         )  # fmt: skip
         place = Place(step, self.steps or step + 1, layer or 0, slice(0, call.heads))
-        out = self.run(call, place, None if layer is None else (layer, branch), _PYTORCH)
+        out = self.run(call, place, None if layer is None else (layer, branch), PYTORCH)
         return _on_pytorch(call) if out is None else out
 
     def run(

@@ -1,0 +1,176 @@
+"""Kijai's WanVideoWrapper, whose model and sampler are its own and never reach ComfyUI's hook.
+
+Its sampler deep-copies the patcher's `transformer_options` and gives them to each forward pass. So
+an entry there marks the model's passes as ours, and each copy of it is one run.
+"""
+
+import contextlib
+import inspect
+import weakref
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.inputs import AttentionInputs, eager, validated_inputs
+from ..core.scratch import FreeMemory
+from ..dispatch.context import Host
+from ..session.session import Session
+from ..session.settings import Place, Settings
+from .seam import OnReport, UnknownSeam, replaced
+
+KEY = "attention_pilot"
+_KNOWN = "ComfyUI-WanVideoWrapper at 088128b"
+#: The model is not told the schedule's shift. This is the highest in common use.
+_SHIFT = 8
+#: These modes compute plain attention. Others, such as UltraViCo, change it on purpose.
+_EXACT_MODES = ("sdpa", "flash_attn_2", "flash_attn_3")
+_MODES = (*_EXACT_MODES, "comfy", "sageattn", "sageattn_3", "sageattn_compiled", "sageattn_varlen")
+_OWN = "WanVideoWrapper's own attention"
+
+
+class Patch:
+    """The entry in `transformer_options`. The model keeps two hooks for as long as this lives,
+    which do nothing in other passes."""
+
+    def __init__(
+        self, transformer: Any, settings: Settings, on_report: OnReport, free: FreeMemory | None
+    ) -> None:
+        self._run = partial(_Run, _attention_modules(transformer), settings, on_report, free)
+        self._run()  # so that bad settings are refused now
+        for hook in (
+            transformer.register_forward_pre_hook(partial(_begin, id(self)), with_kwargs=True),
+            transformer.register_forward_hook(
+                partial(_end, id(self)), with_kwargs=True, always_call=True
+            ),
+        ):
+            weakref.finalize(self, hook.remove)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Copy":
+        return _Copy(self)
+
+
+class _Copy:
+    """The sampler drops this when it ends, which closes a run that no last step has."""
+
+    def __init__(self, patch: Patch) -> None:
+        self.patch, self.run = patch, patch._run()
+        weakref.finalize(self, self.run.close).atexit = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Copy":
+        return _Copy(self.patch)
+
+
+def _run_of(patch: int, inputs: dict[str, Any]) -> "_Run | None":
+    copy = (inputs.get("transformer_options") or {}).get(KEY)
+    return copy.run if isinstance(copy, _Copy) and id(copy.patch) == patch else None
+
+
+@eager
+def _begin(patch: int, transformer: Any, args: Any, inputs: dict[str, Any]) -> None:
+    if run := _run_of(patch, inputs):
+        run.begin_pass(inputs)
+
+
+@eager
+def _end(patch: int, transformer: Any, args: Any, inputs: dict[str, Any], out: Any) -> None:
+    if run := _run_of(patch, inputs):
+        run.end_pass(failed=out is None)
+
+
+class _Run:
+    def __init__(
+        self, modules: list[Any], settings: Settings, on_report: OnReport, free: FreeMemory | None
+    ) -> None:
+        self._modules, self._settings, self._on_report = modules, settings, on_report
+        self._forwards = [partial(self._forward, layer) for layer in range(len(modules))]
+        self._window: set[int] = set()
+        self._open = partial(
+            Session, **asdict(settings), layers=len(modules), sparse_steps=self._window,
+            free_memory=free,
+        )  # fmt: skip
+        self._session, self._pass = self._open(), contextlib.ExitStack()
+        self._step, self._passes, self._passes_before = -1, 0, 0
+        self._starts_from_noise, self._is_last_step = True, False
+
+    def begin_pass(self, inputs: dict[str, Any]) -> None:
+        step, timestep = inputs.get("current_step", 0), torch.as_tensor(inputs["t"])
+        if step < self._step:  # a long video is sampled in windows, one after another
+            self.close()
+        if step != self._step:
+            sigma = min(float(timestep.max()) / 1000, 1)
+            progress = 1 - sigma / (_SHIFT - (_SHIFT - 1) * sigma)
+            if self._step < 0:
+                self._starts_from_noise = sigma > 0.99
+            if self._starts_from_noise:  # then the sampler's own share is never too early
+                progress = min(progress, inputs.get("current_step_percentage", 1))
+            if self._settings.sparse_start <= progress + 2e-3 < self._settings.sparse_end:
+                self._window.add(step)
+            self._step, self._passes_before, self._passes = step, self._passes, 0
+        self._passes += 1
+        self._is_last_step = bool(inputs.get("last_step"))
+        self._branch = (inputs.get("is_uncond"), inputs.get("pred_id"))
+        self._pass.enter_context(self._session.forward_pass(timestep.device))
+        for module, forward in zip(self._modules, self._forwards, strict=True):
+            self._pass.enter_context(replaced(module, "forward", forward))
+
+    def end_pass(self, failed: bool) -> None:
+        self._pass.close()
+        self._is_last_step &= not failed
+        if failed or (self._is_last_step and self._passes == self._passes_before):
+            self.close()
+
+    def close(self) -> None:
+        if self._step < 0:
+            return
+        session, self._session, self._step, self._passes = self._session, self._open(), -1, 0
+        self._window.clear()
+        if self._is_last_step and not session.statistics.calls:
+            session.warn(
+                "No attention call came to the node. MultiTalk, Stand-In, split prompts and radial "
+                "attention compute their own."
+            )
+        session.close(finished=self._is_last_step)
+        self._on_report(session.report)
+
+    @eager
+    def _forward(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, seq_lens: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        module, session = self._modules[layer], self._session
+        own = partial(type(module).forward, module, q, k, v, seq_lens, *args, **kwargs)
+        mode = kwargs.get("attention_mode_override") or module.attention_mode
+        adds_more = any(kwargs.get(x) is not None for x in ("lynx_ref_feature", "onetoall_ref"))
+        hides_keys = ("flash" in mode or "varlen" in mode) and min(seq_lens) < k.shape[1]
+        if args or adds_more or hides_keys or mode not in _MODES:
+            session.statistics.count(_OWN, [])
+            session.statistics.note(f"Calls that are more than plain attention went to {_OWN}.")
+            return own()
+        by_head = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))
+        call = validated_inputs(*by_head, quality=session.policy.quality)
+        host = Host(f"wrapper {mode}", partial(_timed, module, mode), mode in _EXACT_MODES, _OWN)
+        place = Place(self._step, self._step + 1, layer, slice(0, call.heads))
+        out = session.run(call, place, (layer, self._branch), host)
+        return own() if out is None else module.o(out.transpose(1, 2).flatten(2))
+
+
+def _timed(module: Any, mode: str, call: AttentionInputs) -> Any:
+    q, k, v = (x.transpose(1, 2) for x in (call.q, call.k, call.v))
+    lengths = torch.full((len(k),), call.seqlen_k, dtype=torch.int32)
+    attention = type(module).forward.__globals__["attention"]
+    return attention(q, k, v, k_lens=lengths, attention_mode=mode, heads=call.heads)
+
+
+def _attention_modules(transformer: Any) -> list[Any]:
+    try:
+        inputs = inspect.signature(type(transformer).forward).parameters
+        modules = [block.self_attn for block in transformer.blocks]
+        takes = [*inspect.signature(type(modules[0]).forward).parameters][1:5]
+        is_known = takes == ["q", "k", "v", "seq_lens"] and hasattr(modules[0], "attention_mode")
+    except (AttributeError, IndexError) as error:
+        raise UnknownSeam("WanVideoWrapper", _KNOWN, str(error)) from None
+    if not is_known or not {"t", "current_step", "transformer_options"} <= inputs.keys():
+        raise UnknownSeam("WanVideoWrapper", _KNOWN, "its model takes other arguments")
+    return modules

@@ -1,0 +1,36 @@
+"""The node for WanVideoWrapper's models."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ...integrations.seam import OnReport
+from ...integrations.wan_video_wrapper import KEY, Patch
+from ...session.settings import Settings
+from .schema import patched_or_unchanged, schema, settings_inputs
+
+_MODEL = io.Custom("WANVIDEOMODEL")
+
+
+class WanVideo(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        model = _MODEL.Input("model", tooltip="From WanVideo Model Loader, or a node after it.")
+        return schema(
+            "WanVideo", "WanVideoWrapper",
+            "Runs this model's self-attention on a faster backend, and says what ran.",
+            ["wanvideo", "kijai", "wrapper"], [model, *settings_inputs()],
+            _MODEL.Output(display_name="model", tooltip="Connect this to WanVideo Sampler."),
+        )  # fmt: skip
+
+    @classmethod
+    def execute(cls, model: Any, **inputs: Any) -> io.NodeOutput:
+        settings = Settings(**inputs)
+
+        def patch(on_report: OnReport) -> Any:
+            entry = Patch(model.model.diffusion_model, settings, on_report, model.get_free_memory)
+            clone = model.clone()
+            clone.model_options.setdefault("transformer_options", {})[KEY] = entry
+            return clone
+
+        return patched_or_unchanged(cls, model, settings, patch)

@@ -1,0 +1,125 @@
+"""Time the integrations beside what their hosts run without them.
+
+    python scripts/host_times.py flashvsr PACK real_set.safetensors
+    COMFYUI_PATH=... python scripts/host_times.py diffusers
+
+PACK is the folder of ComfyUI-FlashVSR_Ultra_Fast or of ComfyUI-FlashVSR_Stable.
+"""
+
+import argparse
+import importlib
+import itertools
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from step_times import STOCK, load, node, ours
+from torch import Tensor
+
+#: At 1280 x 768, two frames of tokens are this many rows and columns of windows.
+WINDOWS, HEADS, LAYERS = (6, 10), 12, 30
+#: The packs' defaults.
+SPARSE_RATIO, LOCAL_RANGE = 2.0, 11
+#: Pairs of frames among the queries and among the keys.
+CHUNKS = {"first chunk": (3, 3), "later chunks": (1, 4)}
+WAN_LAYERS = 10
+
+
+def flashvsr(pack: str, real_set: str) -> None:
+    """One call, under the mask that the pack makes for these tensors."""
+    models = sys.modules["pack"] = ModuleType("pack")
+    models.__path__ = [f"{pack}/src/models"]
+    dit, suites = importlib.import_module("pack.wan_video_dit"), ours("benchmarks.suites")
+    modules = [dit.AttentionModule(HEADS) for _ in range(LAYERS)]
+    blocks = [SimpleNamespace(self_attn=SimpleNamespace(attn=each)) for each in modules]
+    recorded = [x.repeat(1, 3, 1, 1).half() for x in suites.load_real_set(real_set, 128)]
+    windows, turns = WINDOWS[0] * WINDOWS[1], itertools.cycle(modules)
+
+    def table(title: str, queries: int, keys: int) -> Any:
+        lengths = (128 * windows * pairs for pairs in (queries, keys, keys))
+        by_head = [x[:, :, -tokens:] for x, tokens in zip(recorded, lengths, strict=True)]
+        q, k, v = (x.transpose(1, 2).flatten(2) for x in by_head)
+        near = dit.build_local_block_mask_shifted_vec_normal_slide(
+            *WINDOWS, LOCAL_RANGE, LOCAL_RANGE, device=q.device
+        )
+        top_k, in_windows = int(windows**2 * SPARSE_RATIO) - 1, (-1, 128, q.shape[2])
+        mask = dit.generate_draft_block_mask_sage(
+            1, HEADS, queries, q.view(in_windows), k.view(in_windows), top_k, near
+        )
+        exact = ours("api").block_sparse_attention(*by_head, mask, block_size=(128, 64))
+
+        def judge(_: str, out: Tensor) -> Any:
+            out = out.unflatten(2, (HEADS, -1)).transpose(1, 2)
+            return ours("kernels.reference").head_errors(out, exact).tolist()
+
+        field = {
+            "Attention Pilot": lambda: next(turns)(q, k, v, mask),
+            "The pack's kernel": partial(dit.AttentionModule(HEADS), q, k, v, mask),
+        }
+        results = ours("benchmarks.timing").benchmark(field, judge)
+        return suites.Table(f"{title}, {mask.float().mean():.0%} kept", results, q.nbytes)
+
+    class Pipeline:
+        dit = SimpleNamespace(blocks=blocks)
+
+        def __call__(self) -> None:
+            for title, pairs in CHUNKS.items():
+                print(ours("benchmarks.command").render(table(title, *pairs)), flush=True)
+
+    piloted = ours("integrations.flash_vsr").piloted
+    piloted(Pipeline(), "Auto", "high", lambda report: print(report["summary"]))()
+
+
+def diffusers() -> None:
+    """Steps of a Wan 1.3B with fewer blocks, in diffusers and in ComfyUI, at a fixed density."""
+    library, settings = importlib.import_module("diffusers"), {"density": 0.2, "sparse_start": 0.0}
+    with torch.device("cuda"):
+        model = library.WanTransformer3DModel(
+            num_attention_heads=HEADS, ffn_dim=8960, num_layers=WAN_LAYERS
+        ).half()
+        latent, text = torch.randn(1, 16, 21, 60, 104).half(), torch.randn(1, 512, 4096).half()
+
+    def median_step() -> float:
+        steps = (partial(model, latent, torch.tensor([t]).cuda(), text) for t in range(6, 0, -1))
+        return statistics.median(map(_seconds, steps))
+
+    times = {"diffusers": [median_step()]}
+    with sys.modules["attention_pilot"].patch_diffusers(model, **settings):
+        times["diffusers"].append(median_step())
+    render = importlib.import_module("full_size").wan(WAN_LAYERS)
+    turns = importlib.import_module("in_turn").Turns(render, lambda *_: False)
+    turns.time({STOCK: render.model, "node": node(render.model, **settings)})
+    times["ComfyUI"] = [statistics.median(turns.later[name]) for name in (STOCK, "node")]
+    print("| A step in | Stock, ms | Patched, ms | Saved, ms | Speed-up |\n|---|---|---|---|---|")
+    for host, (stock, patched) in times.items():
+        cells = (f"{1000 * x:.1f}" for x in (stock, patched, stock - patched))
+        print(f"| {host} | {' | '.join(cells)} | {stock / patched:.2f} |", flush=True)
+
+
+def _seconds(compute: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    compute()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time the integrations.")
+    parser.add_argument("host", choices=["flashvsr", "diffusers"])
+    parser.add_argument("paths", nargs="*", help="for flashvsr: the pack, and the real set")
+    options = parser.parse_args()
+    if len(options.paths) != (2 if options.host == "flashvsr" else 0):
+        parser.error("flashvsr takes two paths, and diffusers none")
+    load()
+    flashvsr(*options.paths) if options.host == "flashvsr" else diffusers()
+
+
+if __name__ == "__main__":
+    main()

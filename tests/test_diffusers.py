@@ -1,0 +1,192 @@
+"""`patch_diffusers` on diffusers' own models."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import diffusers_models as models
+import pytest
+import torch
+from diffusers_models import built
+from in_comfyui import counts
+from oracle import distance
+
+import attention_pilot as ap
+from attention_pilot.backend_loader.backends.pytorch import Fused
+
+pytestmark = pytest.mark.xdist_group("diffusers")
+FAMILIES = [models.wan, models.hunyuan_video, models.flux, models.ltx_video, models.cogvideox]
+SPARSE = {"density": 0.2, "min_tokens": 0, "sparse_start": 0.0}
+
+
+def hooks_on(model):
+    return sum(len(x._forward_hooks) + len(x._forward_pre_hooks) for x in model.modules())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_exact_equals_the_unpatched_model_and_the_patch_comes_off(family):
+    model, forward = built(family)
+    expected = forward()
+    with ap.patch_diffusers(model, "pytorch", "exact") as handle:
+        assert distance(forward(), expected) < 1e-5
+    assert counts(handle.report) == {"PyTorch": 2} and handle.report["finished"]
+    assert not hooks_on(model) and torch.equal(forward(), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        (models.hunyuan_video, slice(-16, -4)),
+        (models.flux, slice(16)),
+        (models.cogvideox, slice(16)),
+    ],
+)
+def test_text_stays_exact_while_the_picture_is_sparse(family, text):
+    def note(module, args, out):
+        seen.append(torch.cat(out[:: -1 if text.start is None else 1], 1))
+
+    (model, forward), seen = built(family), []
+    block = model.transformer_blocks[0]
+    (getattr(block, "attn", None) or block.attn1).register_forward_hook(note)
+    forward()
+    with ap.patch_diffusers(model, **SPARSE):
+        forward()
+    assert distance(seen[1][:, text], seen[0][:, text]) < 1e-5
+    assert distance(seen[1][:, 16:-16], seen[0][:, 16:-16]) > 1e-3
+
+
+def test_a_second_model_is_untouched():
+    (model, forward), (_, other) = built(models.wan), built(models.wan)
+    expected = other()
+    with ap.patch_diffusers(model, **SPARSE) as handle:
+        assert not torch.equal(forward(), expected) and torch.equal(other(), expected)
+    assert sum(counts(handle.report).values()) == 2
+
+
+def test_steps_layers_and_renders_are_told_apart():
+    def render():
+        return [forward(timestep) for timestep in (900, 900, 700, 700, 400, 400, 100, 100)][-1]
+
+    model, forward = built(models.wan)
+    options = SPARSE | {"steps": 4, "sparse_start": 0.5, "dense_layers": "-1"}
+    with ap.patch_diffusers(model, **options) as handle:
+        assert torch.equal(render(), render())
+    sparse = [(x["step"], x["layer"]) for x in handle.report["cells"] if x["density"] < 1]
+    assert sparse == [(2, 0), (3, 0)] and sum(counts(handle.report).values()) == 16
+
+
+def test_without_a_number_of_steps_the_first_stays_dense_and_the_report_says_so():
+    model, forward = built(models.wan)
+    with ap.patch_diffusers(model, density=0.2, min_tokens=0) as handle:
+        for timestep in (900, 700, 400):
+            forward(timestep)
+    assert handle.report["sparse_steps"] == [1, 2] and "Without steps=" in handle.report["summary"]
+
+
+def test_training_is_untouched():
+    def gradient():
+        model.zero_grad()
+        forward.__wrapped__().square().sum().backward()
+        return model.blocks[0].attn1.to_q.weight.grad
+
+    model, forward = built(models.wan)
+    model.enable_gradient_checkpointing()
+    expected = gradient()
+    with ap.patch_diffusers(model, **SPARSE):
+        assert torch.equal(gradient(), expected)
+
+
+def test_an_interrupt_leaves_pytorchs_attention_as_it_was(monkeypatch):
+    def interrupt(self, call):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Fused, "run", interrupt)
+    model, forward = built(models.wan)
+    with pytest.raises(KeyboardInterrupt), ap.patch_diffusers(model, "pytorch") as handle:
+        forward()
+    assert not torch.overrides._get_current_function_mode_stack()
+    assert not handle.report["finished"]
+
+
+def test_another_attention_backend_runs_as_it_is_with_a_warning():
+    model, forward = built(models.wan)
+    for block in model.blocks:
+        block.attn1.processor = lambda attn, hidden, *_, **__: hidden
+    expected = forward()
+    with ap.patch_diffusers(model, **SPARSE) as handle:
+        assert torch.equal(forward(), expected)
+    (warning,) = handle.report["warnings"]
+    assert 'set_attention_backend("native")' in warning
+
+
+@pytest.mark.parametrize("change", ["class", "blocks"])
+def test_an_unknown_model_is_named_with_the_known_versions(change):
+    model = torch.nn.Linear(2, 2) if change == "class" else built(models.wan)[0]
+    model._modules.pop("blocks", None)
+    (warning,) = ap.patch_diffusers(model).report["warnings"]
+    assert ("Linear" if change == "class" else "blocks") in warning and "diffusers 0.43" in warning
+    assert not hooks_on(model)
+
+
+def test_bad_arguments_are_refused_before_anything_is_patched():
+    model, _ = built(models.wan)
+    with pytest.raises(ValueError, match="density must be"):
+        ap.patch_diffusers(model, density=2)
+    with pytest.raises(ValueError, match="not object"):
+        ap.patch_diffusers(object())
+    assert not hooks_on(model)
+    with ap.patch_diffusers(model), pytest.raises(ValueError, match="patched already"):
+        ap.patch_diffusers(model)
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory, comfyui):
+    """What tests/two_ranks.py found on each rank, by case."""
+    if sys.platform != "linux":
+        pytest.skip("xfuser runs on Linux")
+    folder = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, Path(__file__).with_name("two_ranks.py"), folder, comfyui]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    workers = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
+    try:
+        assert [worker.wait(600) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    found = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    return {case: [each[case] for each in found] for case in found[0]}
+
+
+ENGINES = [
+    "diffusers wan", "diffusers wan odd", "diffusers flux", "diffusers flux odd", "xdit wan",
+    "xdit wan odd", "xdit flux", "raylight wan", "raylight wan odd",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("case", ENGINES)
+def test_two_ranks_equal_one_process(ranks, case):
+    for rank in ranks[case]:
+        assert rank["exact"]["off"] < 1e-5 and not rank["exact"]["report"]["warnings"]
+        assert counts(rank["exact"]["report"])["PyTorch"] >= 2
+
+
+@pytest.mark.parametrize("case", ENGINES)
+def test_a_sparse_run_on_two_ranks_equals_that_of_one_process(ranks, case):
+    """So text is protected, and padding takes no part."""
+    for rank in ranks[case]:
+        assert rank["sparse"]["off"] < 1e-5 < rank["sparse"]["off_dense"] / 10
+
+
+@pytest.mark.parametrize("case", ["diffusers wan", "xdit wan", "raylight wan"])
+def test_a_fault_on_one_rank_is_repaired_there(ranks, case):
+    first, second = (rank["fault"] for rank in ranks[case])
+    assert first["off"] < 1e-5 and second["off"] < 1e-5 and not first["report"]["fallbacks"]
+    assert "returned NaN" in second["report"]["summary"]
+
+
+@pytest.mark.parametrize("engine", ["diffusers", "xdit"])
+def test_ring_attention_is_declined_with_the_reason(ranks, engine):
+    for report in ranks[f"{engine} ring"]:
+        assert not report["calls"] and "log-sum-exp" in report["warnings"][0]

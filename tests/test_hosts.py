@@ -1,0 +1,187 @@
+"""The nodes for FlashVSR's packs, WanVideoWrapper and Raylight, on doubles of those."""
+
+import copy
+import gc
+import queue
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from host_doubles import FlashVSRPipeline, RayActor, WrapperWanModel, wrapper_sampler
+from in_comfyui import counts, timed_as
+from oracle import distance
+
+from attention_pilot.dispatch.context import HOST
+from attention_pilot.integrations import flash_vsr
+
+pytestmark = pytest.mark.xdist_group("comfyui")
+SPARSE = {"backend": "PyTorch", "quality": "balanced", "density": 0.3, "min_tokens": 0}
+EXACT = {"backend": "PyTorch", "quality": "exact"}
+#: Four steps at a shift of 8.
+SCHEDULE = (1000, 960, 889, 727)
+
+
+@pytest.fixture
+def reports(comfy, fresh, monkeypatch):
+    """What the nodes send to the page."""
+    from attention_pilot.nodes.hosts import schema
+
+    sent = queue.Queue()
+    monkeypatch.setattr(schema, "reporter", lambda *_: sent.put)
+    return sent
+
+
+def only(reports):
+    report = reports.get(timeout=60)
+    assert reports.empty()
+    return report
+
+
+@pytest.fixture
+def upscaler(reports):
+    from attention_pilot.nodes.hosts.flash_vsr import FlashVSRPipeline as Node
+
+    return lambda pipeline: Node.execute(pipeline, "Auto", "exact")[0]
+
+
+@pytest.mark.parametrize("block_k", [64, 128])
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_flashvsr_gets_its_own_mask_over_its_cache(
+    upscaler, reports, monkeypatch, block_k, in_parts
+):
+    if in_parts:
+        monkeypatch.setattr(flash_vsr, "_PART_BYTES", 1024)
+    pipeline = FlashVSRPipeline(block_k)
+    expected = pipeline()
+    for block in pipeline.dit.blocks:  # its own kernel is not needed
+        block.self_attn.attn.forward = lambda q, k, v, attention_mask=None: 1 / 0
+    assert distance(upscaler(pipeline)(), expected) < 1e-5
+    report = only(reports)
+    assert counts(report) == {"PyTorch chunked with a block mask": 12 if in_parts else 6}
+    assert report["sparse_steps"] == [0, 1, 2] and report["time"] is None
+
+
+def test_flashvsrs_pipeline_is_patched_only_on_this_wire_and_keeps_its_state(upscaler, reports):
+    pipeline = FlashVSRPipeline(64)
+    piloted, *settings = upscaler((upscaler(pipeline), True, "tiny"))
+    assert isinstance(piloted, FlashVSRPipeline) and settings == [True, "tiny"]
+    piloted()
+    pipeline()
+    assert only(reports)["finished"] and pipeline.calls == piloted.calls == 2
+    assert not any("forward" in vars(module) for module in pipeline.modules())
+
+
+@pytest.fixture
+def wrapper(comfy):
+    model = torch.nn.Module()
+    model.diffusion_model, cpu = WrapperWanModel(), torch.device("cpu")
+    return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
+
+
+@pytest.fixture
+def wan_video(reports):
+    from attention_pilot.nodes.hosts.wan_video_wrapper import WanVideo
+
+    return lambda model, **settings: WanVideo.execute(model, **settings)[0]
+
+
+def test_the_wrappers_exact_run_equals_its_own_and_the_other_branch_is_untouched(
+    wrapper, wan_video, reports
+):
+    expected, patched = wrapper_sampler(wrapper, SCHEDULE), wan_video(wrapper, **EXACT)
+    assert distance(wrapper_sampler(patched, SCHEDULE), expected) < 1e-5
+    assert torch.equal(wrapper_sampler(wrapper, SCHEDULE), expected)
+    report = only(reports)
+    assert counts(report) == {"PyTorch": 16} and report["finished"] and report["steps"] == 4
+    assert report["time"]["baseline"] == "WanVideoWrapper's own attention"
+    del patched
+    gc.collect()
+    assert not wrapper.model.diffusion_model._forward_pre_hooks
+
+
+@pytest.mark.parametrize(
+    ("timesteps", "sparse"),
+    [(SCHEDULE, [1, 2, 3]), (SCHEDULE[:2], [1]), (SCHEDULE[2:], [0, 1]), ((1000, 990, 980), [])],
+    ids=["whole", "first half", "second half", "the start of a long one"],
+)
+def test_the_wrappers_window_follows_the_schedule(wrapper, wan_video, reports, timesteps, sparse):
+    wrapper_sampler(wan_video(wrapper, **SPARSE, dense_layers="-1"), timesteps)
+    report = only(reports)
+    cells = [(x["step"], x["layer"]) for x in report["cells"] if x["density"] < 1]
+    assert cells == [(step, 0) for step in sparse]
+
+
+@pytest.mark.parametrize("passes", [(2, 1), (1, 1), (2,)])
+def test_each_of_the_wrappers_runs_reports_once(wrapper, wan_video, reports, passes):
+    patched = wan_video(wrapper, **EXACT)
+    for _ in range(2):
+        wrapper_sampler(patched, SCHEDULE[: len(passes)], passes)
+        report = only(reports)
+        assert counts(report) == {"PyTorch": 2 * sum(passes)} and report["finished"]
+
+
+def test_a_cancelled_run_of_the_wrapper_reports_that_it_did_not_finish(wrapper, wan_video, reports):
+    with pytest.raises(ZeroDivisionError):
+        wrapper_sampler(wan_video(wrapper, **EXACT), SCHEDULE, after_step=lambda: 1 / 0)
+    gc.collect()
+    assert not only(reports)["finished"]
+    assert not any("forward" in vars(module) for module in wrapper.model.modules())
+
+
+@pytest.mark.parametrize(
+    "extras", [{"onetoall_ref": 1.0}, {"attention_mode_override": "sageattn_ultravico"}]
+)
+def test_what_is_more_than_attention_stays_with_the_wrapper(wrapper, wan_video, reports, extras):
+    out = wrapper_sampler(wan_video(wrapper, **SPARSE), SCHEDULE, **extras)
+    assert torch.equal(out, wrapper_sampler(wrapper, SCHEDULE, **extras))
+    assert "more than plain attention" in only(reports)["summary"]
+
+
+def test_the_wrappers_own_mode_runs_where_it_is_faster(wrapper, wan_video, reports, monkeypatch):
+    timed_as(monkeypatch, {HOST: 0.1, "PyTorch": 0.5})
+    wrapper_sampler(wan_video(wrapper, backend="Auto", quality="high"), SCHEDULE)
+    assert counts(only(reports)) == {"WanVideoWrapper's own attention": 16}
+
+
+@pytest.fixture
+def raylight(reports, monkeypatch):
+    from attention_pilot.nodes.hosts.raylight import Raylight
+
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(get=lambda result: result))
+    return lambda actors, **settings: Raylight.execute(actors, **settings)[0]
+
+
+def sample_on(actors):
+    (latent, _), *_ = [actor.common_ksampler.remote() for actor in actors["workers"]]
+    return latent
+
+
+def test_raylights_workers_are_patched_for_a_run_and_report_as_one(wan, sample, raylight, reports):
+    actors = {"workers": [RayActor(wan.clone(), sample) for _ in range(2)]}
+    expected, piloted = sample_on(actors), raylight(actors, **SPARSE | {"min_tokens": 384})
+    assert distance(sample_on(piloted), expected) > 1e-4
+    report = only(reports)
+    assert counts(report) == {"PyTorch chunked at 30% density": 24, "PyTorch": 36}
+    assert report["ranks"] == 2 and report["error"]["checked_calls"] == 24
+    assert len(report["cells"]) == 15 and "at 30% density x24" in report["summary"]
+    assert torch.equal(sample_on(actors), expected) and reports.empty()
+    assert copy.copy(piloted["workers"][0]) is actors["workers"][0]  # as it would be pickled
+
+
+def test_raylights_ring_is_declined_with_the_reason(wan, sample, raylight, caplog):
+    actors = {"workers": [RayActor(wan, sample, ring_degree=2)]}
+    assert raylight(actors, **SPARSE) == actors and "log-sum-exp" in caplog.text
+
+
+@pytest.mark.parametrize("host", ["FlashVSR", "WanVideoWrapper", "Raylight"])
+def test_a_pack_that_has_changed_is_named_and_runs_unchanged(
+    upscaler, wan_video, raylight, wrapper, caplog, host
+):
+    wrapper.model.diffusion_model.blocks[0].self_attn = torch.nn.Identity()
+    given, node, commit = {
+        "FlashVSR": ((SimpleNamespace(dit=None), True), upscaler, "9bd91d0"),
+        "WanVideoWrapper": (wrapper, lambda x: wan_video(x, **EXACT), "088128b"),
+        "Raylight": ({"workers": [object()]}, lambda x: raylight(x, **EXACT), "c049571"),
+    }[host]
+    assert node(given) is given and f"This {host}" in caplog.text and commit in caplog.text
