@@ -8,7 +8,7 @@ from ..core.inputs import AttentionInputs
 from ..core.layout import NO_VISUAL_TOKENS, Layout
 from .families import FAMILIES, class_name, read_sequence_layout
 from .published_layout import PublishedLayout
-from .sequence_layout import TokenOrder
+from .sequence_layout import DenseLayout, TokenOrder
 from .wrappers import NODE_KEY, set_wrapper
 
 #: In `transformer_options`, for a call whose text lies among its visual tokens in an unknown way.
@@ -56,6 +56,11 @@ class Layouts:
 
     def may_hold_text(self, call: AttentionInputs) -> bool:
         return self._pass.order.may_hold_text(call)
+
+    @property
+    def is_always_dense(self) -> bool:
+        """Whether no call of this forward pass can be sparse."""
+        return isinstance(self._pass.order, DenseLayout)
 
     def warnings(self) -> list[str]:
         """One for each model whose text `find` could not protect since this was last called."""
