@@ -35,18 +35,22 @@ def about(file: File) -> Iterator[Path]:
 
 
 def read_json(path: Path) -> Any:
-    """In UTF-8, UTF-16 or UTF-32, and gzipped if the name ends in .gz."""
+    """In UTF-8, UTF-16 or UTF-32, and gzipped if the name ends in .gz. 3.0 is read as 3."""
     check_size(path.stat().st_size)
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     with _readable_as("JSON"), opener(path, "rb") as stream:
         data = stream.read(MOST_BYTES + 1)
     check_size(len(data))
     with _readable_as("JSON"):
-        return json.loads(data)
+        return json.loads(data, parse_float=_number)
+
+
+def _number(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def read_tensors(path: Path, wanted: re.Pattern[str]) -> list[tuple[re.Match[str], Tensor]]:
-    """The tensors whose whole name matches. The rest of a checkpoint is not read into memory."""
+    """The tensors whose whole name matches. The rest of a checkpoint is not kept in memory."""
     if path.suffix.lower() in (".safetensors", ".sft"):
         from safetensors import safe_open
 
@@ -54,7 +58,9 @@ def read_tensors(path: Path, wanted: re.Pattern[str]) -> list[tuple[re.Match[str
             matches = filter(None, map(wanted.fullmatch, stored.keys()))
             return [(match, stored.get_tensor(match[0]).clone()) for match in matches]
     with _readable_as("a PyTorch file of tensors alone"):
-        loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        if is_archive := zipfile.is_zipfile(path):
+            _verify(path)
+        loaded = torch.load(path, "cpu", weights_only=True, mmap=is_archive)
     if isinstance(loaded, dict):
         loaded = loaded.get("state_dict", loaded)
     if not isinstance(loaded, dict):
@@ -64,6 +70,18 @@ def read_tensors(path: Path, wanted: re.Pattern[str]) -> list[tuple[re.Match[str
         for name, tensor in loaded.items()
         if (match := wanted.fullmatch(str(name))) and isinstance(tensor, Tensor)
     ]
+
+
+def _verify(path: Path) -> None:
+    """torch.load compares no checksums, and would map a compressed entry as if it were plain."""
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            if entry.compress_type != zipfile.ZIP_STORED:
+                raise ValueError("its archive has been compressed")
+            if entry.CRC:  # torch.save can be told to write none
+                with archive.open(entry) as stream:  # which raises at the end if it does not match
+                    while stream.read(1 << 24):
+                        pass
 
 
 def check_size(size: int) -> None:

@@ -44,9 +44,8 @@ def load_strategy(file: File) -> Strategy:
         for key, window in entries.items():
             if (match := _KEY.fullmatch(key)) is None:
                 raise ValueError(f"It is no strategy: {key[:40]!r} is not step_layer_head.")
-            if isinstance(window, list):  # some tools write 3 as 3.0
-                window = [int(x) if isinstance(x, float) and x.is_integer() else x for x in window]
-            table[tuple(map(int, match.groups()))] = checked_triple(f"Window {key}", window)
+            numbers = tuple(map(int, match.groups()))
+            table[numbers] = checked_triple(f"Window {key}", window, limited=False)
         steps, layers, heads = (max(axis) + 1 for axis in zip(*table, strict=True))
         windows = []
         for number in range(steps * layers * heads):

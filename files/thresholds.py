@@ -48,14 +48,20 @@ def _from_json(path: Path) -> list[Sparge]:
     stored = read_json(path)
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
         raise ValueError(f'It holds no Sparge thresholds: its "format" is not "{_FORMAT}".')
-    if stored.get("version") != _VERSION:
-        raise ValueError(
-            f"Its version is {stored.get('version')!r}, and this Attention Pilot reads {_VERSION}. "
-            "Update the pack."
-        )
+    _check_version(stored.get("version"))
     if not isinstance(layers := stored.get("layers"), list) or not layers:
         raise ValueError('It has no list of "layers".')
     return [_layer(number, settings) for number, settings in enumerate(layers)]
+
+
+def _check_version(version: object) -> None:
+    """It may stand in quotes."""
+    if not re.fullmatch(r"[1-9]\d{0,5}", str(version)):
+        raise ValueError(f'Its "version" must be {_VERSION}, not {json.dumps(version)[:40]}.')
+    if int(str(version)) > _VERSION:
+        raise ValueError(
+            f"Its version is {version}, and this Attention Pilot reads {_VERSION}. Update the pack."
+        )
 
 
 def _layer(number: int, settings: object) -> Sparge:

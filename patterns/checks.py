@@ -1,7 +1,12 @@
 """Arguments that several patterns take."""
 
 import math
+import reprlib
 from numbers import Integral, Real
+from typing import Any
+
+#: No side of a grid, tile or block, and no count of frames, may be larger.
+LARGEST = 1 << 24
 
 
 def check_density(density: float, name: str = "density") -> None:
@@ -23,13 +28,14 @@ def checked_block_size(size: object) -> tuple[int, int]:
     if (
         not isinstance(size, tuple | list)
         or len(size) != 2
-        or not all(isinstance(side, Integral) and int(side) > 0 for side in size)
+        or not all(is_count(side, least=1) for side in size)
     ):
         raise ValueError(f"block_size must be two positive integers (queries, keys), not {size!r}.")
+    _check_limit("block_size", *size)
     return int(size[0]), int(size[1])
 
 
-def checked_triple(name: str, value: object) -> tuple[int, int, int]:
+def checked_triple(name: str, value: object, limited: bool = True) -> tuple[int, int, int]:
     if (
         not isinstance(value, tuple | list)
         or len(value) != 3
@@ -38,6 +44,8 @@ def checked_triple(name: str, value: object) -> tuple[int, int, int]:
         raise ValueError(
             f"{name} must be three positive integers (frames, rows, columns), not {value!r}."
         )
+    if limited:
+        _check_limit(name, *value)
     return int(value[0]), int(value[1]), int(value[2])
 
 
@@ -47,9 +55,15 @@ def check_heads(pattern: object, heads: int) -> None:
         raise ValueError(f"This {type(pattern).__name__} is set for {own} heads, not {heads}.")
 
 
-def check_count(name: str, value: object, least: int) -> None:
+def check_count(name: str, value: int, least: int) -> None:
     if not is_count(value, least):
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    _check_limit(name, value)
+
+
+def _check_limit(name: str, *values: int) -> None:
+    if (largest := max(values)) > LARGEST:
+        raise ValueError(f"{name} is limited to {LARGEST:,}, not {reprlib.repr(largest)}.")
 
 
 def is_count(value: object, least: int) -> bool:
@@ -57,8 +71,6 @@ def is_count(value: object, least: int) -> bool:
 
 
 def is_number(value: object, lowest: float, highest: float) -> bool:
-    return (
-        isinstance(value, Real)
-        and not isinstance(value, bool)
-        and lowest <= float(value) <= highest
-    )
+    """A huge integer is compared as it is, since it has no float."""
+    number: Any = value
+    return isinstance(value, Real) and not isinstance(value, bool) and lowest <= number <= highest

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import time
+import zipfile
 
 import pytest
 import torch
@@ -134,10 +135,25 @@ def test_version_1_of_saved_thresholds_is_read(tmp_path):
     assert files.load_thresholds(written(tmp_path / "a.json", text)) == TUNED
 
 
+@pytest.mark.parametrize("version", ["1", 1.0])
+def test_numbers_as_other_tools_write_them(tmp_path, version):
+    files.save_thresholds(path := tmp_path / "a.json", TUNED)
+    stored = json.loads(path.read_text(), parse_int=float) | {"version": version}
+    assert files.load_thresholds(written(path, stored)) == TUNED
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"version": 2}, "version is 2, and this Attention Pilot reads 1"),
+        ({"version": "2"}, "version is 2, and this Attention Pilot reads 1"),
+        ({"version": True}, 'Its "version" must be 1, not true.$'),
+        ({"version": None}, 'Its "version" must be 1, not null.$'),
+        ({"version": 0}, 'Its "version" must be 1, not 0.$'),
+        ({"layers": [{"cdf": 1, "block_size": [True, True]}]}, "must be two positive integers"),
+        ({"layers": [{"cdf": 1, "block_size": [64.5, 64]}]}, "must be two positive integers"),
+        ({"layers": [{"cdf": 1, "block_size": [1e300, 64]}]}, "limited to 16,777,216"),
+        ({"layers": [{"cdf": 10**400}]}, "cdf must be from 0 to 1"),
         ({"format": None}, "holds no Sparge thresholds"),
         ({"layers": []}, 'no list of "layers"'),
         ({"layers": [{"cdf": 1}, {"cdf": [0.5, "0.6"]}]}, "Layer 1: cdf must be from 0 to 1"),
@@ -229,6 +245,44 @@ def test_a_wrong_missing_or_cut_file_is_named(tmp_path, name, load):
         load(path)
     with pytest.raises(ValueError, match=f"{name}: It is damaged"):
         load(written(path, path.read_bytes()[:-100]))
+
+
+def test_a_flipped_bit_never_loads_as_other_thresholds(tmp_path):
+    path = saved(tmp_path / "a.pt", tuned_checkpoint("blocks.0.attn1"))
+    whole, expected, refused = path.read_bytes(), files.load_thresholds(path), 0
+    for place in range(0, len(whole), 3):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << place % 8
+        try:
+            assert files.load_thresholds(written(path, bytes(damaged))) == expected
+        except ValueError:
+            refused += 1
+    assert refused > 100
+
+
+def test_damaged_or_repacked_weights_are_refused(tmp_path):
+    weight = torch.full((4, 4), 1.5)
+    path = saved(tmp_path / "a.pt", {"blocks.0.to_gate_compress.weight": weight})
+    with (
+        zipfile.ZipFile(path) as plain,
+        zipfile.ZipFile(tmp_path / "b.pt", "w", zipfile.ZIP_DEFLATED) as packed,
+    ):
+        for name in plain.namelist():
+            packed.writestr(name, plain.read(name))
+    with pytest.raises(ValueError, match="its archive has been compressed"):
+        files.load_gates(tmp_path / "b.pt")
+    flipped = path.read_bytes().replace(weight.numpy().tobytes(), (weight / 2).numpy().tobytes())
+    with pytest.raises(ValueError, match=r"It is damaged.*CRC"):
+        files.load_gates(written(path, flipped))
+
+
+def test_a_file_saved_without_checksums_is_read(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        path = saved(tmp_path / "a.pt", tuned_checkpoint("blocks.0.attn1"))
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert files.load_thresholds(path)[0].similarity == (0.25, -1)
 
 
 def test_a_pickle_is_never_run(tmp_path):
