@@ -78,7 +78,9 @@ class ChunkAware(Composed):
             best = helpers.keep_highest(scores.masked_fill_(barred, -torch.inf), count)
             return best.masked_fill_(barred, False)
 
-        chosen = Chosen.at_once(kept, self.block_size, round(count / blocks, 4))
+        # Frames that straddle blocks make a few more eligible, which only the data tells.
+        eligible = cdiv((self.keep_frames + chunk) * self.frame_tokens, self.block_size[1])
+        chosen = Chosen.at_once(kept, self.block_size, round(min(count, eligible) / blocks, 4))
         return attend(replace(call, pattern=chosen))
 
     def _frames_of(self, call: AttentionInputs) -> tuple[int, int]:

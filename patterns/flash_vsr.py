@@ -40,7 +40,7 @@ class FlashVSR(Tiled):
         object.__setattr__(self, "grid", checked_triple("grid", self.grid))
         check_count("local_range", self.local_range, least=1)
         if self.ratio is not None and not (is_number(self.ratio, 0, 1e9) and self.ratio):
-            raise ValueError(f"ratio must be a finite number above 0 or None, not {self.ratio!r}.")
+            raise ValueError(f"ratio must be above 0 and at most 1e9, or None, not {self.ratio!r}.")
         whole = math.prod(tile_counts(self.grid, self.tile)) * _WINDOW == math.prod(self.grid)
         if self.windowed and not whole:
             raise ValueError(f"windowed needs a grid of whole 2 x 8 x 8 windows, not {self.grid}.")

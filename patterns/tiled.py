@@ -28,7 +28,7 @@ class Tiles:
     keys: Tiling
     #: Whether the caller's mask may hide keys, which unlike empty slots are not zero.
     masked: bool
-    #: Where a mask that does not depend on the data is kept from one group of heads to the next.
+    #: Where masks that do not depend on the data are kept from one group of heads to the next.
     static: list[Tensor] = field(default_factory=list)
 
     def scores(self, call: AttentionInputs, helpers: ModuleType) -> Tensor:
@@ -60,6 +60,10 @@ class Tiled(Composed):
         self, tiles: Tiles, call: AttentionInputs, heads: slice, helpers: ModuleType
     ) -> Tensor:
         """`BlockMask.kept` among the visual blocks, for a call in tile order."""
+
+    def density_reached(self) -> float | None:
+        """The share of the visual blocks that `choose` keeps, if the data has no say in that."""
+        return None
 
     def add_branch(self, tiles: Tiles, call: AttentionInputs, heads: slice, out: Tensor) -> None:
         """Add to `out`, which is in raster order, what the method computes besides attention."""
@@ -97,13 +101,14 @@ class Tiled(Composed):
         keys = queries if of_keys is of_queries else of_keys.to(call.q.device)
         tiles = Tiles(queries, keys, call.mask is not None)
         plain = replace(call, mask=keys.key_mask(call.mask), layout=None)
+        density = self.density_reached()
 
         def attend_heads(heads: slice, out: Tensor | None) -> Tensor:
             part = plain.for_heads(heads)
             q, k, v = queries.tiled(part.q), keys.tiled(part.k), keys.tiled(part.v)
             part = replace(part, q=q, k=k, v=v)
             choose = partial(self._kept, tiles, part, heads)
-            part = replace(part, pattern=Chosen.at_once(choose, self.block_size, self.density))
+            part = replace(part, pattern=Chosen.at_once(choose, self.block_size, density))
             if out is None:
                 out = attend(part)
             else:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.blocks import BlockMask
+from ..core.blocks import BlockMask, cdiv
 from ..core.device import without_autocast
 from ..core.inputs import AttentionInputs, PreparedInputs
 from ..kernels.operands import aligned
@@ -14,7 +14,8 @@ from ..kernels.reference.grouping import LEVELS, ranking_of, summaries_for
 from ..kernels.reference.ordering import BLOCK, RUN
 from ..kernels.reference.planning import Evidence
 from .always_dense import keep_dense_tokens
-from .checks import checked_block_size
+from .checks import blocks_to_keep, checked_block_size
+from .composed import Attend
 from .planner import Planner
 from .ranked import Ranked
 from .scores import block_scores, grouping_helpers, helpers_for
@@ -33,6 +34,14 @@ class TopK(Ranked):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "block_size", checked_block_size(self.block_size))
+
+    def compute(self, call: AttentionInputs, attend: Attend) -> Tensor:
+        """Hands on the densities that whole blocks come to, so that those are reported."""
+        blocks = cdiv(call.seqlen_k, self.block_size[1])
+        asked = self._by_head or [self.density]
+        reached = [blocks_to_keep(density, blocks) / blocks for density in asked]
+        pattern = self.by_head(reached) if self._by_head else replace(self, density=reached[0])
+        return attend(replace(call, pattern=pattern))
 
     def arrange(self, call: AttentionInputs, heads: slice, fused: bool) -> PreparedInputs:
         helpers, part = helpers_for(fused), call.for_heads(heads)

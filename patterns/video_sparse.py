@@ -1,6 +1,7 @@
 """Video sparse attention (VSA), from "Faster Video Diffusion with Trainable Sparse Attention" by
 Zhang et al."""
 
+import math
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 
@@ -13,7 +14,10 @@ from .checks import blocks_to_keep, check_density, checked_triple
 from .composed import Attend
 from .scores import products
 from .tiled import Tiled, Tiles, block_for
-from .tiling import Triple, copy_rows
+from .tiling import Triple, copy_rows, tile_counts
+
+#: A tile is one block, which every backend holds whole.
+_LARGEST_TILE = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,8 @@ class VideoSparse(Tiled):
         check_density(self.density)
         for name in ("grid", "tile"):
             object.__setattr__(self, name, checked_triple(name, getattr(self, name)))
+        if math.prod(self.tile) > _LARGEST_TILE:
+            raise ValueError(f"tile is limited to {_LARGEST_TILE:,} tokens, not {self.tile}.")
         object.__setattr__(self, "block_size", (block_for(self.tile),) * 2)
         if self.gate is not None and not (isinstance(self.gate, Tensor) and self.gate.dim() == 4):
             raise ValueError("gate must be a tensor [batch, heads, tokens, dim] or None.")
@@ -54,6 +60,10 @@ class VideoSparse(Tiled):
                 f"not {list(gate.shape)} on {gate.device}."
             )
         return super().compute(call, attend)
+
+    def density_reached(self) -> float:
+        tiles = math.prod(tile_counts(self.grid, self.tile))
+        return round(blocks_to_keep(self.density, tiles) / tiles, 4)
 
     def choose(
         self, tiles: Tiles, call: AttentionInputs, heads: slice, helpers: ModuleType

@@ -5,6 +5,7 @@ one, the bundled kernels run a case of each method in Triton's interpreter and i
 """
 
 import math
+import re
 from dataclasses import replace
 
 import cuda_emulator
@@ -29,6 +30,7 @@ from attention_pilot.patterns import (
     Sparge,
     SpargeTuner,
     SparseLinear,
+    TopK,
     VideoSparse,
     tiled,
 )
@@ -105,6 +107,46 @@ def test_sliding_tile_states_its_density_and_runs_dense_when_that_is_whole():
     report, whole = ap.Report(), SlidingTile((4, 6, 10), (2, 2, 2), (2, 3, 5))
     assert error(ap.attention(q, k, v, pattern=whole, report=report), exact(q, k, v)) < 1e-5
     assert "chunked" not in report.summary()
+
+
+def masks_of(pattern, q, k):
+    """What the pattern hands to a backend: the blocks of each group of heads."""
+    found = []
+
+    def note(call):
+        found.append(call.arranged().blocks.kept)
+        return call.q
+
+    pattern.compute(replace(validated_inputs(q, k, k), pattern=pattern), note)
+    return found
+
+
+def test_heads_whose_windows_cover_the_same_tiles_share_a_mask():
+    q = torch.zeros(1, 24, 12 * 24 * 24, 1)
+    windows = [(2, 1, 1), (3, 1, 1), (10**400, 1, 1)] * 8
+    (kept,) = masks_of(SlidingTile((12, 24, 24), window=windows), q, q)
+    assert kept.shape == (1, 1, 54, 54) and kept.sum() == 54 * 6
+
+
+@pytest.mark.parametrize(
+    ("pattern", "queries", "keys"),
+    [
+        (VideoSparse((5, 9, 11), 0.01), 495, 495),  # one tile of 18
+        (VideoSparse((4, 4, 8), 0.6), 128, 128),  # both tiles
+        (SlidingTile((7, 17, 9), window=(1, 1, 1)), 1071, 1071),  # edge tiles take fewer blocks
+        (SlidingTile((13, 25, 9), window=[(1, 3, 1), (3, 1, 2)]), 2925, 2925),
+        (ChunkAware(128, 12, 1.0, 1.0, keep_frames=3), 256, 1536),  # 5 of 12 frames are eligible
+        (SparseLinear(0.3), 300, 300),
+        (TopK(0.1), 300, 300),
+        (TopK().by_head([0.1, 0.5]), 300, 300),
+    ],
+)
+def test_the_density_reported_is_the_one_reached(pattern, queries, keys):
+    q, k, v = qkv(queries, keys, 8)
+    (kept,), report = masks_of(pattern, q, k), ap.Report()
+    ap.attention(q, k, v, pattern=pattern, report=report)
+    reported = float(re.search(r"at ([\d.]+)% density", report.summary())[1])
+    assert reported == pytest.approx(100 * kept.float().mean().item(), abs=0.06)
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -486,6 +528,14 @@ def test_a_mask_that_cannot_be_taken_along_makes_the_call_dense(pattern, options
         (lambda: Sparge(cdf=[0.5] * 3), {}, "for 3 heads, not 2"),
         (lambda: Sparge(cdf=[0.5] * 2, similarity=[0] * 3), {}, "different numbers of heads"),
         (lambda: SpargeTuner().result(), {}, "seen no call"),
+        (lambda: Sparge(cdf=0.5, block_size=(True, True)), {}, "two positive integers"),
+        (lambda: TopK(0.5, (128, 2**63)), {}, "block_size is limited to 16,777,216"),
+        (lambda: TopK(10**400), {}, "density must be above 0 and at most 1"),
+        (lambda: SlidingTile((2, 6, 10), (10**400, 1, 1)), {}, r"tile is limited to .{,70}$"),
+        (lambda: VideoSparse((2, 6, 10), tile=(999, 999, 999)), {}, "limited to 65,536 tokens"),
+        (lambda: ChunkAware(10, 2**70), {}, "frames is limited to"),
+        (lambda: FlashVSR((2, 6, 10), local_range=2**70), {}, "local_range is limited to"),
+        (lambda: FlashVSR((2, 6, 10), 10**400), {}, "ratio must be"),
         (lambda: FlashVSR((2, 6, 10), -1), {}, "ratio must be"),
         (lambda: FlashVSR((2, 6, 10), windowed=True), {}, "whole 2 x 8 x 8 windows"),
     ],
