@@ -1,6 +1,5 @@
 """One attention call, and the interface through which a pattern makes it sparse."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -213,8 +212,8 @@ def validated_inputs(
     _check_tensors(q, k, v)
     if scale is None:
         scale = q.shape[3] ** -0.5
-    elif isinstance(scale, bool) or not isinstance(scale, Real) or not math.isfinite(scale):
-        raise ValueError(f"scale must be a finite number or None, not {scale!r}.")
+    elif isinstance(scale, bool) or not isinstance(scale, Real) or not abs(scale) < 1e38:
+        raise ValueError(f"scale must be a finite number below 1e38, or None, not {scale!r}.")
     if mask is not None:
         mask = _checked_mask(mask, q, k.shape[2])
     if layout is not None:

@@ -29,7 +29,7 @@ from ..dispatch.context import DispatchContext, DispatchResult, Host, Verify
 from ..dispatch.health import BackendHealth, fallback_for, is_out_of_memory, must_propagate
 from ..dispatch.priority import extra_candidates, priority_list, supported
 from ..dispatch.report import Fallback
-from ..patterns.checks import is_count
+from ..patterns.checks import check_count, is_count
 from .settings import BELOW_MIN_TOKENS, OUTSIDE_THE_WINDOW, Place, Policy, Settings, SparseMethod
 from .statistics import Statistics
 
@@ -95,8 +95,8 @@ class Session:
     ) -> None:
         checked = Settings(backend, quality, **settings)
         for name, count in (("steps", steps), ("layers", layers)):
-            if count is not None and not is_count(count, least=1):
-                raise ValueError(f"{name} must be a number of {name} or None, not {count!r}.")
+            if count is not None:
+                check_count(name, count, least=1)
         if pattern is not None and not isinstance(pattern, Pattern | SparseMethod):
             raise ValueError(f"pattern must be one such as patterns.TopK(0.2), not {pattern!r}.")
         if sparse_steps is None and steps is not None:

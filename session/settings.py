@@ -4,14 +4,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
-from numbers import Real
 from typing import Any
 
 from ..core.choices import Choice, Quality, parse
 from ..core.inputs import AttentionInputs, Pattern
 from ..dispatch.priority import sparsifies
 from ..patterns import TopK
-from ..patterns.checks import is_count
+from ..patterns.checks import is_count, is_number
 
 OUTSIDE_THE_WINDOW, BELOW_MIN_TOKENS = "outside the sparse steps", "below min_tokens"
 
@@ -33,7 +32,7 @@ class Settings:
         parse(Quality, self.quality)
         _spans(self.dense_layers)
         for name in ("density", "sparse_start", "sparse_end"):
-            if not (isinstance(value := getattr(self, name), Real) and 0 <= float(value) <= 1):
+            if not is_number(value := getattr(self, name), 0, 1):
                 raise ValueError(f"{name} must be from 0 to 1, not {value!r}.")
         if not is_count(self.min_tokens, least=0):
             raise ValueError(f"min_tokens must be a number of tokens, not {self.min_tokens!r}.")

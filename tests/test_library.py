@@ -192,6 +192,7 @@ Q, K, V = qkv(4, 6, 8)
         ({"mask": torch.ones(4, 6, dtype=torch.int64)}, "bool or floating point"),
         ({"mask": torch.ones(4, 6, device="meta")}, "device meta"),
         ({"scale": float("nan")}, "finite number"),
+        ({"scale": 10**400}, "below 1e38"),
         ({"scale": "0.1"}, "finite number"),
         ({"pattern": 0.2}, "patterns.TopK"),
         ({"report": True}, "report must be a Report"),

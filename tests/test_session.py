@@ -107,6 +107,8 @@ def test_a_session_keeps_no_tensor_and_is_closed_by_an_error_too():
     ("settings", "call", "message"),
     [
         ({"steps": 0}, {}, "steps must be"),
+        ({"steps": 10**400}, {}, "steps is limited to 16,777,216"),
+        ({"density": 10**400}, {}, "density must be from 0 to 1"),
         ({"density": "0.2"}, {}, "density must be"),
         ({"min_tokens": -5}, {}, "min_tokens must be"),
         ({"dense_layers": 3}, {}, "dense_layers must be text"),
