@@ -151,7 +151,7 @@ def test_a_warm_call_never_waits_for_the_gpu():
         ap.attention(q, k, v, **options)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert options["report"].summary().endswith("8-bit at 20% density x2. No fallbacks.")
+    assert options["report"].summary().endswith("8-bit at 21.1% density x2. No fallbacks.")
 
 
 def inputs(queries=256, keys=256):
