@@ -80,6 +80,8 @@ class Blocks:
         self.is_needed = True
         #: How many blocks have run, and how many of those kept their self-attention from the hook.
         self.visits = self.bypassed = 0
+        #: The most that any call has had of both queries and keys.
+        self.longest_call = 0
         set_wrapper(model, "apply_model", BLOCKS_KEY, self._around_pass)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Blocks":
@@ -113,6 +115,7 @@ class Blocks:
             now.visit, now.batch = _Visit(), batch
         visit, lengths = now.visit, (call.seqlen_q, call.seqlen_k)
         number, first = visit.calls[lengths], visit.heads[lengths] % (self.heads or 1)
+        self.longest_call = max(self.longest_call, min(lengths))
         visit.calls[lengths] += 1
         visit.heads[lengths] += call.heads  # low-VRAM patches ask for a few at a time, in order
         first = first if first + call.heads <= self.heads else 0

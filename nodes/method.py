@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from ..session.settings import SparseMethod
+from ..session.settings import Settings, SparseMethod
 from .blocks import Blocks
 
 #: The socket's type.
@@ -13,6 +13,10 @@ class Method(SparseMethod):
     """A sparse method with its settings. ComfyUI caches it, and may give it to several models."""
 
     title: ClassVar[str]
+
+    def under(self, settings: Settings) -> "Method":
+        """The method for a node with these settings. It comes before `install`."""
+        return self
 
     def install(self, model: Any, blocks: Blocks) -> "Method":
         """The method for this clone of a `ModelPatcher`, which it may patch.

@@ -41,7 +41,7 @@ class Override:
         """Puts its wrappers on the `ModelPatcher`."""
         self._settings, self._on_report = settings, on_report
         self._blocks, self.originals = Blocks(model), Originals(model, earlier)
-        self._method = method and method.install(model, self._blocks)
+        self._method = method and method.under(settings).install(model, self._blocks)
         self.layouts = Layouts()
         self.layouts.install(model)
         set_wrapper(model, "outer_sample", NODE_KEY, self.around_sampling)
