@@ -349,10 +349,78 @@ def test_tuned_thresholds_are_saved_and_drive_a_later_run(wan, nodes, method, pi
     check(wan, patched, defined(wan.model, 512, attention), steps=2)
 
 
-def test_a_tuner_that_saw_nothing_says_so(wan, method, piloted, models):
-    patched, reports = piloted(wan.model, method("SpargeTuner"))
-    wan.sample(patched)
-    assert "Nothing was saved" in str(reports[0]["warnings"]) and not any(models.iterdir())
+@pytest.mark.parametrize(
+    ("settings", "message", "passes"),
+    [
+        ({}, r"has 495 tokens, and sparsity starts at 12,288 \(min_tokens\)", 1),
+        (ALWAYS | {"dense_layers": "0, -1"}, "dense_layers holds all 2 layers", 0),
+        (ALWAYS | {"sparse_end": 0.0}, r"no step lies between sparse_start \(0\)", 0),
+        ({"min_tokens": 0, "sparse_start": 0.99}, "no step lies between", 0),
+    ],
+)
+def test_a_tuner_that_could_tune_nothing_stops_the_render(
+    wan, method, piloted, models, settings, message, passes
+):
+    seen = []
+    wan.model.model.diffusion_model.register_forward_pre_hook(lambda *_: seen.append(None))
+    with pytest.raises(ValueError, match=f"could tune nothing: .*{message}"):
+        wan.sample(piloted(wan.model, method("SpargeTuner"), **settings)[0], steps=4)
+    assert len(seen) == passes and not any(models.iterdir())
+
+
+def test_a_tuner_stops_for_a_later_patch_and_for_a_folder_that_takes_no_file(
+    wan, method, piloted, models
+):
+    patched, _ = piloted(wan.model, method("SpargeTuner"), **ALWAYS)
+    with pytest.raises(ValueError, match="another node takes this model's self-attention"):
+        wan.sample(defined(patched, 495, lambda q, k, v, _: v))
+    models.rmdir()
+    models.touch()
+    with pytest.raises(ValueError, match="cannot save in models/attention_pilot"):
+        wan.sample(patched)
+
+
+@pytest.mark.parametrize("window", [{"sparse_start": 0.4}, {"sparse_start": 0, "sparse_end": 0.4}])
+def test_a_tuner_lets_either_of_two_samplers_have_the_sparse_steps(
+    comfy, wan, method, piloted, models, window
+):
+    patched, _ = piloted(wan.model, method("SpargeTuner"), min_tokens=0, **window)
+    text = [[wan.text, {}]]
+    for part in ({"last_step": 1}, {"start_step": 1}):
+        with torch.inference_mode():
+            comfy.sample.sample(
+                patched, wan.latent, 2, 1.0, "euler", "simple", text, text, wan.latent,
+                disable_pbar=True, **part,
+            )  # fmt: skip
+    assert [path.name for path in models.iterdir()] == ["sparge.json"]
+
+
+def test_a_model_keeps_its_file_when_the_nodes_run_anew(families, method, piloted, models):
+    def tune(seed, bias=0.0):
+        """Loads the model again, as ComfyUI does after another job."""
+        torch.manual_seed(0)
+        case = families.wan()
+        case.model.model.diffusion_model.patch_embedding.bias.data += bias
+        for block in case.model.model.diffusion_model.blocks:
+            block.self_attn.norm_q.weight.data *= 4
+        torch.manual_seed(seed)
+        case.latent = torch.randn(1, 16, 8, 1, 1) * 3 + torch.randn(1, 16, 8, 16, 16)
+        output = method("SpargeTuner", l1=0.2, block_size="64x64")
+        case.sample(piloted(case.model, output, **ALWAYS)[0])
+        return {path.name: files.load_thresholds(path) for path in models.iterdir()}
+
+    first, both = tune(1), tune(2)
+    (models / "sparge.json").unlink()
+    second = tune(2)
+    assert list(first) == list(both) == list(second) == ["sparge.json"] and both != second
+    assert sorted(tune(2, bias=0.1)) == ["sparge.json", "sparge_2.json"]
+
+
+def test_bad_values_are_refused_when_queued_and_links_are_let_through(nodes, method):
+    tuner, chunks = nodes["SpargeTuner"].validate_inputs, nodes["ChunkAware"].validate_inputs
+    assert "name must be a file name" in tuner(name="../elsewhere")
+    assert "more than keep_frames (2)" in chunks(keep_frames=2, keep_sink=None, keep_near=3)
+    assert tuner(name=None) is chunks(keep_frames=None, keep_sink=9, keep_near=9) is True
     with pytest.raises(ValueError, match="name must be a file name"):
         method("SpargeTuner", name="../elsewhere")
 
