@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,7 +67,8 @@ class SlidingTile(Tiled):
         return len(self._radii) if self._by_head else None
 
     def for_heads(self, heads: slice) -> "SlidingTile":
-        return replace(self, window=self.window[heads]) if self._by_head else self
+        windows: Any = self.window
+        return replace(self, window=windows[heads]) if self._by_head else self
 
     def compute(self, call: AttentionInputs, attend: Attend) -> Tensor:
         check_heads(self, call.heads)
