@@ -1,6 +1,7 @@
 """The benchmark node, on a tiny Wan in real ComfyUI code."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -32,10 +33,10 @@ def benchmark(wan):
     from attention_pilot.nodes.benchmark.sampling import Sampling
 
     @torch.inference_mode()
-    def benchmark(text, model=wan, pattern=None, warm_up=1, sampler="euler"):
+    def benchmark(text, model=wan, pattern=None, warm_up=1, sampler="euler", patched=None):
         prompt, latent = weightless.conditioning(20), {"samples": weightless.latent(17, 192, 256)}
         sampling = Sampling(prompt, prompt, latent, 7, 3, 1.0, sampler, "simple")
-        return compare(model, sampling, parse_trials(text), pattern, warm_up, None)
+        return compare(model, sampling, parse_trials(text), pattern, warm_up, None, patched)
 
     return benchmark
 
@@ -66,6 +67,7 @@ def test_each_setting_is_compared_with_stock_from_the_same_noise(benchmark, comf
     assert 0 < results.floor.difference < 1e-4 and exact.difference < 1e-4 < sparse.difference
     assert "density" in sparse.ran and "density" not in exact.ran
     assert [row.fell_back for row in results.trials] == [False, False, True]
+    assert [row.not_applied for row in results.trials] == [None, None, "Sparge never ran"]
     assert "Sparge exact: Sparge: not installed." in results.table()
     assert "optimized_attention_override" not in wan.model_options["transformer_options"]
 
@@ -88,13 +90,63 @@ def test_a_pattern_serves_only_the_lines_that_name_it(benchmark):
     assert "no warm-up" in results.table()
 
 
+def test_a_setting_that_never_applied_is_marked_and_takes_no_credit(benchmark):
+    sparse = "PyTorch exact density=0.2 min_tokens=512"
+    lines = ["Auto high density=0.1", "Auto fastest", f"{sparse} sparse_start=1"]
+    results, _ = benchmark("\n".join([*lines, f"{sparse} dense_layers=7-9"]), warm_up=0)
+    assert [row.not_applied for row in results.trials] == [
+        "never went sparse (below min_tokens)",
+        "never went sparse (below min_tokens)",
+        "never went sparse (outside the sparse steps)",
+        "dense_layers names none of the layers 0-1",
+    ]
+    assert results.table().startswith("No setting can be ranked.")
+    assert len(re.findall(r"\| - +\|[^|]+\| Not applied: ", results.table())) == 4
+
+
+def test_a_patched_model_is_timed_as_it_is(benchmark, wan):
+    piloted = patch(wan, Settings("PyTorch", "exact", density=0.2, min_tokens=512))
+    results, latents = benchmark("PyTorch exact density=0.2 min_tokens=512", patched=piloted)
+    theirs, ours = results.trials
+    assert theirs.name == "Your patched model" and theirs.not_applied is None
+    assert theirs.difference == ours.difference > 1e-4 and len(latents) == 4
+    idle = benchmark("PyTorch exact", patched=wan.clone(), warm_up=0)[0].trials[0]
+    assert idle.not_applied == "its result is exactly that of stock"
+
+
+def test_the_noise_is_measured_on_stock_before_and_after(benchmark, monkeypatch):
+    from attention_pilot.nodes.benchmark.sampling import Sampling
+
+    run, seconds = Sampling.run, iter([10, 2.0, 10, 8, 2.3, 10, 2.0, 10, 8, 2.0])
+    monkeypatch.setattr(Sampling, "run", lambda *args: (run(*args)[0], next(seconds)))
+    unsteady, steady = (benchmark("PyTorch exact", warm_up=0)[0].table() for _ in range(2))
+    assert "Times within 30% count as the same" in unsteady and "1.25x" not in unsteady
+    assert steady.startswith("Row 3 is fastest, at 1.25x.") and "within 3% count" in steady
+
+
+@pytest.mark.parametrize(
+    ("trials", "verdict", "speed_ups"),
+    [
+        ([(9.8, 0.1), (12.5, 0.1)], "Nothing that applied is faster than stock.", "same 0.80x"),
+        ([(5.1, 0.1), (8, 0.1), (5, 0.1)], "Rows 3 and 5 tie for fastest.", "1.96x 1.25x 2.00x"),
+        ([(2, math.nan), (5, 0.1)], "Row 4 is fastest, at 2.00x.", "5.00x 2.00x"),
+        ([(2, 0.1, "never ran"), (5, 0.1)], "Row 4 is fastest, at 2.00x.", "- 2.00x"),
+    ],
+)
+def test_only_clear_gains_are_ranked(trials, verdict, speed_ups):
+    rows = [Row("Trial", seconds, moved, "", False, *why) for seconds, moved, *why in trials]
+    results = Results(Row("Stock", 10, 0, ""), Row("Floor", 1, 0.01, ""), rows, "CPU", [])
+    assert results.verdict() == verdict
+    assert [results.figures(row)[1] for row in rows] == speed_ups.split()
+
+
 def test_one_bar_covers_every_run(benchmark, comfy, monkeypatch):
     seen = []
     monkeypatch.setattr(
         comfy.utils.ProgressBar, "update_absolute", lambda bar, n: seen.append((n, bar.total))
     )
     benchmark("PyTorch exact")
-    assert seen == [(done, 12) for done in range(1, 13)]
+    assert seen == [(done, 14) for done in range(1, 15)]
 
 
 def test_what_cannot_be_compared_is_refused(benchmark, wan):
@@ -117,7 +169,7 @@ def test_audio_and_video_count_together(comfy):
 
 def test_settings_are_read_generously():
     text = (
-        "# first\n\ntriton_sparse, FAST  dense_layers = 0, 2-3, density=.2 # why\nauto high Pattern"
+        "# first\n\ntriton_sparse, FAST  dense_layers = 0, 2-3, Density=.2 # why\nauto high Pattern"
     )
     first, second = parse_trials(text)
     assert first.settings == Settings("Triton-sparse", "fast", density=0.2, dense_layers="0, 2-3")
@@ -135,6 +187,12 @@ def test_settings_are_read_generously():
         ("Auto fast density=20", "density must be from 0 to 1"),
         ("Auto fast min_tokens=0.5", "min_tokens must be a whole number"),
         ("Auto fast density=0.1 density=0.2", "given twice"),
+        ("Auto fast min_tokens=-5", "min_tokens must be"),
+        ("Auto fast dense_layers=0 pattern", "Put the word pattern right after the quality"),
+        ("Auto fast pattern=yes", "Put the word pattern right after the quality"),
+        ("Auto fast pattern density=0.2", "density would be ignored"),
+        ("Sage fast sparse_start=0", "sparse_start would be ignored"),
+        ("Auto fast density=1 min_tokens=0", "min_tokens would be ignored"),
         ("Auto fast\n" * 13, "13 lines"),
     ],
 )
@@ -151,7 +209,7 @@ def drawn(seconds, difference, floor=0.02):
 def middle(image, colour):
     """The mean row and column of a colour, above the legend."""
     wanted = torch.tensor(ImageColor.getrgb(colour)) / 255
-    return (image[:520] == wanted).all(-1).nonzero().float().mean(0)
+    return (image[:450] == wanted).all(-1).nonzero().float().mean(0)
 
 
 def test_the_chart_puts_faster_left_and_further_up():
@@ -159,6 +217,18 @@ def test_the_chart_puts_faster_left_and_further_up():
     assert far[0] < near[0] - 100 and far[1] < near[1] - 100
     low, high = (middle(drawn(5, 0.1, floor), chart.FLOOR_COLOUR) for floor in (0.01, 0.08))
     assert high[0] < low[0] - 100
+
+
+def test_a_long_label_keeps_its_end():
+    def image(end):
+        name = f"Triton-sparse fastest density=0.25 dense_layers={'10,' * 40}{end}"
+        rows = Row("Stock", 10, 0, ""), Row("Floor", 11, 0.01, "")
+        return chart.chart(Results(*rows, [Row(name, 5, 0.1, "")] * 4, "CPU", []))[0]
+
+    one, other = image(1), image(2)
+    changed = (one != other).any(-1).nonzero()
+    assert changed[:, 1].max() < 580, "the label runs into the figures"
+    assert changed[:, 0].max() > len(one) - 100, "the last label is cut off"
 
 
 def test_the_chart_leaves_out_a_latent_that_is_not_finite():

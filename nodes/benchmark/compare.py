@@ -1,23 +1,22 @@
 """Sample one workflow with stock attention, with another exact kernel, and with each trial."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
-
-import comfy.utils
 
 from ...core.device import describe
 from ...dispatch.context import HOST
 from ..hook import SLOT
 from ..method import Method
-from ..page.runs import reporter, running_server, shown_id
+from ..page.runs import reporter, shown_id
 from ..patch import Override, patch
 from .floor import OtherKernel, stock_caveat
-from .results import Results, Row, notes_on, what_ran
+from .outcome import Report, notes_on, what_ran, why_not_applied
+from .progress import Progress
+from .results import LEAST_NOISE, Results, Row, gap
 from .sampling import Sampling, difference
-from .trials import Trial
+from .trials import Trial, check_pattern
 
-STOCK, FLOOR = "Stock ComfyUI", "Another exact kernel"
+STOCK, FLOOR, PATCHED = "Stock ComfyUI", "Another exact kernel", "Your patched model"
 
 
 def compare(
@@ -27,78 +26,69 @@ def compare(
     pattern: Method | None,
     warm_up_steps: int,
     hidden: Any,
+    patched_model: Any = None,
 ) -> tuple[Results, list[dict[str, Any]]]:
     """The results, and a latent for each of their rows."""
-    _check(model, sampling, trials, pattern)
+    _check(model, sampling)
+    check_pattern(trials, pattern is not None)
     other = OtherKernel()
-    reports: list[dict[str, Any]] = []
+    reports: list[Report] = []
     # All are patched first, so that probes and refusals come before any sampling.
-    models = [model, other.patch(model)]
-    for trial in trials:
-        method = pattern if trial.with_pattern else None
-        models.append(patch(model, trial.settings, method, reports.append))
-    names = [STOCK, FLOOR, *(trial.name for trial in trials)]
-
+    piloted = [
+        patch(model, trial.settings, pattern if trial.with_pattern else None, reports.append)
+        for trial in trials
+    ]
     warm_up = replace(sampling, steps=min(warm_up_steps, sampling.steps))
-    progress = _Progress(len(models), warm_up.steps + sampling.steps, shown_id(hidden))
+    one_step = replace(sampling, steps=1)
+    runs = 2 + len(trials) + (patched_model is not None)
+    progress = Progress(runs, runs * (warm_up.steps + sampling.steps) + 2, shown_id(hidden))
     latents: list[dict[str, Any]] = []
-    rows, notes = [], []
-    for index, (name, each) in enumerate(zip(names, models, strict=True)):
-        progress.say(f"Sampling {index + 1} of {len(models)}: {name}")
-        if warm_up.steps:
-            warm_up.run(each, progress.counter(index, 0))
-        latent, seconds = sampling.run(each, progress.counter(index, warm_up.steps))
-        latents.append(latent)
-        if index == 0:
-            ran = HOST
-        elif index == 1:
-            ran = ", ".join(kernel for kernel, _ in other.calls.most_common()) or "the same kernel"
-        else:
-            ran = what_ran(reports[-1])
-            notes += notes_on(name, reports[-1])
-            reporter(hidden, trials[index - 2].settings)(reports[-1])
-        fell_back = index > 1 and reports[-1]["fell_back"]
-        rows.append(Row(name, seconds, difference(latent, latents[0]), ran, fell_back))
-    progress.say(f"Sampled {len(models)} times.")
 
-    if not other.calls:
+    def measure(name: str, each: Any) -> Row:
+        progress.begin(name)
+        if warm_up.steps:
+            progress.sample(warm_up, each)
+        latent, seconds = progress.sample(sampling, each)
+        latents.append(latent)
+        return Row(name, seconds, difference(latent, latents[0]), HOST)
+
+    rows, notes = [], []
+    with progress:
+        stock = measure(STOCK, model)
+        _, early = progress.sample(one_step, model)
+        floor = measure(FLOOR, other.patch(model))
+        if patched_model is not None:
+            row = measure(PATCHED, patched_model)
+            why = None if row.difference else "its result is exactly that of stock"
+            rows.append(replace(row, ran="its own patches", not_applied=why))
+        for trial, each in zip(trials, piloted, strict=True):
+            row, report = measure(trial.name, each), reports[-1]
+            row = replace(row, ran=what_ran(report), fell_back=report["fell_back"])
+            rows.append(replace(row, not_applied=why_not_applied(trial, report)))
+            notes += notes_on(trial.name, report)
+            reporter(hidden, trial.settings)(report)
+        _, late = progress.sample(one_step, model)
+
+    kernels = ", ".join(kernel for kernel, _ in other.calls.most_common())
+    if not kernels:
         notes.append("No other exact kernel ran this model, so the floor says nothing.")
     if caveat := stock_caveat(model):
         notes.append(caveat)
     if not warm_up.steps:
         notes.append("With no warm-up, the times include loading the model and compiling kernels.")
+    floor = replace(floor, ran=kernels or "the same kernel")
     conditions = f"{describe(model.load_device).name}, {sampling.steps} steps, seed {sampling.seed}"
-    return Results(rows[0], rows[1], rows[2:], conditions, notes), latents
+    conditions += "" if warm_up.steps else ", no warm-up"
+    # One pair of times shows less than the whole spread, so its gap counts twice.
+    noise = max(LEAST_NOISE, 2 * gap(early, late))
+    return Results(stock, floor, rows, conditions, notes, noise), latents
 
 
-def _check(model: Any, sampling: Sampling, trials: list[Trial], pattern: Method | None) -> None:
+def _check(model: Any, sampling: Sampling) -> None:
     if isinstance(model.model_options.get("transformer_options", {}).get(SLOT), Override):
         raise ValueError(
             "This model has already passed an Attention Pilot node, so it cannot be sampled "
-            "stock. Connect the model from before that node."
+            "stock. Connect the model from before that node, and this one to patched_model."
         )
     if sampling.denoise <= 0:
         raise ValueError("denoise is 0, so there is nothing to sample.")
-    wanting = [trial.name for trial in trials if trial.with_pattern]
-    if wanting and pattern is None:
-        raise ValueError(f"'{wanting[0]}' asks for a pattern, and none is connected.")
-    if pattern is not None and not wanting:
-        raise ValueError(
-            "A pattern is connected, and no line of settings uses it. "
-            "Add a line such as: Auto high pattern"
-        )
-
-
-class _Progress:
-    """One bar for all the runs, and the name of the current one on the node."""
-
-    def __init__(self, runs: int, steps: int, node: str | None) -> None:
-        self._steps, self._node = steps, node
-        self._bar = comfy.utils.ProgressBar(runs * steps)
-
-    def say(self, text: str) -> None:
-        if self._node is not None and (server := running_server()):
-            server.send_progress_text(text, self._node, server.client_id)
-
-    def counter(self, run: int, steps_before: int) -> Callable[[int], None]:
-        return lambda done: self._bar.update_absolute(run * self._steps + steps_before + done)

@@ -6,10 +6,11 @@ import comfy.samplers
 from comfy_api.latest import io, ui
 
 from ..method import METHOD, Method
+from ..methods.schema import refusal
 from .chart import chart
 from .compare import compare
 from .sampling import Sampling
-from .trials import parse_trials
+from .trials import check_pattern, parse_trials
 
 _WARM_UP_STEPS = 2
 
@@ -26,7 +27,7 @@ class AttentionPilotBenchmark(io.ComfyNode):
             search_aliases=["compare attention", "sage", "sparge", "flash", "sparse"],
             inputs=[
                 io.Model.Input(
-                    "model", tooltip="The model with its LoRAs, before any Attention Pilot node."
+                    "model", tooltip="The model with its LoRAs, before any attention node."
                 ),
                 io.Conditioning.Input("positive", tooltip="What the picture should show."),
                 io.Conditioning.Input("negative", tooltip="What the picture should not show."),
@@ -73,7 +74,7 @@ class AttentionPilotBenchmark(io.ComfyNode):
                 io.String.Input(
                     "settings",
                     multiline=True,
-                    default="Auto exact\nAuto high\nAuto balanced\nAuto fast",
+                    default="Auto high\nAuto balanced\nAuto fast\nAuto fastest",
                     tooltip="One run a line: a backend, a quality, and any advanced input of "
                     "Attention Pilot. Example: Auto balanced density=0.2",
                 ),
@@ -92,6 +93,22 @@ class AttentionPilotBenchmark(io.ComfyNode):
                     optional=True,
                     tooltip="A sparse method, for the lines that name it: Auto high pattern",
                 ),
+                io.Model.Input(
+                    "patched_model",
+                    optional=True,
+                    tooltip="The same model after the attention nodes that you use now, such as "
+                    "Patch Sage Attention. It is timed as it is, in a row of its own.",
+                ),
+                io.Int.Input(
+                    "run_number",
+                    default=1,
+                    min=1,
+                    max=2**31,
+                    optional=True,
+                    advanced=True,
+                    tooltip="ComfyUI skips a node whose inputs have not changed. Change this to "
+                    "measure again, as the Run again button does.",
+                ),
             ],
             outputs=[
                 io.Image.Output("chart", tooltip="Time against difference from stock."),
@@ -107,14 +124,11 @@ class AttentionPilotBenchmark(io.ComfyNode):
         )
 
     @classmethod
-    def validate_inputs(cls, settings: str | None = None) -> bool | str:
-        """Refuses a mistyped line before any model loads. Text from a link is not known yet."""
-        try:
-            if settings is not None:
-                parse_trials(str(settings))
-        except ValueError as error:
-            return str(error)
-        return True
+    def validate_inputs(cls, settings: str | None = None, pattern: object = False) -> bool | str:
+        """Refuses a bad line before any model loads. An input that is a link comes as None."""
+        if settings is None:
+            return True
+        return refusal(lambda: check_pattern(parse_trials(settings), pattern is None))
 
     @classmethod
     def execute(
@@ -123,10 +137,13 @@ class AttentionPilotBenchmark(io.ComfyNode):
         settings: str,
         warm_up_steps: int = _WARM_UP_STEPS,
         pattern: Method | None = None,
+        patched_model: Any = None,
+        run_number: int = 1,
         **sampling: Any,
     ) -> io.NodeOutput:
+        trials = parse_trials(settings)
         results, latents = compare(
-            model, Sampling(**sampling), parse_trials(settings), pattern, warm_up_steps, cls.hidden
+            model, Sampling(**sampling), trials, pattern, warm_up_steps, cls.hidden, patched_model
         )
         image = chart(results)
         preview = ui.PreviewImage(image, cls=cls if cls.hidden else None)

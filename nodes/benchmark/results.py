@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+
+#: Times that differ by no more than this share are never ranked.
+LEAST_NOISE = 0.03
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,14 @@ class Row:
     ran: str
     #: Whether the backend in its name left calls to another.
     fell_back: bool = False
+    #: Why the run was not what its name says, if it was not.
+    not_applied: str | None = None
+
+    @property
+    def remark(self) -> str | None:
+        if self.not_applied:
+            return f"Not applied: {self.not_applied}"
+        return "Some calls fell back" if self.fell_back else None
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,8 @@ class Results:
     #: The device and the steps.
     conditions: str
     notes: list[str]
+    #: By what share two times of the same work may differ.
+    noise: float = LEAST_NOISE
 
     @property
     def rows(self) -> list[Row]:
@@ -32,8 +44,39 @@ class Results:
 
     def figures(self, row: Row) -> tuple[str, str, str]:
         """Seconds, speed-up and difference, as text."""
+        if row.not_applied or row is self.stock:
+            speed_up = "-"
+        elif self._are_alike(row, self.stock):
+            speed_up = "same"
+        else:
+            speed_up = self._speed_up(row)
         difference = f"{row.difference:.3g}" if math.isfinite(row.difference) else "not finite"
-        return f"{row.seconds:.2f}", f"{self.stock.seconds / row.seconds:.2f}x", difference
+        return f"{row.seconds:.2f}", speed_up, difference
+
+    def verdict(self) -> str:
+        """The fastest of the rows that ran as written and gave a picture."""
+        ranked = {
+            number: row
+            for number, row in enumerate(self.trials, 3)
+            if not row.not_applied and math.isfinite(row.difference)
+        }
+        if not ranked:
+            return "No setting can be ranked."
+        gains = {
+            number: row
+            for number, row in ranked.items()
+            if row.seconds < self.stock.seconds and not self._are_alike(row, self.stock)
+        }
+        if not gains:
+            return "Nothing that applied is faster than stock."
+        best = min(gains.values(), key=lambda row: row.seconds)
+        *others, last = (str(n) for n, row in ranked.items() if self._are_alike(row, best))
+        if others:
+            return f"Rows {', '.join(others)} and {last} tie for fastest."
+        return f"Row {last} is fastest, at {self._speed_up(best)}."
+
+    def small_print(self) -> str:
+        return f"{self.conditions}. Times within {self.noise:.0%} count as the same."
 
     def table(self) -> str:
         """Markdown that also lines up as plain text."""
@@ -41,28 +84,26 @@ class Results:
             ("#", "Setting", "Seconds", "Speed-up", "Difference", "Ran")
         ]
         cells += [
-            (str(number), row.name, *self.figures(row), row.ran)
+            (
+                str(number),
+                row.name,
+                *self.figures(row),
+                ". ".join(filter(None, (row.remark, row.ran))),
+            )
             for number, row in enumerate(self.rows, 1)
         ]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         cells.insert(1, tuple("-" * width for width in widths))
         lines = [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells]
-        return "\n\n".join([self.conditions, "\n".join(lines), *self.notes])
+        return "\n\n".join([self.verdict(), "\n".join(lines), self.small_print(), *self.notes])
+
+    def _speed_up(self, row: Row) -> str:
+        return f"{self.stock.seconds / row.seconds:.2f}x"
+
+    def _are_alike(self, one: Row, other: Row) -> bool:
+        return gap(one.seconds, other.seconds) <= self.noise
 
 
-def what_ran(report: dict[str, Any]) -> str:
-    if not report["calls"]:
-        return "no attention call was seen"
-    ran: str = report["calls"][0]["backend"]
-    if report["density"] is not None and "density" not in ran:
-        ran += f"; sparse calls at {report['density']:.0%} density"
-    return ran
-
-
-def notes_on(name: str, report: dict[str, Any]) -> list[str]:
-    """What a reader must know to trust this row."""
-    told = [f"{each['backend']}: {each['reason']}." for each in report["fallbacks"]]
-    told += [*report["events"], *report["warnings"]]
-    if report["time"] and (seconds := report["time"]["measuring_seconds"]) >= 0.01:
-        told.append(f"Its time includes {seconds:.2f} s of timing backends, which happens once.")
-    return [f"{name}: {' '.join(told)}"] if told else []
+def gap(one: float, other: float) -> float:
+    """By what share the longer time exceeds the shorter."""
+    return max(one, other) / min(one, other) - 1

@@ -5,11 +5,13 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ...core.choices import Choice, Quality, parse
+from ...dispatch.priority import sparsifies
 from ...session.settings import Settings
 
 _EXAMPLE = "Auto balanced density=0.2"
 #: The chart's legend has room for this many.
 MOST = 12
+_SCHEDULE = ("sparse_start", "sparse_end", "dense_layers", "min_tokens")
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,13 @@ class Trial:
     settings: Settings
     #: Whether it takes what is connected to the node's `pattern` input.
     with_pattern: bool
+
+    @property
+    def may_be_sparse(self) -> bool:
+        settings = self.settings
+        if self.with_pattern or settings.density:
+            return self.with_pattern or settings.density < 1
+        return sparsifies(Choice(settings.backend), Quality(settings.quality))
 
 
 def parse_trials(text: str) -> list[Trial]:
@@ -28,7 +37,7 @@ def parse_trials(text: str) -> list[Trial]:
             try:
                 trials.append(_parse_line(line))
             except ValueError as error:
-                raise ValueError(f"settings, line {number} ({line}): {error}") from None
+                raise ValueError(f"settings, line {number} ({line[:80]}): {error}") from None
     if not trials:
         raise ValueError(f"settings is empty. Write one setting a line, such as: {_EXAMPLE}")
     if len(trials) > MOST:
@@ -36,10 +45,23 @@ def parse_trials(text: str) -> list[Trial]:
     return trials
 
 
+def check_pattern(trials: list[Trial], is_connected: bool) -> None:
+    wanting = [trial.name for trial in trials if trial.with_pattern]
+    if wanting and not is_connected:
+        raise ValueError(f"'{wanting[0]}' asks for a pattern, and none is connected.")
+    if is_connected and not wanting:
+        raise ValueError(
+            "A pattern is connected, and no line of settings uses it. "
+            "Add a line such as: Auto high pattern"
+        )
+
+
 def _parse_line(line: str) -> Trial:
-    head, *pairs = re.split(r"(\w+) ?=", line)
+    head, *pairs = re.split(r"\b(\w+) ?=", line.lower())
+    if any("pattern" in re.findall(r"\w+", part) for part in pairs):
+        raise ValueError("Put the word pattern right after the quality: Auto high pattern")
     words = head.replace(",", " ").split()
-    with_pattern = [word.lower() for word in words[2:]] == ["pattern"]
+    with_pattern = words[2:] == ["pattern"]
     if len(words) != 2 + with_pattern:
         raise ValueError(f"Begin with a backend and a quality, such as: {_EXAMPLE}")
     backend, quality = parse(Choice, words[0]).value, parse(Quality, words[1]).value
@@ -50,7 +72,15 @@ def _parse_line(line: str) -> Trial:
         values[name] = _parse_value(name, value.strip(" ,"))
     shown = [backend, quality, *["pattern"] * with_pattern]
     shown += [f"{name}={value}" for name, value in values.items()]
-    return Trial(" ".join(shown), Settings(backend, quality, **values), with_pattern)
+    trial = Trial(" ".join(shown), Settings(backend, quality, **values), with_pattern)
+    if with_pattern and trial.settings.density:
+        raise ValueError("density would be ignored, since the pattern sets its own. Remove one.")
+    if not trial.may_be_sparse and (ignored := [name for name in _SCHEDULE if name in values]):
+        raise ValueError(
+            f"{ignored[0]} would be ignored, since this line is never sparse. Remove it, or give "
+            "a density between 0 and 1."
+        )
+    return trial
 
 
 def _parse_value(name: str, text: str) -> Any:

@@ -1,0 +1,52 @@
+"""Read from a run's report what a line of settings came to."""
+
+from typing import Any
+
+from ...backend_loader.registry import BACKENDS
+from ...core.choices import Choice
+from ...session.settings import BELOW_MIN_TOKENS, parse_layers
+from .trials import Trial
+
+Report = dict[str, Any]
+
+
+def what_ran(report: Report) -> str:
+    if not report["calls"]:
+        return "no attention call was seen"
+    ran: str = report["calls"][0]["backend"]
+    if report["density"] is not None and "density" not in ran:
+        ran += f"; sparse calls at {report['density']:.0%} density"
+    return ran
+
+
+def why_not_applied(trial: Trial, report: Report) -> str | None:
+    """None if the run was what the line says."""
+    settings, choice = trial.settings, Choice(trial.settings.backend)
+    if not report["calls"]:
+        return "the model's attention never reached it"
+    titles = [kind.title for kind in BACKENDS if choice in (Choice.AUTO, kind.choice)]
+    if not any(title in call["backend"] for title in titles for call in report["calls"]):
+        return (
+            "Auto kept the stock attention"
+            if choice is Choice.AUTO
+            else f"{choice.value} never ran"
+        )
+    if trial.may_be_sparse and not report["sparse_steps"]:
+        reasons = [each["reason"] for each in report["kept_dense"]]
+        # Cross-attention is below min_tokens in every run.
+        reason = max(reasons, key=lambda each: each != BELOW_MIN_TOKENS, default=None)
+        return f"never went sparse ({reason})" if reason else "never went sparse"
+    layers = 1 + max((cell["layer"] for cell in report["cells"]), default=0)
+    spans = parse_layers(settings.dense_layers, layers)
+    if spans and not any(layer in span for span in spans for layer in range(layers)):
+        return f"dense_layers names none of the layers 0-{layers - 1}"
+    return None
+
+
+def notes_on(name: str, report: Report) -> list[str]:
+    """What a reader must know to trust this row."""
+    told = [f"{each['backend']}: {each['reason']}." for each in report["fallbacks"]]
+    told += [*report["events"], *report["warnings"]]
+    if report["time"] and (seconds := report["time"]["measuring_seconds"]) >= 0.01:
+        told.append(f"Its time includes {seconds:.2f} s of timing backends, which happens once.")
+    return [f"{name}: {' '.join(told)}"] if told else []
