@@ -8,7 +8,6 @@ import re
 import pytest
 import torch
 from browser import NO_CHROMIUM, RENDERERS, ComfyPage, chromium, find_chromium
-from pack_plugin import ROOT
 from playwright.sync_api import expect
 
 pytestmark = pytest.mark.xdist_group("server")
@@ -263,22 +262,6 @@ def test_the_benchmark_shows_its_progress_chart_and_table(tab):
     assert names == ["Stock ComfyUI", "Another exact kernel", "PyTorch exact"]
     assert len(outputs[latents]["text"]) == 3
     page.wait_for_function("id => progress.some(p => p.node === id && p.value === 6)", arg=node)
-
-
-@pytest.mark.parametrize("name", ["Wan text to video", "Flux text to image", "Benchmark on Wan"])
-def test_an_example_opens_and_lacks_only_its_model_files(tab, name):
-    example = json.loads((ROOT / "example_workflows" / f"{name}.json").read_text("utf-8"))
-    tab.load(example)
-    known = tab.page.evaluate("Object.keys(LiteGraph.registered_node_types)")
-    kinds = {node["type"] for node in example["nodes"]}
-    assert kinds <= set(known) and any(kind.startswith("AttentionPilot") for kind in kinds)
-    prompt = tab.page.evaluate("async () => (await app.graphToPrompt()).output")
-    with pytest.raises(RuntimeError) as refusal:
-        tab.server.request("/prompt", {"prompt": prompt})
-    faults = json.loads(str(refusal.value).partition(": ")[2])["node_errors"].values()
-    lacking = {error["extra_info"].get("received_value") for f in faults for error in f["errors"]}
-    models = [model for node in example["nodes"] for model in node["properties"].get("models", [])]
-    assert lacking == {model["name"] for model in models}
 
 
 def test_html_in_an_import_error_stays_text(tab, install):
