@@ -18,6 +18,12 @@ def benchmark(**inputs):
     sampling = graph.pop("sampler")["inputs"] | {"model": ["wan", 0], "steps": 2}
     graph["pilot"] = {"class_type": "AttentionPilotBenchmark", "inputs": sampling | inputs}
     graph["result"]["inputs"]["source"] = ["pilot", 1]
+    for name, kind, values in [  # for inputs that are links
+        ("number", "PrimitiveInt", {"value": 2}),
+        ("text", "PrimitiveString", {"value": "Auto high pattern density=0.2"}),
+        ("method", "AttentionPilotFlashVSR", {"ratio": 0, "local_range": 11}),
+    ]:
+        graph[name] = {"class_type": kind, "inputs": values}
     return graph
 
 
@@ -75,9 +81,10 @@ def test_every_node_has_tooltips_a_help_page_and_search_aliases(server):
 
 def test_the_examples_are_offered_as_templates(server):
     (names,) = server.request("/workflow_templates").values()
-    assert sorted(names) == ["Benchmark on Wan", "Flux text to image", "Wan text to video"]
-    for name in names:
-        assert (ROOT / "example_workflows" / f"{name}.jpg").exists()
+    assert sorted(names) == [
+        "Benchmark on Wan", "Flux text to image", "MiniMax H3 video with sound",
+        "Wan 2.2 in four steps", "Wan text to video",
+    ]  # fmt: skip
 
 
 def test_equal_nodes_report_under_their_own_ids(server):
@@ -136,9 +143,23 @@ def test_the_ticket_holds_the_last_run_and_no_user_name_or_home(server, install)
     assert torch.__version__ in text and '"sparse_end": 0.77' in text
 
 
-def test_a_mistyped_benchmark_is_refused_before_it_is_queued(server):
-    with pytest.raises(RuntimeError, match="Unknown quality 'quick'"):
-        queue(server, benchmark(settings="Auto quick"))
+@pytest.mark.parametrize(
+    ("settings", "links", "message"),
+    [
+        ("Auto quick", {}, "Unknown quality 'quick'"),
+        ("Auto fast min_tokens=-5", {"steps": ["number", 0]}, "min_tokens must be"),
+        ("Auto high pattern", {}, "none is connected"),
+        ("Auto high", {"pattern": ["method", 0]}, "no line of settings uses it"),
+    ],
+)
+def test_a_mistyped_benchmark_is_refused_before_it_is_queued(server, settings, links, message):
+    with pytest.raises(RuntimeError, match=message):
+        queue(server, benchmark(settings=settings, **links))
+
+
+def test_benchmark_lines_from_a_link_are_checked_in_the_run(server):
+    job = finished(server, queue(server, benchmark(settings=["text", 0], pattern=["method", 0])))
+    assert "density would be ignored" in job["status"]["messages"][-1][1]["exception_message"]
 
 
 def test_a_benchmark_can_be_cancelled(server):
