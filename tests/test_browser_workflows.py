@@ -41,6 +41,36 @@ def chart_width(tab):
     return (screen == 255).all(2).sum(1).max()
 
 
+def check_example(tab, name):
+    page, example = tab.page, json.loads((EXAMPLES / f"{name}.json").read_text("utf-8"))
+    page.evaluate("w => app.loadGraphData(w, true, true, null, {openSource: 'template'})", example)
+    models = [model for node in example["nodes"] for model in node["properties"].get("models", [])]
+    for model in models:
+        link = page.locator(f"a[href='{model['url']}']:visible")
+        expect(link).to_be_in_viewport(ratio=1)
+    assert link.bounding_box()["height"] >= 10
+    for one, other in itertools.combinations(page.evaluate(BOXES), 2):
+        assert any(one[n + 2] <= other[n] or other[n + 2] <= one[n] for n in (0, 1)), (one, other)
+
+    saved = page.evaluate("async () => JSON.stringify(await app.graphToPrompt())")
+    assert "attention_pilot_example" not in saved and "AttentionPilot" in saved
+    with pytest.raises(RuntimeError) as refusal:
+        tab.server.request("/prompt", {"prompt": json.loads(saved)["output"]})
+    faults = json.loads(str(refusal.value).partition(": ")[2])["node_errors"].values()
+    lacking = {error["extra_info"].get("received_value") for f in faults for error in f["errors"]}
+    assert lacking == {model["name"] for model in models} and not tab.errors
+
+
+@pytest.mark.parametrize("tab", RENDERERS[:1], indirect=True)
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.json")))
+def test_an_example_opens_at_its_note_and_lacks_only_its_model_files(tab, name):
+    check_example(tab, name)
+
+
+def test_the_benchmark_example_does_so_in_either_renderer(tab):
+    check_example(tab, "Benchmark on Wan")
+
+
 def test_the_benchmark_is_readable_runs_again_and_says_when_it_was_stopped(tab):
     page = tab.page
     tab.clear()
@@ -78,31 +108,3 @@ def test_the_benchmark_is_readable_runs_again_and_says_when_it_was_stopped(tab):
     expect(page.get_by_text("Stopped in run 1 of 3.")).to_be_visible()
     tab.finish()
     assert not tab.errors
-
-
-@pytest.mark.parametrize(
-    ("tab", "name"),
-    [
-        *(("canvas", path.stem) for path in sorted(EXAMPLES.glob("*.json"))),
-        ("vue", "Benchmark on Wan"),
-    ],
-    indirect=["tab"],
-)
-def test_an_example_opens_at_its_note_and_lacks_only_its_model_files(tab, name):
-    page, example = tab.page, json.loads((EXAMPLES / f"{name}.json").read_text("utf-8"))
-    page.evaluate("w => app.loadGraphData(w, true, true, null, {openSource: 'template'})", example)
-    models = [model for node in example["nodes"] for model in node["properties"].get("models", [])]
-    for model in models:
-        link = page.locator(f"a[href='{model['url']}']:visible")
-        expect(link).to_be_in_viewport(ratio=1)
-    assert link.bounding_box()["height"] >= 10
-    for one, other in itertools.combinations(page.evaluate(BOXES), 2):
-        assert any(one[n + 2] <= other[n] or other[n + 2] <= one[n] for n in (0, 1)), (one, other)
-
-    saved = page.evaluate("async () => JSON.stringify(await app.graphToPrompt())")
-    assert "attention_pilot_example" not in saved and "AttentionPilot" in saved
-    with pytest.raises(RuntimeError) as refusal:
-        tab.server.request("/prompt", {"prompt": json.loads(saved)["output"]})
-    faults = json.loads(str(refusal.value).partition(": ")[2])["node_errors"].values()
-    lacking = {error["extra_info"].get("received_value") for f in faults for error in f["errors"]}
-    assert lacking == {model["name"] for model in models} and not tab.errors
