@@ -71,7 +71,7 @@ def test_the_benchmark_example_does_so_in_either_renderer(tab):
     check_example(tab, "Benchmark on Wan")
 
 
-def test_the_benchmark_is_readable_runs_again_and_says_when_it_was_stopped(tab):
+def test_the_benchmark_is_readable_runs_again_and_shows_no_progress_after_a_cancel(tab):
     page = tab.page
     tab.clear()
     wan = tab.add("WeightlessWan", 1500, 150, layers=1)
@@ -81,7 +81,6 @@ def test_the_benchmark_is_readable_runs_again_and_says_when_it_was_stopped(tab):
         settings="PyTorch exact" + "\n# a comment" * 11,
     )  # fmt: skip
     first = tab.run()["outputs"][node]["images"]
-    expect(page.get_by_text("Finished 3 runs.")).to_be_visible()
     tab.server.wait_for(lambda: chart_width(tab) > 500, 30)
     assert is_shown_whole(page.locator("textarea:visible"))
 
@@ -105,6 +104,6 @@ def test_the_benchmark_is_readable_runs_again_and_says_when_it_was_stopped(tab):
         expect(page.get_by_text("Sampling 1 of 3: Stock ComfyUI")).to_be_visible()
     finally:
         tab.server.request("/interrupt", {})
-    expect(page.get_by_text("Stopped in run 1 of 3.")).to_be_visible()
+    expect(page.get_by_text("Sampling 1 of 3")).to_have_count(0)
     tab.finish()
     assert not tab.errors

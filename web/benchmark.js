@@ -23,7 +23,7 @@ app.registerExtension({
   nodeCreated(node) {
     if (node.comfyClass !== "AttentionPilotBenchmark") return;
     addRunAgain(node);
-    showAllLines(widget(node, "settings"));
+    showAllLines(node);
     showChartAtFullWidth(node);
     node.setSize([WIDTH, node.computeSize()[1]]);
   },
@@ -42,15 +42,20 @@ function addRunAgain(node) {
   button.serialize = false;
 }
 
-/** For the canvas renderer, which grows a node until each widget has its least height. */
-function showAllLines(settings) {
+/** A node grows until each widget has its least height. */
+function showAllLines(node) {
+  const settings = widget(node, "settings");
   settings.options.getMinHeight = () => {
-    const lines = Math.max(LEAST_LINES, String(settings.value).split("\n").length + 1);
-    return 24 + lines * 1.3 * app.extensionManager.setting.get("Comfy.TextareaWidget.FontSize");
+    const size = app.extensionManager.setting.get("Comfy.TextareaWidget.FontSize");
+    const columns = Math.max(1, (node.size[0] - 70) / (0.6 * size));
+    const lines = String(settings.value)
+      .split("\n")
+      .reduce((sum, line) => sum + Math.max(1, Math.ceil(line.length / columns)), 0);
+    return 40 + Math.max(LEAST_LINES, lines) * 1.5 * size;
   };
 }
 
-/** Likewise. That renderer adds its preview as a widget, once there is an image. */
+/** The canvas renderer adds its preview as a widget, once there is an image. */
 function showChartAtFullWidth(node) {
   const add = node.addCustomWidget;
   node.addCustomWidget = function (added) {
