@@ -18,7 +18,8 @@ from ..kernels import reference
 from ..patterns.fixed import Fixed
 from ..session.session import PYTORCH, Session
 from ..session.settings import Place, SparseMethod
-from .seam import OnReport, UnknownSeam, replaced
+from ..session.verdict import OnReport
+from .seam import UnknownSeam, replaced
 
 _KNOWN = (
     "ComfyUI-FlashVSR_Ultra_Fast at 9bd91d0, ComfyUI-FlashVSR_Stable at 78586cd and "
@@ -30,7 +31,7 @@ _PART_BYTES, _MOST_PARTS = 48 << 20, 4
 
 
 class _GivenMask(SparseMethod):
-    scheduled = False
+    title, scheduled = "FlashVSR's own mask", False
 
     def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
         pattern: Pattern = place.options["pattern"]

@@ -18,10 +18,11 @@ from typing import Any
 
 from ..session.ranks import merged
 from ..session.settings import Settings
-from .seam import OnReport, UnknownSeam
+from ..session.verdict import OnReport
+from .seam import Declined, UnknownSeam
 from .ulysses import RING
 
-KNOWN = "raylight at c049571"
+_KNOWN = "raylight at c049571"
 _SAMPLERS = ("common_ksampler", "custom_sampler", "custom_sampler_advanced")
 _NEEDED = ("get_parallel_dict", "model_function_runner_get_values", *_SAMPLERS)
 _log = logging.getLogger("attention_pilot")
@@ -34,10 +35,9 @@ def piloted(ray_actors: Any, settings: Settings, on_report: OnReport) -> Any:
         for name in _NEEDED:
             getattr(actors[0], name)
     except (AttributeError, LookupError, TypeError) as error:
-        raise UnknownSeam("Raylight", KNOWN, repr(error)) from None
+        raise UnknownSeam("Raylight", _KNOWN, repr(error)) from None
     if sys.modules["ray"].get(actors[0].get_parallel_dict.remote()).get("ring_degree", 1) > 1:
-        _log.warning("Attention Pilot: %s", RING)
-        return ray_actors | {"workers": actors}
+        raise Declined(RING)
     runs = _Runs(len(actors), settings, on_report)
     return ray_actors | {"workers": [_Actor(actor, runs) for actor in actors]}
 

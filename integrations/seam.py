@@ -1,14 +1,15 @@
 """What the integrations share: replacing a module's `forward` for a while, and giving up."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
-
-OnReport = Callable[[dict[str, Any]], None]
+from collections.abc import Iterator
 
 
-class UnknownSeam(ValueError):
-    """The host is not built as in the versions that are known. It runs as it would without us."""
+class Declined(ValueError):
+    """Why a host runs as it would without us."""
+
+
+class UnknownSeam(Declined):
+    """The host is not built as in the versions that are known."""
 
     def __init__(self, host: str, versions: str, found: str) -> None:
         super().__init__(

@@ -19,7 +19,8 @@ from ..core.scratch import FreeMemory
 from ..dispatch.context import Host
 from ..session.session import Session
 from ..session.settings import Place, Settings
-from .seam import OnReport, UnknownSeam, replaced
+from ..session.verdict import OnReport
+from .seam import UnknownSeam, replaced
 
 KEY = "attention_pilot"
 _KNOWN = "ComfyUI-WanVideoWrapper at 088128b"

@@ -50,7 +50,7 @@ class Override:
         for wrapper in model.get_wrappers("outer_sample", NODE_KEY):
             self._replaced = [*wrapper.__self__._replaced, wrapper.__self__._owner]
         self._blocks, self.originals = Blocks(model), Originals(model, earlier)
-        self._method = method and method.under(settings).install(model, self._blocks)
+        self._method = method and method.under(owner.settings).install(model, self._blocks)
         self.layouts = Layouts()
         self.layouts.install(model)
         set_wrapper(model, "outer_sample", NODE_KEY, self.around_sampling)

@@ -38,7 +38,9 @@ def main() -> None:
     _, comfyui = prepare(use_this_python=True)
     with running(sys.executable, comfyui) as server, chromium() as browser:
         # Backends are timed once for each size, which the picture should not include.
-        server.execute(workflow(backend="PyTorch", quality="balanced", density=0.2, min_tokens=1024))
+        server.execute(
+            workflow(backend="PyTorch", quality="balanced", density=0.2, min_tokens=1024)
+        )
         size = {"width": 1420, "height": 1000}
         tab = ComfyPage(browser, server, options.renderer, options.theme, viewport=size)
         stage(tab)

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
-Data = dict[str, Any]
+from ..dispatch.report import Errors, Fallback, Report
+from .statistics import summary
+from .verdict import Data, verdict
 
 
 def merged(reports: list[Data]) -> Data:
@@ -26,7 +28,16 @@ def merged(reports: list[Data]) -> Data:
         data[key] = _added([row for each in reports for row in each[key]])
     for key in ("events", "warnings"):
         data[key] = list(dict.fromkeys(text for each in reports for text in each[key]))
-    return data
+    return data | {"verdict": verdict(data), "summary": summary(data, _what_ran(data))}
+
+
+def _what_ran(data: Data) -> str:
+    report = Report()
+    report.calls.update({row["backend"]: row["count"] for row in data["calls"]})
+    for row in data["fallbacks"]:
+        report.fallbacks[Fallback(row["backend"], row["reason"])] += row["count"]
+    report.events, report.errors = data["events"], Errors(**data["error"] or {})
+    return report.summary()
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -7,8 +7,8 @@ from comfy_api.latest import io
 
 from ...core.choices import Choice, Quality
 from ...integrations.flash_vsr import piloted
-from ...integrations.seam import OnReport
 from ...session.settings import Settings
+from ...session.verdict import OnReport
 from .schema import patched_or_unchanged, schema
 
 
@@ -40,7 +40,7 @@ class FlashVSRPipeline(io.ComfyNode):
     @classmethod
     def execute(cls, pipeline: Any, backend: str, quality: str) -> io.NodeOutput:
         patch = partial(_patched, pipeline, backend, quality)
-        return patched_or_unchanged(cls, pipeline, Settings(backend, quality), patch)
+        return patched_or_unchanged(cls, "FlashVSR", pipeline, Settings(backend, quality), patch)
 
 
 def _patched(given: Any, backend: str, quality: str, on_report: OnReport) -> Any:

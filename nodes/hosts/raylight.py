@@ -1,11 +1,13 @@
 """The node for Raylight's actors."""
 
+from functools import partial
 from typing import Any
 
 from comfy_api.latest import io
 
 from ...integrations.raylight import piloted
 from ...session.settings import Settings
+from ..attention_pilot import AttentionPilot
 from .schema import patched_or_unchanged, schema, settings_inputs
 
 _ACTORS = io.Custom("RAY_ACTORS")
@@ -22,9 +24,10 @@ class Raylight(io.ComfyNode):
             _ACTORS.Output(display_name="ray_actors", tooltip="Connect this to the sampler."),
         )  # fmt: skip
 
+    validate_inputs = vars(AttentionPilot)["validate_inputs"]
+
     @classmethod
     def execute(cls, ray_actors: Any, **inputs: Any) -> io.NodeOutput:
         settings = Settings(**inputs)
-        return patched_or_unchanged(
-            cls, ray_actors, settings, lambda on_report: piloted(ray_actors, settings, on_report)
-        )
+        patch = partial(piloted, ray_actors, settings)
+        return patched_or_unchanged(cls, "Raylight", ray_actors, settings, patch)

@@ -1,22 +1,23 @@
 """What those nodes share: the main node's inputs, and its way to report."""
 
-import logging
-from collections.abc import Callable, Container
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from comfy_api.latest import io
 
-from ...integrations.seam import OnReport, UnknownSeam
+from ...integrations.seam import Declined
+from ...session.session import Session
 from ...session.settings import Settings
+from ...session.verdict import OnReport, Subject, announce
 from ..attention_pilot import AttentionPilot
-from ..page.runs import reporter
+from ..page.jobs import node_name
+from ..page.runs import reporter, shown_id
 
-_log = logging.getLogger("attention_pilot")
 
-
-def settings_inputs(without: Container[str] = ()) -> list[Any]:
+def settings_inputs() -> list[Any]:
     inputs = AttentionPilot.define_schema().inputs
-    return [x for x in inputs if x.id not in ("model", "pattern") and x.id not in without]
+    return [each for each in inputs if each.id not in ("model", "pattern")]
 
 
 def schema(
@@ -36,17 +37,15 @@ def schema(
 
 
 def patched_or_unchanged(
-    node: Any, given: Any, settings: Settings, patch: Callable[[OnReport], Any]
+    node: Any, model: str, given: Any, settings: Settings, patch: Callable[[OnReport], Any]
 ) -> io.NodeOutput:
-    """A pack that has changed still renders, as it would without the node."""
-    publish = reporter(node.hidden, settings)
-
-    def on_report(report: dict[str, Any]) -> None:
-        _log.log(logging.WARNING if report["warnings"] else logging.INFO, "%s", report["summary"])
-        publish(report)
-
+    """A pack that the node cannot work in still renders, as it would without the node."""
+    subject = Subject(node_name(shown_id(node.hidden)), model)
+    on_report = partial(announce, subject=subject, on_report=reporter(node.hidden, settings))
     try:
         return io.NodeOutput(patch(on_report))
-    except UnknownSeam as unknown:
-        _log.warning("Attention Pilot: %s", unknown)
+    except Declined as reason:
+        with Session(settings.backend, settings.quality) as session:
+            session.warn(str(reason))
+        on_report(session.report)
         return io.NodeOutput(given)

@@ -4,9 +4,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ...integrations.seam import OnReport
 from ...integrations.wan_video_wrapper import KEY, Patch
 from ...session.settings import Settings
+from ...session.verdict import OnReport
+from ..attention_pilot import AttentionPilot
 from .schema import patched_or_unchanged, schema, settings_inputs
 
 _MODEL = io.Custom("WANVIDEOMODEL")
@@ -23,6 +24,8 @@ class WanVideo(io.ComfyNode):
             _MODEL.Output(display_name="model", tooltip="Connect this to WanVideo Sampler."),
         )  # fmt: skip
 
+    validate_inputs = vars(AttentionPilot)["validate_inputs"]
+
     @classmethod
     def execute(cls, model: Any, **inputs: Any) -> io.NodeOutput:
         settings = Settings(**inputs)
@@ -33,4 +36,4 @@ class WanVideo(io.ComfyNode):
             clone.model_options.setdefault("transformer_options", {})[KEY] = entry
             return clone
 
-        return patched_or_unchanged(cls, model, settings, patch)
+        return patched_or_unchanged(cls, "WanVideoWrapper", model, settings, patch)
