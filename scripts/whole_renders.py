@@ -30,7 +30,8 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 class Activations:
     """Those of the current step."""
 
-    def __init__(self, clip: str, model: str) -> None:
+    def __init__(self, clip: str, model: str, is_gaussian: bool) -> None:
+        self._is_gaussian = is_gaussian
         self._module = ours("benchmarks.encoder")
         self.encoder = self._module.Encoder(model, "cuda")
         self.clip = self._module.read_clip(clip).cuda()
@@ -43,6 +44,7 @@ class Activations:
         self.layers = []
         noisy = self.clip.lerp(self._noise, NOISE[0] + (NOISE[1] - NOISE[0]) * progress)
         qkv = [self._module.side_by_side(x, HEAD_DIM) for x in self.encoder.activations(noisy)]
+        qkv = [x.normal_() for x in qkv] if self._is_gaussian else qkv
         for own in zip(*(x.split(HEADS, 1) for x in qkv), strict=True):
             q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in own)
             self.layers.append([q, k, v, exact_attention(q, k, v)])
@@ -174,9 +176,11 @@ def main() -> None:
     parser.add_argument("clip", help="a video of at least 83 frames")
     parser.add_argument("--steps", nargs="*", default=["2+2", "4", "8", "20"])
     parser.add_argument("--encoder", help="a folder with V-JEPA 2, to download nothing")
+    parser.add_argument("--noise", action="store_true", help="use tensors that have no sparsity")
     arguments = parser.parse_args()
     render = load().wan(LAYERS)
-    activations = Activations(arguments.clip, arguments.encoder or ours("benchmarks.encoder").MODEL)
+    encoder = arguments.encoder or ours("benchmarks.encoder").MODEL
+    activations = Activations(arguments.clip, encoder, arguments.noise)
     print(ours("core.device").local_devices()[0])
     print_renders(render, activations, arguments.steps)
     print_encoder(activations, through_the_encoder())
