@@ -36,9 +36,9 @@ def is_shown_whole(locator):
 
 
 def chart_width(tab):
-    """The most white pixels in a row of the screen. Only the chart is white."""
+    """The most white pixels in a row of the screen. Only the chart is white, or nearly so."""
     screen = np.array(Image.open(io.BytesIO(tab.page.screenshot())).convert("RGB"))
-    return (screen == 255).all(2).sum(1).max()
+    return (screen > 245).all(2).sum(1).max()
 
 
 def check_example(tab, name):

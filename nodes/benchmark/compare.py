@@ -77,7 +77,8 @@ def compare(
     if not warm_up.steps:
         notes.append("With no warm-up, the times include loading the model and compiling kernels.")
     floor = replace(floor, ran=kernels or "the same kernel")
-    conditions = f"{describe(model.load_device).name}, {sampling.steps} steps, seed {sampling.seed}"
+    steps = f"{sampling.steps} step{'s' * (sampling.steps > 1)}"
+    conditions = f"{describe(model.load_device).name}, {steps}, seed {sampling.seed}"
     conditions += "" if warm_up.steps else ", no warm-up"
     # One pair of times shows less than the whole spread, so its gap counts twice.
     noise = max(LEAST_NOISE, 2 * gap(early, late))
