@@ -67,7 +67,8 @@ def test_a_pip_install_from_git_is_whole_and_runs_in_comfyui_once_linked(tmp_pat
         summary = server.execute(workflow(backend="Triton-sparse", quality="high"))[-1]
         assert summary.startswith("Attention Pilot (Triton-sparse, high): ") and " x" in summary
         assert "/extensions/attention-pilot/extension.js" in server.request("/extensions")
-        assert len(server.request("/workflow_templates")["attention-pilot"]) == 3
+        examples = {path.stem for path in (ROOT / "example_workflows").glob("*.json")}
+        assert set(server.request("/workflow_templates")["attention-pilot"]) == examples
 
 
 @pytest.mark.parametrize("given", ["ComfyUI", "ComfyUI/custom_nodes", "."])
