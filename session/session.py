@@ -29,7 +29,7 @@ from ..dispatch.context import DispatchContext, DispatchResult, Host, Verify
 from ..dispatch.health import BackendHealth, fallback_for, is_out_of_memory, must_propagate
 from ..dispatch.priority import extra_candidates, priority_list, supported
 from ..dispatch.report import Fallback
-from ..patterns.checks import is_count
+from ..patterns.checks import check_count, is_count
 from .settings import (
     ALWAYS_DENSE,
     BELOW_MIN_TOKENS,
@@ -53,7 +53,7 @@ def _on_pytorch(call: AttentionInputs) -> Tensor:
 
 
 #: The host of a caller who has no attention function of their own.
-_PYTORCH = Host("sdpa", _on_pytorch, is_exact=True, title=Fused.title)
+PYTORCH = Host("sdpa", _on_pytorch, is_exact=True, title=Fused.title)
 
 
 @dataclass(eq=False)
@@ -108,8 +108,8 @@ class Session:
     ) -> None:
         checked = Settings(backend, quality, **settings)
         for name, count in (("steps", steps), ("layers", layers)):
-            if count is not None and not is_count(count, least=1):
-                raise ValueError(f"{name} must be a number of {name} or None, not {count!r}.")
+            if count is not None:
+                check_count(name, count, least=1)
         if pattern is not None and not isinstance(pattern, Pattern | SparseMethod):
             raise ValueError(f"pattern must be one such as patterns.TopK(0.2), not {pattern!r}.")
         if sampled_steps is not None and not (isinstance(sampled_steps, range) and sampled_steps):
@@ -174,7 +174,7 @@ class Session:
             layout=layout,
         )  # fmt: skip
         place = Place(step, self.steps or step + 1, layer or 0, slice(0, call.heads))
-        out = self.run(call, place, None if layer is None else (layer, branch), _PYTORCH)
+        out = self.run(call, place, None if layer is None else (layer, branch), PYTORCH)
         return _on_pytorch(call) if out is None else out
 
     def run(
