@@ -199,6 +199,7 @@ def gather_key_runs(
     outlier = k + tl.sum(tl.where(farthest, offsets, 0)) * 8 + channels
     tl.store(outliers + own, tl.load(outlier, inside), inside)
 
+    token = tl.load(order + pair * room + rows, live, 0)  # kept from above, it spills on sm89
     offsets = pair // heads * v_batch + pair % heads * v_head + token * v_row
     x = _copy_rows(v, offsets, live, new_v + copy, write, ACTUAL_DIM, HEAD_DIM)
     mean = tl.sum(x * weights[:, None], 0)
