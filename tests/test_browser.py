@@ -352,7 +352,11 @@ def test_the_box_suits_a_node_with_fewer_inputs(tab):
 
 def test_the_box_follows_undo_and_a_linked_backend(tab):
     pilot = tab.add("AttentionPilot", 450, 150, backend="Sage")
-    checkpoint = "app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()"
+    # Newer front ends fold a change into the last checkpoint if it comes within 50 ms of it.
+    checkpoint = """async () => {
+        app.extensionManager.workflow.activeWorkflow.changeTracker.checkState();
+        await new Promise((resolve) => setTimeout(resolve, 100));
+    }"""
     tab.page.evaluate(checkpoint)
     tab.set(pilot, backend="PyTorch")
     tab.page.evaluate(checkpoint)
