@@ -160,6 +160,9 @@ def raylight(side):
 
 
 if __name__ == "__main__":
+    from attention_pilot.dispatch import autotune
+
+    autotune.SHORT_CALL_SECONDS = 0.0  # or these tiny calls would go to the host
     torch.set_num_threads(1)
     dist.init_process_group("cpu:gloo", f"file://{FOLDER}/store", rank=RANK, world_size=2)
     dist.all_gather = all_gather
