@@ -5,12 +5,13 @@ from typing import Any
 
 from ...core.device import describe
 from ...dispatch.context import HOST
+from ...session.verdict import Data
 from ..hook import SLOT
 from ..method import Method
 from ..page.runs import reporter, shown_id
 from ..patch import Override, patch
 from .floor import OtherKernel, stock_caveat
-from .outcome import Report, notes_on, what_ran, why_not_applied
+from .outcome import notes_on, what_ran, why_not_applied
 from .progress import Progress
 from .results import LEAST_NOISE, Results, Row, gap
 from .sampling import Sampling, difference
@@ -32,7 +33,7 @@ def compare(
     _check(model, sampling)
     check_pattern(trials, pattern is not None)
     other = OtherKernel()
-    reports: list[Report] = []
+    reports: list[Data] = []
     # All are patched first, so that probes and refusals come before any sampling.
     piloted = [
         patch(model, trial.settings, pattern if trial.with_pattern else None, reports.append)

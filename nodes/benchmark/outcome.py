@@ -1,16 +1,13 @@
 """Read from a run's report what a line of settings came to."""
 
-from typing import Any
-
 from ...backend_loader.registry import BACKENDS
 from ...core.choices import Choice
 from ...session.settings import BELOW_MIN_TOKENS, parse_layers
+from ...session.verdict import Data
 from .trials import Trial
 
-Report = dict[str, Any]
 
-
-def what_ran(report: Report) -> str:
+def what_ran(report: Data) -> str:
     if not report["calls"]:
         return "no attention call was seen"
     ran: str = report["calls"][0]["backend"]
@@ -19,7 +16,7 @@ def what_ran(report: Report) -> str:
     return ran
 
 
-def why_not_applied(trial: Trial, report: Report) -> str | None:
+def why_not_applied(trial: Trial, report: Data) -> str | None:
     """None if the run was what the line says."""
     settings, choice = trial.settings, Choice(trial.settings.backend)
     if not report["calls"]:
@@ -43,7 +40,7 @@ def why_not_applied(trial: Trial, report: Report) -> str | None:
     return None
 
 
-def notes_on(name: str, report: Report) -> list[str]:
+def notes_on(name: str, report: Data) -> list[str]:
     """What a reader must know to trust this row."""
     told = [f"{each['backend']}: {each['reason']}." for each in report["fallbacks"]]
     told += [*report["events"], *report["warnings"]]
