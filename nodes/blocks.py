@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..core.inputs import AttentionInputs
-from .wrappers import BLOCKS_KEY, set_wrapper
+from .wrappers import BLOCKS_KEY, pass_inputs, set_wrapper
 
 #: Where models keep their main blocks, in the order in which those run.
 _STACKS = (
@@ -128,7 +128,7 @@ class Blocks:
     def _around_pass(self, executor: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_needed:
             return executor(x, *args, **kwargs)
-        now, options = self.now, args[4] if len(args) > 4 else kwargs.get("transformer_options", {})
+        now, options = self.now, pass_inputs(x, *args, **kwargs).get("transformer_options", {})
         now.visit, now.is_in_a_pass, now.frames = None, True, x.shape[2] if x.dim() == 5 else 1
         try:
             with contextlib.ExitStack() as hooks:

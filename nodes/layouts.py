@@ -9,11 +9,10 @@ from ..core.layout import NO_VISUAL_TOKENS, Layout
 from .families import FAMILIES, class_name, read_sequence_layout
 from .published_layout import PublishedLayout
 from .sequence_layout import DenseLayout, TokenOrder
-from .wrappers import NODE_KEY, set_wrapper
+from .wrappers import NODE_KEY, pass_inputs, set_wrapper
 
 #: In `transformer_options`, for a call whose text lies among its visual tokens in an unknown way.
 INTERLEAVED = "attention_pilot_interleaved"
-_POSITIONAL = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
 _log = logging.getLogger("attention_pilot")
 
 
@@ -73,7 +72,7 @@ class Layouts:
         try:
             model = executor.class_obj.diffusion_model
             name = class_name(model)
-            order = read_sequence_layout(model, dict(zip(_POSITIONAL, args, strict=False)) | kwargs)
+            order = read_sequence_layout(model, pass_inputs(*args, **kwargs))
         except Exception:
             _log.debug("The token order of a forward pass is unknown.", exc_info=True)
         outer = self._pass.order, self._pass.model

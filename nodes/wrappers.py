@@ -7,6 +7,12 @@ from typing import Any
 NODE_KEY, METHOD_KEY = "attention_pilot", "attention_pilot_method"
 #: Several parts of the node wrap `apply_model`, and a key holds one wrapper of each kind.
 BLOCKS_KEY, PREFERENCES_KEY = "attention_pilot_blocks", "attention_pilot_preferences"
+_POSITIONAL = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
+
+
+def pass_inputs(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    """The arguments of an `apply_model` wrapper, all by name."""
+    return dict(zip(_POSITIONAL, args, strict=False)) | kwargs
 
 
 def set_wrapper(model: Any, kind: str, key: str, wrapper: Callable[..., Any]) -> None:

@@ -20,6 +20,7 @@ from ...session.settings import Settings
 from ..hook import SLOT
 from ..layouts import INTERLEAVED
 from ..patch import Override, patch
+from ..wrappers import pass_inputs
 
 _INTERLEAVED = (
     "Raylight spreads this model's text among its picture's tokens, so attention stays dense."
@@ -49,7 +50,7 @@ def remove(model: Any) -> dict[str, Any] | None:
 
 
 def _around_pass(override: Override, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-    options = args[5] if len(args) > 5 else kwargs.get("transformer_options", {})
+    options = pass_inputs(*args, **kwargs).get("transformer_options", {})
     with contextlib.ExitStack() as patches:
         for layer in _xfuser_layers() if options.get(SLOT) is override else ():
             attend = partial(_attend, override, options, layer)
