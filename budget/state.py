@@ -11,7 +11,7 @@ _VERIFY_INTERVAL = 8
 
 
 class Backoff:
-    """After each plan that does not pay, some calls are left dense: twice as many each time."""
+    """After each plan that does not pay, some calls are left dense: thrice as many each time."""
 
     def __init__(self, first_pause: int = 0) -> None:
         self.has_paid = False
@@ -24,7 +24,7 @@ class Backoff:
     def record(self, paid: bool) -> None:
         self.has_paid |= paid
         if not paid:
-            self._left, self._next_pause = self._next_pause, 2 * self._next_pause + 1
+            self._left, self._next_pause = self._next_pause, 3 * self._next_pause + 1
 
 
 class LayerState:

@@ -122,7 +122,7 @@ def test_a_model_of_noise_is_planned_in_few_of_its_calls(tries):
         for step, layer in itertools.product(range(2), range(30)):
             out = session.attention(*tensors, layer=layer, step=step)
             assert head_errors(out, *tensors).max() < 1e-5
-    assert len(tries) <= 6 and session.report["sparse_steps"] == []
+    assert len(tries) <= 5 and session.report["sparse_steps"] == []
 
 
 def test_a_run_keeps_checking_as_its_tensors_change(tries):
@@ -138,12 +138,12 @@ def test_a_run_keeps_checking_as_its_tensors_change(tries):
 def test_noise_runs_dense_and_sparsity_is_retried_ever_more_rarely(tries):
     memory, report, tried = ap.Memory(), ap.Report(), []
     tensors = qkv(1024, 1024, 32)
-    for number in range(20):
+    for number in range(25):
         tries.clear()
         out = ap.attention(*tensors, quality="fast", memory=memory, report=report)
         assert head_errors(out, *tensors).max() < 1e-5
         tried += [number] * len(tries)
-    assert tried == [0, 6, 18] and report.calls == {"PyTorch": 17, "PyTorch chunked": 3}
+    assert tried == [0, 6, 23] and report.calls == {"PyTorch": 22, "PyTorch chunked": 3}
 
 
 @pytest.mark.parametrize(
