@@ -80,7 +80,7 @@ def benchmark(
         and len(times) > 1
         and min(times.values()) * call.work / part.work >= _THROTTLING_SECONDS
     ):
-        trials.sustained(part, times, leads)
+        trials.sustained(part, times)
     results.rates |= {name: seconds / part.work for name, seconds in times.items()}
     progress(len(runners), len(runners))
     return results
@@ -118,12 +118,11 @@ class _Trials:
                 trials[name].append(self._trial(name, part, repeats[name], 1, leads[name]))
         return {name: statistics.median(each[1:] or each) for name, each in trials.items()}
 
-    def sustained(
-        self, part: AttentionInputs, times: dict[str, float], leads: dict[str, float]
-    ) -> None:
+    def sustained(self, part: AttentionInputs, times: dict[str, float]) -> None:
         """Replace the leader's time with one under load, until a leader has stood that test.
 
-        Short trials end before power throttling starts, so they overstate 16-bit speed.
+        Short trials end before power throttling starts, so they overstate 16-bit speed. These
+        have no lead, during which the GPU's clocks would recover.
         """
         tested = set()
         while (leader := min(times, key=times.__getitem__)) not in tested:
@@ -131,9 +130,7 @@ class _Trials:
             if not self.has_time_for(_THROTTLED * times[leader] * (untimed + 2 * repeats + 1)):
                 return
             # The better of two, since a stall of the CPU can spoil one.
-            times[leader] = min(
-                self._trial(leader, part, repeats, each, leads[leader]) for each in (untimed, 1)
-            )
+            times[leader] = min(self._trial(leader, part, repeats, each) for each in (untimed, 1))
             tested.add(leader)
 
     def _trial(

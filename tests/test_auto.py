@@ -92,6 +92,19 @@ def test_on_a_long_call_the_winner_is_the_fastest_under_a_lasting_load(track, sc
     assert winner() == fastest and track.now <= autotune._BACKEND_LIMIT
 
 
+def test_the_gpu_gets_no_rest_in_a_lasting_load(track, monkeypatch):
+    def throttled(call):
+        in_a_row = len(list(itertools.takewhile("PyTorch".__eq__, reversed(track.runs))))
+        return 0.00044 if in_a_row > 300 else 0.00035
+
+    monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", 500e-6)
+    monkeypatch.setattr(benchmark, "hold_back", lambda *_: track.runs.append("rest"))
+    track.seconds |= {"host": 0.0008, "PyTorch": throttled, "Sage": 0.0004}
+    call = validated_inputs(*TENSORS, quality=Quality.BALANCED)
+    backends = autotune.route(call, track.request(is_exact=True)).before_host
+    assert "rest" in track.runs and backends.index(Sage) < backends.index(Fused)
+
+
 def test_a_leader_that_raises_under_load_does_not_win(track):
     track.seconds["Sage"] = lambda call: 0.004 / (track.runs.count("Sage") < 20)
     assert winner() == "Kitchen"
