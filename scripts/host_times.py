@@ -7,12 +7,14 @@ PACK is the folder of ComfyUI-FlashVSR_Ultra_Fast or of ComfyUI-FlashVSR_Stable.
 """
 
 import argparse
+import copy
 import importlib
 import itertools
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -20,6 +22,7 @@ from typing import Any
 import torch
 from step_times import STOCK, load, node, ours
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 #: At 1280 x 768, two frames of tokens are this many rows and columns of windows.
 WINDOWS, HEADS, LAYERS = (6, 10), 12, 30
@@ -27,17 +30,17 @@ WINDOWS, HEADS, LAYERS = (6, 10), 12, 30
 SPARSE_RATIO, LOCAL_RANGE = 2.0, 11
 #: Pairs of frames among the queries and among the keys.
 CHUNKS = {"first chunk": (3, 3), "later chunks": (1, 4)}
-WAN_LAYERS = 10
+WAN_LAYERS, RUNS, SETTINGS = 10, 2, {"density": 0.2, "sparse_start": 0.0}
 
 
 def flashvsr(pack: str, real_set: str) -> None:
-    """One call, under the mask that the pack makes for these tensors."""
+    """One call in the packs' default dtype, under the mask that they make for these tensors."""
     models = sys.modules["pack"] = ModuleType("pack")
     models.__path__ = [f"{pack}/src/models"]
     dit, suites = importlib.import_module("pack.wan_video_dit"), ours("benchmarks.suites")
     modules = [dit.AttentionModule(HEADS) for _ in range(LAYERS)]
     blocks = [SimpleNamespace(self_attn=SimpleNamespace(attn=each)) for each in modules]
-    recorded = [x.repeat(1, 3, 1, 1).half() for x in suites.load_real_set(real_set, 128)]
+    recorded = [x.repeat(1, 3, 1, 1).bfloat16() for x in suites.load_real_set(real_set, 128)]
     windows, turns = WINDOWS[0] * WINDOWS[1], itertools.cycle(modules)
 
     def table(title: str, queries: int, keys: int) -> Any:
@@ -76,29 +79,35 @@ def flashvsr(pack: str, real_set: str) -> None:
 
 
 def diffusers() -> None:
-    """Steps of a Wan 1.3B with fewer blocks, in diffusers and in ComfyUI, at a fixed density."""
-    library, settings = importlib.import_module("diffusers"), {"density": 0.2, "sparse_start": 0.0}
-    with torch.device("cuda"):
-        model = library.WanTransformer3DModel(
-            num_attention_heads=HEADS, ffn_dim=8960, num_layers=WAN_LAYERS
-        ).half()
-        latent, text = torch.randn(1, 16, 21, 60, 104).half(), torch.randn(1, 512, 4096).half()
-
-    def median_step() -> float:
-        steps = (partial(model, latent, torch.tensor([t]).cuda(), text) for t in range(6, 0, -1))
-        return statistics.median(map(_seconds, steps))
-
-    times = {"diffusers": [median_step()]}
-    with sys.modules["attention_pilot"].patch_diffusers(model, **settings):
-        times["diffusers"].append(median_step())
-    render = importlib.import_module("full_size").wan(WAN_LAYERS)
+    """Runs of a Wan 1.3B with fewer blocks, in diffusers and in ComfyUI, at a fixed density."""
+    render = replace(importlib.import_module("full_size").wan(WAN_LAYERS), runs=RUNS)
     turns = importlib.import_module("in_turn").Turns(render, lambda *_: False)
-    turns.time({STOCK: render.model, "node": node(render.model, **settings)})
-    times["ComfyUI"] = [statistics.median(turns.later[name]) for name in (STOCK, "node")]
+    turns.time({STOCK: render.model, "node": node(render.model, **SETTINGS)})
+    times = {"ComfyUI": (turns.steps[STOCK], turns.steps["node"])}
+    times["diffusers"] = _steps_in_diffusers(render.steps)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        times["diffusers, on ComfyUI's kernel"] = _steps_in_diffusers(render.steps)
     print("| A step in | Stock, ms | Patched, ms | Saved, ms | Speed-up |\n|---|---|---|---|---|")
-    for host, (stock, patched) in times.items():
-        cells = (f"{1000 * x:.1f}" for x in (stock, patched, stock - patched))
-        print(f"| {host} | {' | '.join(cells)} | {stock / patched:.2f} |", flush=True)
+    for host, steps in times.items():
+        stock, patched = (1000 * statistics.fmean(each) for each in steps)
+        saved = [1000 * (a - b) for a, b in zip(*steps, strict=True)]
+        stderr = statistics.stdev(saved) / len(saved) ** 0.5
+        cells = f"{stock:.1f} | {patched:.1f} | {stock - patched:.1f} ± {stderr:.1f}"
+        print(f"| {host} | {cells} | {stock / patched:.2f} |", flush=True)
+
+
+def _steps_in_diffusers(steps: int) -> tuple[list[float], list[float]]:
+    """The seconds of a stock and a patched model's steps, taken in turn after an untimed run."""
+    with torch.device("cuda"):
+        stock = importlib.import_module("diffusers").WanTransformer3DModel(
+            num_attention_heads=HEADS, ffn_dim=8960, num_layers=WAN_LAYERS
+        )
+        latent, text = torch.randn(1, 16, 21, 60, 104).half(), torch.randn(1, 512, 4096).half()
+        timesteps = torch.linspace(1000, 1, steps).repeat(1 + RUNS).split(1)
+    models = (stock.half(), copy.deepcopy(stock))
+    with sys.modules["attention_pilot"].patch_diffusers(models[1], **SETTINGS):
+        rounds = [[_seconds(partial(x, latent, t, text)) for x in models] for t in timesteps]
+    return [each[0] for each in rounds[steps:]], [each[1] for each in rounds[steps:]]
 
 
 def _seconds(compute: Callable[[], object]) -> float:
