@@ -1,12 +1,15 @@
 """Time stretches of a run without waiting for the GPU."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 
 import torch
 
 from .device import wait_for
+
+_this_thread = threading.local()
 
 
 class Clock:
@@ -39,3 +42,16 @@ class Clock:
             end.synchronize()
             self._spans.append(start.elapsed_time(end) / 1000)
         return sum(self._spans)
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """A kernel is compiled once, so a report keeps this time apart from attention's."""
+    started = time.perf_counter()
+    yield
+    _this_thread.seconds = take_compile_seconds() + time.perf_counter() - started
+
+
+def take_compile_seconds() -> float:
+    """How long this thread has compiled since it last asked."""
+    return float(vars(_this_thread).pop("seconds", 0.0))

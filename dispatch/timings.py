@@ -12,13 +12,14 @@ import torch
 from ..backend_loader.probe_cache import fingerprint
 from ..backend_loader.registry import BACKENDS
 from ..core import cache
+from ..core.clock import take_compile_seconds
 from ..core.device import describe
 from ..core.inputs import AttentionInputs
 from .benchmark import Runners, benchmark
 from .context import HOST, DispatchContext, without_progress
 
 #: Raise this when stored timings no longer mean what they did.
-_FORMAT = 5
+_FORMAT = 6
 _known: dict[Hashable, dict[str, float]] = {}
 _lock = threading.Lock()
 _log = logging.getLogger("attention_pilot")
@@ -74,11 +75,12 @@ def _recall_or_time(
 
     shape = " x ".join(map(str, (*call.q.shape[:3], call.seqlen_k, call.head_dim)))
     titles = (context.host.title if context.host and name == HOST else name for name in runners)
-    _log.info("Attention Pilot: timing %s on %s, once.", ", ".join(titles), shape)
+    _log.info("Attention Pilot: timing %s on %s, once.", ", ".join(dict.fromkeys(titles)), shape)
     start = time.perf_counter()
     with (context.host.measuring if context.host else without_progress)() as progress:
         results = benchmark(call, runners, limit, floor, sustained, progress)
     context.report.measuring_seconds += time.perf_counter() - start
+    take_compile_seconds()  # they are among those
     for name, failure in results.failures.items():
         context.report.note(f"{name} could not be timed: it raised {failure}.")
     # The cause of either, such as a full or busy GPU, may be gone after a restart.

@@ -20,6 +20,7 @@ from ..budget.attend import WOULD_NOT_PAY, attend
 from ..budget.budget import SPARSE
 from ..budget.state import Backoff, LayerState
 from ..core.choices import Choice, Quality
+from ..core.clock import take_compile_seconds
 from ..core.device import Device, on_device
 from ..core.inputs import AttentionInputs, Pattern, eager, validated_inputs
 from ..core.layout import Layout
@@ -238,9 +239,11 @@ class Session:
             state = state if key is None else self._layers.setdefault(key, state)
 
         measured, clock = statistics.measuring_seconds, statistics.attention_clock
+        take_compile_seconds()  # any so far were not this call's
         with contextlib.nullcontext() if call.is_captured else clock.timing(call.q.device):
             call = allowed if isinstance(allowed, AttentionInputs) else call
             result = attend(call, context, state, may_sparsify, plan.route)
+        statistics.measuring_seconds += take_compile_seconds()
         statistics.measuring_while_timed += statistics.measuring_seconds - measured
         if isinstance(allowed, str):
             result = replace(result, why_dense=allowed)

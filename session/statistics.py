@@ -27,7 +27,7 @@ class Statistics(Report):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.model_clock, self.attention_clock = Clock(), Clock()
-        #: The part of Auto's measuring that the attention clock saw.
+        #: The part of `measuring_seconds` that the attention clock saw.
         self.measuring_while_timed = 0.0
         self.sparse_steps: set[int] = set()
         self.kept_dense: Counter[str] = Counter()

@@ -81,7 +81,7 @@ def verdict(data: Data) -> Data:
 
 
 def _gain(time: Data | None) -> tuple[float, float] | None:
-    """The speed-up of sampling and the seconds saved, after the cost of timing the backends."""
+    """The speed-up of sampling and the seconds saved, after the cost of compiling and timing."""
     if time is None or time["saved_seconds"] is None:
         return None
     took = time["model_seconds"] + time["measuring_seconds"]
@@ -149,7 +149,7 @@ def _account(data: Data, headline: str, gain: tuple[float, float] | None) -> lis
             lines.append((NEUTRAL, f"Sampling time, estimated against {_plain(time['baseline'])}."))
         if time["measuring_seconds"]:
             cost = _duration(time["measuring_seconds"])
-            lines.append((NEUTRAL, f"Timing the backends cost {cost}, once for this size."))
+            lines.append((NEUTRAL, f"Compiling and timing cost {cost}, once for this size."))
     return lines
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from in_comfyui import counts, timed_as
 from oracle import error, exact, head_errors, on_a_ring, qkv
 
 import attention_pilot as ap
+from attention_pilot.backend_loader.backends.pytorch import Fused
+from attention_pilot.core import clock
 from attention_pilot.dispatch import autotune
 from attention_pilot.dispatch.context import HOST
 
@@ -48,6 +51,30 @@ def test_the_window_goes_by_step(settings, sparse):
         outs = [session.attention(*tensors, layer=0, step=step) for step in range(10)]
     assert [step for step in range(10) if torch.equal(outs[step], expected)] == list(sparse)
     assert session.report["sparse_steps"] == list(sparse) and session.report["steps"] == 10
+
+
+def test_compiling_is_a_cost_of_this_run_and_no_part_of_attention(monkeypatch):
+    now, plain, tensors = [0.0], Fused.run, qkv(300, 300)
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(autotune, "route", lambda *_: autotune.Route((Fused,), (Fused,), 4.0))
+
+    def compile_for(seconds):
+        with clock.compiling():
+            now[0] += seconds
+
+    def run(backend, call):
+        compile_for(30 * (now[0] == 7))
+        now[0] += 1
+        return plain(backend, call)
+
+    monkeypatch.setattr(Fused, "run", run)
+    compile_for(7)  # for someone else
+    with ap.Session(quality="exact") as session, session.forward_pass(torch.device("cpu")):
+        for layer in range(2):
+            session.attention(*tensors, layer=layer)
+    time = session.report["time"]
+    assert (time["measuring_seconds"], time["attention_seconds"]) == (30, 2)
+    assert session.report["verdict"]["headline"].endswith("The next run should be 4.0x faster.")
 
 
 def test_it_takes_a_pattern_a_mask_a_scale_and_a_layout():

@@ -89,7 +89,7 @@ def test_measuring_counts_as_a_cost(render, model, saved, measuring, tone, headl
     report["verdict"] = told = verdict(report)
     assert (told["tone"], told["headline"]) == (tone, headline)
     assert told["saved_seconds"] == saved - measuring
-    cost = f"Timing the backends cost {measuring:.1f} s, once for this size."
+    cost = f"Compiling and timing cost {measuring:.1f} s, once for this size."
     assert (cost in lines(report)) == (measuring > 0)
 
 

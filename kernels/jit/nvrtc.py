@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ...core import cache
+from ...core.clock import compiling
 
 _SOURCES = Path(__file__).parents[1] / "csrc"
 
@@ -33,7 +34,8 @@ def cubin(folder: str, sm: int, defines: dict[str, int]) -> bytes:
     key = repr((sm, defines, torch.version.cuda, sources(folder)))
     image = cache.read("cubin", key)
     if image is None:
-        image, _ = build(folder, sm, defines)
+        with compiling():
+            image, _ = build(folder, sm, defines)
         cache.write("cubin", key, image)
     return image
 

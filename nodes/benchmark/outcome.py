@@ -45,5 +45,5 @@ def notes_on(name: str, report: Data) -> list[str]:
     told = [f"{each['backend']}: {each['reason']}." for each in report["fallbacks"]]
     told += [*report["events"], *report["warnings"]]
     if report["time"] and (seconds := report["time"]["measuring_seconds"]) >= 0.01:
-        told.append(f"Its time includes {seconds:.2f} s of timing backends, which happens once.")
+        told.append(f"Its time includes {seconds:.2f} s of compiling and timing, done once.")
     return [f"{name}: {' '.join(told)}"] if told else []
