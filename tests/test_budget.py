@@ -25,10 +25,15 @@ def assert_within(quality, out, *tensors, **options):
 
 
 @pytest.fixture
-def tries(monkeypatch, fresh):
-    """Takes sparsity to pay below 80%, and lists each sparse try's densities."""
-    monkeypatch.setattr(api, "_MIN_TOKENS_TO_SPARSIFY", 0)
+def sparsity_pays(monkeypatch):
+    """Below 80%, however busy the machine is."""
     monkeypatch.setattr(autotune, "break_even", lambda *_: 0.8)
+
+
+@pytest.fixture
+def tries(monkeypatch, fresh, sparsity_pays):
+    """Lists each sparse try's densities."""
+    monkeypatch.setattr(api, "_MIN_TOKENS_TO_SPARSIFY", 0)
     seen, run = [], Chunked.run
 
     def spy(self, call):
@@ -285,7 +290,7 @@ def test_a_samples_stderr_is_the_scatter_between_samples():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [with_odd_rows, with_a_sink])
-def test_the_real_kernels_meet_the_ceiling_on_hard_cases(case):
+def test_the_real_kernels_meet_the_ceiling_on_hard_cases(sparsity_pays, case):
     for seed in range(4):
         torch.manual_seed(seed)
         tensors = [x.to("cuda", torch.bfloat16) for x in case(16_384, heads=4)]
@@ -301,7 +306,7 @@ def test_the_real_kernels_meet_the_ceiling_on_hard_cases(case):
 @pytest.mark.gpu
 @pytest.mark.parametrize("quality", CEILINGS)
 @pytest.mark.parametrize("layout", [None, ap.Layout(300, 40_000)])
-def test_the_real_kernels_meet_the_ceiling(quality, layout):
+def test_the_real_kernels_meet_the_ceiling(sparsity_pays, quality, layout):
     ring = on_a_ring(0.3, 0.8, 1.0, 1.2, tokens=40_000)
     q, k, v = (x.repeat(1, 2, 1, 8).to("cuda", torch.bfloat16) for x in ring)
     options = {"scale": 1 / 32, "layout": layout, "memory": ap.Memory(), "report": ap.Report()}
