@@ -221,12 +221,14 @@ def channel_statistics(
     mean, variance = _moments(values.to(tl.float32), live)
     heavy, weights = _heavy_keys(scores + program.to(tl.int64) * seqlen_k, seqlen_k, SAMPLES)
     share = tl.sum(weights)
-    x = load_rows(v, v_base + heavy * v_row, weights > 0, ACTUAL_DIM, HEAD_DIM).to(tl.float32)
-    sink = tl.sum(x * weights[:, None], 0) / tl.maximum(share, _SINKS)
-    is_small = tl.sum(sink * sink) < _SMALL_VALUE * tl.sum(mean * mean + variance)
-    has_sink = (share > _SINKS) & is_small
-    variance += tl.where(has_sink, (mean - sink) * (mean - sink), 0.0)
-    mean, spread = tl.where(has_sink, sink, mean), tl.sqrt(_relative(variance, 1 / 16, ACTUAL_DIM))
+    has_sink = share > _SINKS
+    if has_sink:
+        theirs = load_rows(v, v_base + heavy * v_row, weights > 0, ACTUAL_DIM, HEAD_DIM)
+        sink = tl.sum(theirs.to(tl.float32) * weights[:, None], 0) / share
+        has_sink = tl.sum(sink * sink) < _SMALL_VALUE * tl.sum(mean * mean + variance)
+        variance += tl.where(has_sink, (mean - sink) * (mean - sink), 0.0)
+        mean = tl.where(has_sink, sink, mean)
+    spread = tl.sqrt(_relative(variance, 1 / 16, ACTUAL_DIM))
     tl.store(row + VALUE_MEAN * HEAD_DIM, mean)
     tl.store(row + VALUE_SPREAD * HEAD_DIM, spread)
     if least_v_range is not None:  # by the mean deviation, which one huge value moves little
