@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from in_comfyui import (
     SLOT,
     TRANSFORMERS,
@@ -20,7 +21,7 @@ from oracle import distance, exact
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.nodes.hook import read_call
 from attention_pilot.nodes.patch import patch
-from attention_pilot.patterns import TopK
+from attention_pilot.patterns import Grouped, TopK
 from attention_pilot.session.settings import Settings
 
 pytestmark = pytest.mark.gpu
@@ -45,6 +46,19 @@ def has_a_key(hooked):
     if call.mask is None or call.mask.dtype == torch.bool:
         return 1
     return hooked.result((call.mask.amax(3, keepdim=True) > -6e4).expand(call.q.shape))
+
+
+def under_its_pattern(call):
+    """With the kernels' own order and blocks, since PyTorch's may break a tie another way."""
+    work = call.arranged(fused=call.q.is_cuda)
+    seen, blocks, mask = work.call, work.blocks, work.call.mask
+    if blocks.bias is not None:
+        mask = F.pad(blocks.bias, (0, seen.seqlen_k - blocks.bias.shape[3]))
+        mask = mask.repeat_interleave(blocks.block_size[0], 2)[:, :, : seen.seqlen_q]
+    out = exact(seen.q, seen.k, seen.v, mask, seen.scale, False, blocks.kept, blocks.block_size)
+    if work.order is None:
+        return out
+    return out.take_along_dim(work.order.argsort(2)[..., None], 2)
 
 
 @dataclass
@@ -118,13 +132,14 @@ def render(comfy_device):
             layout = ours.layouts.find(call, kwargs["transformer_options"])
             is_visual = layout is None or layout.tokens
             if "density" in advanced and is_visual and min(call.seqlen_q, call.seqlen_k) >= 384:
-                call = replace(call, pattern=TopK(advanced["density"]), layout=layout)
+                call, pattern = replace(call, layout=layout), Grouped(advanced["density"])
+                if choices[0] == "Sparge" or pattern.objection(call):
+                    pattern = TopK(advanced["density"])
+                call = replace(call, pattern=pattern)
             if call.pattern is None:
                 expected = in_float32(func, *args, **kwargs)
             else:
-                blocks = call.arranged(fused=call.q.is_cuda).blocks.kept
-                expected = exact(call.q, call.k, call.v, call.mask, call.scale, blocks=blocks)
-                expected = hooked.result(expected)
+                expected = hooked.result(under_its_pattern(call))
             assert (out.device, out.dtype) == (comfy_device, call.q.dtype)
             calls.append((call, distance(*(x * has_a_key(hooked) for x in (out, expected)))))
             return out
