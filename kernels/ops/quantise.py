@@ -31,7 +31,7 @@ from .common import (
 )
 
 _SAMPLES = 256
-_SCORED_AT_ONCE = 512
+_SCORED_AT_ONCE = 128
 #: A key counts as a sink from this share of the mean query's weight...
 _SINK = tl.constexpr(1 / 64)
 #: ...if all such keys together have this much, and a value with under this much of the usual power.
