@@ -104,6 +104,7 @@ def _steps_in_diffusers(steps: int) -> tuple[list[float], list[float]]:
         )
         latent, text = torch.randn(1, 16, 21, 60, 104).half(), torch.randn(1, 512, 4096).half()
         timesteps = torch.linspace(1000, 1, steps).repeat(1 + RUNS).split(1)
+    importlib.import_module("weightless").randomise(stock, latent.device)
     models = (stock.half(), copy.deepcopy(stock))
     with sys.modules["attention_pilot"].patch_diffusers(models[1], **SETTINGS):
         rounds = [[_seconds(partial(x, latent, t, text)) for x in models] for t in timesteps]

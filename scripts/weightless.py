@@ -36,14 +36,18 @@ def build(config: Any, gpu_dtype: torch.dtype = torch.float16) -> Any:
                 layer.in_features, layer.out_features, device=device, dtype=model.get_dtype()
             ).requires_grad_(False)
             layer.weight, layer.bias = real.weight, real.bias
+    randomise(model.diffusion_model, device)
+    return comfy.model_patcher.ModelPatcher(model, device, torch.device("cpu"))
+
+
+def randomise(module: torch.nn.Module, device: torch.device) -> None:
     generator = torch.Generator(device).manual_seed(0)
-    for name, parameter in model.diffusion_model.named_parameters():
+    for name, parameter in module.named_parameters():
         if "norm" in name and name.endswith("weight"):
             parameter.data.fill_(1)
         else:
             spread = parameter[0].numel() ** -0.5 if parameter.dim() > 1 else 0.02
             parameter.data.normal_(0, spread, generator=generator)
-    return comfy.model_patcher.ModelPatcher(model, device, torch.device("cpu"))
 
 
 def conditioning(tokens: int = 512) -> list[Any]:
