@@ -105,8 +105,9 @@ def test_offloading_weights_changes_nothing(comfy, rig, monkeypatch, share):
     assert distance(offloaded, whole) < 1e-3 and same_calls == calls
 
 
-def test_memory_is_flat_over_200_runs(rig):
+def test_memory_is_flat_over_200_runs(rig, caplog):
     """A cached node and new ones take turns, as when a user changes the seed or a setting."""
+    caplog.set_level("ERROR", "attention_pilot")  # pytest keeps each warning, as of a slow run
     cached, process = rig.patched(**SPARSE), psutil.Process()
     cached.parent = None  # for a clone, ComfyUI itself keeps a record of every run
     turns = itertools.cycle(
