@@ -13,7 +13,7 @@ _VERIFY_INTERVAL = 8
 class Backoff:
     """After each plan that does not pay, some calls are left dense: thrice as many each time."""
 
-    def __init__(self, first_pause: int = 0) -> None:
+    def __init__(self, first_pause: int = 1) -> None:
         self.has_paid = False
         self._left, self._next_pause = 0, first_pause
 

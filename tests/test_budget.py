@@ -127,7 +127,7 @@ def test_a_model_of_noise_is_planned_in_few_of_its_calls(tries):
         for step, layer in itertools.product(range(2), range(30)):
             out = session.attention(*tensors, layer=layer, step=step)
             assert head_errors(out, *tensors).max() < 1e-5
-    assert len(tries) <= 5 and session.report["sparse_steps"] == []
+    assert len(tries) <= 4 and session.report["sparse_steps"] == []
 
 
 def test_a_run_keeps_checking_as_its_tensors_change(tries):
