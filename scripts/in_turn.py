@@ -5,6 +5,7 @@ sampling runs of all rows are open at once, one inside the sampler of another, a
 compared with its neighbours in time.
 """
 
+import gc
 import random
 import statistics
 import time
@@ -51,7 +52,9 @@ def open_runs(
 ) -> None:
     """Start a run of each model that is not in `runs` yet, and call `then` while all are going."""
     if (name := next((name for name in models if name not in runs), None)) is None:
+        gc.freeze()  # a full collection takes 0.3 s, which would count against one row
         then(runs)
+        gc.unfreeze()
         return
 
     def sampler(model: Any, x: torch.Tensor, sigmas: Any, extra_args: Any, **_: Any) -> Any:
