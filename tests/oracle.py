@@ -57,8 +57,9 @@ def on_a_ring(*noises, tokens=2048):
     return q * noise + 6 * place, k * noise + 6 * place, v + 4 * place
 
 
-def head_errors(out, *tensors, **options):
-    expected = exact(*tensors, **options)
+def head_errors(out, q, k, v, **options):
+    at_once = 512 if options.keys() <= {"scale"} else q.shape[2]  # long calls must fit a small GPU
+    expected = torch.cat([exact(rows, k, v, **options) for rows in q.split(at_once, 2)], 2)
     return ((out - expected).square().sum((0, 2, 3)) / expected.square().sum((0, 2, 3))).sqrt()
 
 
