@@ -117,6 +117,14 @@ class ErrorEstimator:
         finite = bool(np.isfinite(squares[0]).all()) or not exact_is_finite
         return ErrorEstimate(errors, stderrs, finite, exact_is_finite)
 
+    def read_reference(self) -> ErrorEstimate:
+        """The error of the call's pattern itself, as PyTorch computes it on these rows."""
+        assert isinstance(self._rows, range)
+        out = self._call.empty_output().zero_()
+        rows = torch.tensor(self._rows, device=out.device)
+        out[:, :, rows] = reference.attend_rows(self._call, rows)
+        return self.read(out)
+
 
 def _summarise(squares: NDArray[Any], unseen: float) -> tuple[NDArray[Any], NDArray[Any]]:
     wrong, right = squares / (squares[1].sum(2, keepdims=True) + 1e-30)

@@ -18,7 +18,6 @@ from ..backend_loader.base import Backend
 from ..core.choices import Choice, Quality
 from ..core.device import download
 from ..core.inputs import AttentionInputs
-from ..kernels import reference
 from ..kernels.engines import TritonEngine
 from ..patterns.planner import Planner
 from ..patterns.ranked import Ranked
@@ -183,12 +182,12 @@ def _has_drifted(
 def _pattern_explains(
     backend: Backend, call: AttentionInputs, error: float, context: DispatchContext
 ) -> bool:
-    """Whether the pattern's PyTorch reference is about as far from dense. It is slow, so it is
-    asked only when the error is well above any that it has explained."""
+    """Whether the pattern's PyTorch reference is about as far from dense. The call waits for
+    it, so it is asked only when the error is well above any that it has explained."""
     explained, key = context.health.explained_error, (type(backend), type(call.pattern))
     known = explained.get(key, _USUAL_FOR_A_PATTERN)
     if error > known:
-        own = ErrorEstimator(call, context.seed).read(reference.attend(call))
+        own = ErrorEstimator(call, context.seed).read_reference()
         if error > 1.5 * own.worst + 0.1:
             return False
         known = 1.5 * error

@@ -1,6 +1,7 @@
 """A backend that fails in mid-run costs nothing but time. Each is a stand-in for Sage or Sparge."""
 
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from stand_ins import sage, sparge
 
 import attention_pilot as ap
 from attention_pilot.backend_loader.backends.sparge import Sparge
-from attention_pilot.core.inputs import AttentionInputs
+from attention_pilot.core.inputs import AttentionInputs, validated_inputs
+from attention_pilot.kernels import reference
 
 Q, K, V = qkv(1200, 256, heads=6, dtype=torch.float16)
 EXPECTED = exact(Q, K, V)
@@ -174,6 +176,25 @@ def test_a_patterns_own_error_is_told_from_drift(pretend, site, monkeypatch, bro
     assert error(out, ap.attention(Q, K, V, pattern=options["pattern"], backend="pytorch")) < 0.002
     assert error(out, EXPECTED) > 0.5
     assert ("Sparge: drifted" in options["report"].summary()) == broken
+
+
+@pytest.mark.parametrize(
+    ("pattern", "options"),
+    [
+        (ap.patterns.TopK(0.4), {}),
+        (ap.patterns.TopK(0.4), {"causal": True}),
+        (ap.patterns.TopK(0.4), {"mask": torch.arange(700) % 3 > 0}),
+        (ap.patterns.TopK(0.4), {"mask": torch.linspace(-3, 3, 700).diag().roll(5, 1)}),
+        (ap.patterns.Grouped(0.4), {"scale": 0.3}),
+        (ap.patterns.Grouped(0.4), {"layout": ap.Layout(70, 650), "mask": torch.arange(700) > 9}),
+    ],
+)
+def test_sampled_rows_under_a_pattern_equal_those_of_the_whole_result(pattern, options):
+    tensors, rows = qkv(700, 700, heads=4, kv_heads=2, batch=2), torch.arange(6, 700, 11)
+    call = replace(validated_inputs(*tensors, **options), pattern=pattern)
+    whole = ap.attention(*tensors, pattern=pattern, backend="pytorch", **options)
+    assert error(reference.attend_rows(call, rows), whole[:, :, rows]) < 1e-5
+    assert error(whole, ap.attention(*tensors, **options)) > 0.05
 
 
 def test_a_replaced_sdpa_does_not_reach_the_exact_backend(monkeypatch):
