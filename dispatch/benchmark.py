@@ -70,11 +70,7 @@ def benchmark(
             firsts[name] = seconds
             if name == first and seconds * call.work / part.work < floor:
                 break
-    # A lead holds the GPU back for a share of each short call's launching.
-    leads = {
-        name: _HIDDEN * x if floor and x < _SHORTEST_TRIAL else 0 for name, x in firsts.items()
-    }
-    times = trials.short_trials(part, firsts, leads)
+    times = trials.short_trials(part, firsts, _HIDDEN if floor else 0.0)
     if (
         sustained
         and len(times) > 1
@@ -104,7 +100,7 @@ class _Trials:
         return seconds
 
     def short_trials(
-        self, part: AttentionInputs, firsts: dict[str, float], leads: dict[str, float]
+        self, part: AttentionInputs, firsts: dict[str, float], hidden: float
     ) -> dict[str, float]:
         """Each runner's median over some rounds of short trials, or else its first one."""
         trials = {name: [seconds] for name, seconds in firsts.items()}
@@ -115,7 +111,8 @@ class _Trials:
                 break
             names.reverse()  # a GPU's clocks depend on what ran just before
             for name in names:
-                trials[name].append(self._trial(name, part, repeats[name], 1, leads[name]))
+                lead = hidden * repeats[name] * firsts[name] if repeats[name] > 1 else 0.0
+                trials[name].append(self._trial(name, part, repeats[name], 1, lead))
         return {name: statistics.median(each[1:] or each) for name, each in trials.items()}
 
     def sustained(self, part: AttentionInputs, times: dict[str, float]) -> None:
@@ -164,7 +161,7 @@ def _seconds(
     for _ in range(untimed):
         run(call)
     if lead:
-        hold_back(call.q.device, lead * repeats)
+        hold_back(call.q.device, lead)
     with (clock := Clock()).timing(call.q.device):
         for _ in range(repeats):
             run(call)
