@@ -12,8 +12,6 @@ import importlib
 import itertools
 import statistics
 import sys
-import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -106,17 +104,10 @@ def _steps_in_diffusers(steps: int) -> tuple[list[float], list[float]]:
         timesteps = torch.linspace(1000, 1, steps).repeat(1 + RUNS).split(1)
     importlib.import_module("weightless").randomise(stock, latent.device)
     models = (stock.half(), copy.deepcopy(stock))
+    with_seconds = importlib.import_module("in_turn").with_seconds
     with sys.modules["attention_pilot"].patch_diffusers(models[1], **SETTINGS):
-        rounds = [[_seconds(partial(x, latent, t, text)) for x in models] for t in timesteps]
+        rounds = [[with_seconds(x, latent, t, text)[1] for x in models] for t in timesteps]
     return [each[0] for each in rounds[steps:]], [each[1] for each in rounds[steps:]]
-
-
-def _seconds(compute: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    compute()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 @torch.inference_mode()

@@ -38,6 +38,15 @@ def with_room(compute: Callable[[], Any]) -> Any:
 with_room.__code__ = with_room.__code__.replace(co_stacksize=1 << 15)
 
 
+def with_seconds(compute: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    """The result, and the time from an idle GPU to an idle one."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    out = compute(*args)
+    torch.cuda.synchronize()
+    return out, time.perf_counter() - start
+
+
 def schedule(render: Render, steps: int) -> Any:
     sampling = render.model.get_model_object("model_sampling")
     return comfy.samplers.calculate_sigmas(sampling, "simple", steps)
@@ -120,11 +129,7 @@ class Turns:
             numbers = iter(range(self._render.steps))
 
             def step() -> float:
-                torch.cuda.synchronize()
-                start = time.perf_counter()
-                out = denoise(next(numbers))
-                torch.cuda.synchronize()
-                seconds = time.perf_counter() - start
+                out, seconds = with_seconds(denoise, next(numbers))
                 if not out.isfinite().all():
                     raise SystemExit("The sample is not finite.")
                 return seconds

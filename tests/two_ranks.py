@@ -20,6 +20,7 @@ import diffusers_models as models
 import torch
 import torch.distributed as dist
 from diffusers_models import built
+from oracle import distance
 
 ap = runpy.run_path(str(Path(__file__).parents[1] / "standalone.py"))["load_package"]()
 FOLDER, COMFYUI, RANK = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
@@ -28,10 +29,6 @@ SETTINGS = {
     "sparse": {"backend": "PyTorch", "density": 0.3, "min_tokens": 0, "sparse_start": 0.0},
     "fault": {"backend": "Flash", "quality": "exact"},
 }
-
-
-def off(out, expected):
-    return float((out - expected).norm() / expected.norm())
 
 
 @contextlib.contextmanager
@@ -62,7 +59,11 @@ def compare(alone, together):
         expected = alone(settings)[0] if name == "sparse" else dense
         with flash_that_fails_on_the_second_rank():
             out, report = together(settings)
-        found[name] = {"off": off(out, expected), "off_dense": off(out, dense), "report": report}
+        found[name] = {
+            "off": distance(out, expected),
+            "off_dense": distance(out, dense),
+            "report": report,
+        }
     return found
 
 
