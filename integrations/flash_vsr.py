@@ -17,7 +17,7 @@ from ..core.scratch import head_groups
 from ..kernels import reference
 from ..patterns.fixed import Fixed
 from ..session.session import PYTORCH, Session
-from ..session.settings import Place, SparseMethod
+from ..session.settings import Place, Settings, SparseMethod
 from ..session.verdict import OnReport
 from .seam import UnknownSeam, replaced
 
@@ -42,7 +42,7 @@ def piloted(pipeline: Any, backend: str, quality: str, on_report: OnReport) -> A
     """A second face of the pipeline, which has no clone. It shares all its state, and patches the
     model only while it is called."""
     _attention_modules(pipeline)
-    Session(backend, quality)
+    Settings(backend, quality)  # so that bad ones are refused now
     plain: Any = getattr(pipeline, "_class_without_attention_pilot", type(pipeline))
 
     class Piloted(plain):

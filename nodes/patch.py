@@ -207,7 +207,7 @@ class Override:
                     f"An earlier node's attention override ({earlier.title}) gets only the calls "
                     "that fall back, or on which it is faster."
                 )
-            if finished and session.report["sparse_steps"]:
+            if finished and unprotected and session.report["sparse_steps"]:
                 warnings += unprotected
             subject = Subject(node_name(self._owner.node), _model_name(self._sampled_model))
             warnings += [_tell_replaced(each, subject) for each in self._replaced]
