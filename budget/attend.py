@@ -20,7 +20,7 @@ from ..patterns.ranked import Ranked
 from .budget import Budget, Sparsity
 from .state import LayerState
 
-WOULD_NOT_PAY = "sparsity would not pay"
+WOULD_NOT_PAY, TOO_SHORT_TO_GAIN = "sparsity would not pay", "too short to gain"
 
 
 def attend(
@@ -125,7 +125,7 @@ def _sparsity(
     if context.verify is not Verify.ALL or not sparsifies(context.choice, call.quality):
         return None
     if route.is_too_short:
-        return "too short to gain"
+        return TOO_SHORT_TO_GAIN
     pattern: Ranked = Grouped()
     if context.choice is Choice.SPARGE and any(supported(replace(call, pattern=TopK()), (Sparge,))):
         pattern = TopK()

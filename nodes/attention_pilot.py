@@ -5,10 +5,11 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..core.choices import Choice, Quality
-from ..session.settings import Settings, refusal
+from ..session.settings import Settings
 from .method import METHOD, Method
 from .page.runs import reporter, shown_id
 from .patch import patch
+from .validation import settings_refusal
 
 
 class AttentionPilot(io.ComfyNode):
@@ -99,7 +100,7 @@ class AttentionPilot(io.ComfyNode):
         sparse_end: float | None = Settings.sparse_end,
     ) -> bool | str:
         """ComfyUI passes None for a link, whose value `execute` checks."""
-        return refusal(dense_layers, sparse_start, sparse_end) or True
+        return settings_refusal(dense_layers, sparse_start, sparse_end) or True
 
     @classmethod
     def execute(

@@ -14,6 +14,7 @@ from ..patterns.checks import is_count, is_number
 
 OUTSIDE_THE_WINDOW, BELOW_MIN_TOKENS = "outside the sparse steps", "below min_tokens"
 IN_DENSE_LAYERS, ALWAYS_DENSE = "in dense_layers", "this model is always dense"
+REQUIRED_BY_THE_MODEL = "required by the model"
 
 
 @dataclass(frozen=True)
@@ -42,22 +43,12 @@ class Settings:
                 f"sparse_start ({self.sparse_start}) is after sparse_end ({self.sparse_end})."
             )
 
-
-def refusal(
-    dense_layers: str | None = None,
-    sparse_start: float | None = None,
-    sparse_end: float | None = None,
-) -> str | None:
-    """Why `Settings` would refuse these inputs. None is one that is not known yet."""
-    try:
-        Settings(
-            dense_layers="" if dense_layers is None else dense_layers,
-            sparse_start=0 if sparse_start is None else sparse_start,
-            sparse_end=1 if sparse_end is None else sparse_end,
-        )
-    except ValueError as error:
-        return str(error)
-    return None
+    @property
+    def allows_sparsity(self) -> bool:
+        """Without a pattern: by the density, or else by the error budget."""
+        if self.density:
+            return self.density < 1
+        return sparsifies(parse(Choice, self.backend), parse(Quality, self.quality))
 
 
 @dataclass(frozen=True)
@@ -117,8 +108,7 @@ class Policy:
                 self.ignored.append(f"{self.sparsity} had no effect: {title} takes its place.")
             self.sparsity = title
         self.sets_sparsity = self.sparsity is not None
-        budgets = settings.density == 0 and sparsifies(self.choice, self.quality)
-        self.allows_sparsity = self.sets_sparsity or budgets
+        self.allows_sparsity = method is not None or settings.allows_sparsity
         scheduled = not isinstance(method, SparseMethod) or method.scheduled
         self._window = window if scheduled else None
         self.min_tokens = settings.min_tokens if scheduled else 0
@@ -141,7 +131,7 @@ class Policy:
         if any(place.layer in layers for layers in self._dense_layers):
             return IN_DENSE_LAYERS
         if not call.may_approximate:
-            return "required by the model"
+            return REQUIRED_BY_THE_MODEL
         if call.layout is not None and not call.layout.tokens:
             return "text, audio or cross-attention"
         if self._method is None:

@@ -8,11 +8,17 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..backend_loader.backends.pytorch import Chunked, Fused
-from ..budget.attend import WOULD_NOT_PAY
+from ..budget.attend import TOO_SHORT_TO_GAIN, WOULD_NOT_PAY
 from ..core.choices import Quality
 from ..dispatch.context import HOST
 from ..dispatch.verify import HIGHER_PRECISION
-from .settings import ALWAYS_DENSE, BELOW_MIN_TOKENS, IN_DENSE_LAYERS, OUTSIDE_THE_WINDOW
+from .settings import (
+    ALWAYS_DENSE,
+    BELOW_MIN_TOKENS,
+    IN_DENSE_LAYERS,
+    OUTSIDE_THE_WINDOW,
+    REQUIRED_BY_THE_MODEL,
+)
 
 #: A report, as docs/report.md describes it.
 Data = dict[str, Any]
@@ -31,8 +37,8 @@ _WHY_DENSE = {
     IN_DENSE_LAYERS: "dense_layers covers every layer",
     ALWAYS_DENSE: "this model's attention cannot be made sparse",
     WOULD_NOT_PAY: "within the error that {quality} allows, sparsity would save no time here",
-    "required by the model": "this model requires exact attention",
-    "too short to gain": "attention is too quick here for sparsity to save time",
+    REQUIRED_BY_THE_MODEL: "this model requires exact attention",
+    TOO_SHORT_TO_GAIN: "attention is too quick here for sparsity to save time",
 }
 
 _log = logging.getLogger("attention_pilot")

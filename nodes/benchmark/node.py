@@ -6,7 +6,7 @@ import comfy.samplers
 from comfy_api.latest import io, ui
 
 from ..method import METHOD, Method
-from ..methods.schema import refusal
+from ..validation import refusal
 from .chart import chart
 from .compare import compare
 from .sampling import Sampling
@@ -128,7 +128,7 @@ class AttentionPilotBenchmark(io.ComfyNode):
         """Refuses a bad line before any model loads. An input that is a link comes as None."""
         if settings is None:
             return True
-        return refusal(lambda: check_pattern(parse_trials(settings), pattern is None))
+        return refusal(lambda: check_pattern(parse_trials(settings), pattern is None)) or True
 
     @classmethod
     def execute(

@@ -4,7 +4,7 @@ from typing import Any
 
 import comfy.utils
 
-from ..page.runs import running_server
+from ..page.jobs import running_server
 from .sampling import Sampling
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ...core.choices import Choice, Quality, parse
-from ...dispatch.priority import sparsifies
 from ...session.settings import Settings
 
 _EXAMPLE = "Auto balanced density=0.2"
@@ -23,10 +22,7 @@ class Trial:
 
     @property
     def may_be_sparse(self) -> bool:
-        settings = self.settings
-        if self.with_pattern or settings.density:
-            return self.with_pattern or settings.density < 1
-        return sparsifies(Choice(settings.backend), Quality(settings.quality))
+        return self.with_pattern or self.settings.allows_sparsity
 
 
 def parse_trials(text: str) -> list[Trial]:

@@ -10,7 +10,8 @@ from ...patterns import ChunkAware
 from ...session.settings import Place
 from ..blocks import Blocks, family_of, is_causal_wan
 from ..method import Method
-from .schema import block_size_input, output, parse_block_size, refusal, schema, share_input
+from ..validation import refusal
+from .schema import block_size_input, output, parse_block_size, schema, share_input
 
 
 @dataclass(eq=False)
@@ -77,8 +78,10 @@ class ChunkAwareNode(io.ComfyNode):
     def validate_inputs(
         cls, keep_frames: int | None = None, keep_sink: int | None = 0, keep_near: int | None = 0
     ) -> bool | str:
+        if keep_frames is None:
+            return True
         counts = {"keep_sink": keep_sink or 0, "keep_near": keep_near or 0}
-        return keep_frames is None or refusal(ChunkAware, 1, 1, keep_frames=keep_frames, **counts)
+        return refusal(ChunkAware, 1, 1, keep_frames=keep_frames, **counts) or True
 
     @classmethod
     def execute(cls, block_size: str, **settings: Any) -> io.NodeOutput:

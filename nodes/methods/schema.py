@@ -1,6 +1,5 @@
 """What the schemas and outputs of the method nodes share."""
 
-from collections.abc import Callable
 from typing import Any
 
 from comfy_api.latest import io, ui
@@ -28,16 +27,6 @@ def schema(
 def output(method: Method) -> io.NodeOutput:
     text = " ".join(method.notes)
     return io.NodeOutput(method, ui=ui.PreviewText(text) if text else None)
-
-
-def refusal(check: Callable[..., object], *args: Any, **kwargs: Any) -> bool | str:
-    """What `validate_inputs` returns for a check that raises a ValueError. ComfyUI calls that when
-    the job is queued, with None for each input that is a link."""
-    try:
-        check(*args, **kwargs)
-    except ValueError as error:
-        return str(error)
-    return True
 
 
 def share_input(name: str, default: float, tooltip: str) -> Any:

@@ -19,9 +19,10 @@ from ...session.settings import Place, Settings, parse_layers
 from ..blocks import OUTSIDE, Blocks
 from ..method import Method
 from ..steps import Steps
+from ..validation import refusal
 from ..wrappers import METHOD_KEY, set_wrapper
 from .folder import FOLDER
-from .schema import block_size_input, output, parse_block_size, refusal, schema, share_input
+from .schema import block_size_input, output, parse_block_size, schema, share_input
 
 
 @dataclass
@@ -205,7 +206,7 @@ class SpargeTunerNode(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, name: str | None = None) -> bool | str:
-        return True if name is None else refusal(_check_name, name.strip())
+        return name is None or refusal(_check_name, name.strip()) or True
 
     @classmethod
     def execute(cls, l1: float, name: str, block_size: str) -> io.NodeOutput:

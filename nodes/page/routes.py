@@ -9,7 +9,7 @@ from aiohttp import web
 
 from ...core.device import Device, describe, local_devices
 from ...installer.doctor import listed
-from ...session.settings import refusal
+from ..validation import settings_refusal
 from . import runs
 from .checkup import Checkup
 from .status import status
@@ -59,7 +59,7 @@ def add_routes(server: Any) -> None:
     async def post_validate(request: web.Request) -> web.Response:
         body = await _object(request, 'Send JSON, such as {"dense_layers": "0-2"}.')
         inputs = map(body.get, ("dense_layers", "sparse_start", "sparse_end"))
-        return web.json_response({"refusal": await asyncio.to_thread(refusal, *inputs)})
+        return web.json_response({"refusal": await asyncio.to_thread(settings_refusal, *inputs)})
 
     async def ticket_for(run: runs.Run | None) -> web.Response:
         text = ticket(await current_status(), comfyui_version.__version__, run)
