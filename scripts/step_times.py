@@ -8,17 +8,12 @@ Run it with ComfyUI's Python. The weights are random, so this measures speed and
 import argparse
 import importlib
 import itertools
-import logging
-import os
-import runpy
 import statistics
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from environment import DEV, ROOT
 
 STOCK, SLOT = "Stock ComfyUI", "optimized_attention_override"
 FAR_BEHIND = 1.15  # a backend that takes this much longer than Auto gets no further step
@@ -115,10 +110,7 @@ def load() -> Any:
     """Make the pack and ComfyUI importable, and return the module of full-size models."""
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a GPU, and torch sees none.")
-    runpy.run_path(str(ROOT / "standalone.py"))["load_package"]()
-    sys.path.insert(0, os.environ.get("COMFYUI_PATH", str(DEV / "ComfyUI")))
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("attention_pilot").setLevel(logging.INFO)
+    importlib.import_module("host")
     return importlib.import_module("full_size")
 
 
