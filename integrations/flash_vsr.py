@@ -25,6 +25,7 @@ _KNOWN = (
     "ComfyUI-FlashVSR_Ultra_Fast at 9bd91d0, ComfyUI-FlashVSR_Stable at 78586cd and "
     "ComfyUI_FlashVSR at 1c1f7d3"
 )
+_BLOCKS = ((128, 64), (128, 128))
 #: A large call is computed in parts of at least this much of q, each of which overwrites its own
 #: queries. Smaller parts would leave the GPU half idle.
 _PART_BYTES, _MOST_PARTS = 48 << 20, 4
@@ -62,6 +63,8 @@ def _attention_modules(pipeline: Any) -> list[Any]:
         modules = [block.self_attn.attn for block in pipeline.dit.blocks]
         for module in modules:
             inspect.signature(module.forward).bind(q=0, k=0, v=0, attention_mask=module.num_heads)
+            if "forward" in vars(module):
+                raise TypeError("another node has replaced its attention")
     except (AttributeError, TypeError) as error:
         raise UnknownSeam("FlashVSR pipeline", _KNOWN, str(error)) from None
     return modules
@@ -70,7 +73,12 @@ def _attention_modules(pipeline: Any) -> list[Any]:
 @contextlib.contextmanager
 def _patched(pipeline: Any, session: Session, on_report: OnReport) -> Iterator[None]:
     """A chunk of frames counts as a step."""
-    modules, chunks = _attention_modules(pipeline), 0
+    chunks = 0
+    try:
+        modules = _attention_modules(pipeline)
+    except UnknownSeam as unknown:  # a later node has changed the shared model
+        modules = []
+        session.warn(str(unknown))
 
     def forward(
         layer: int, own: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None = None
@@ -86,6 +94,8 @@ def _patched(pipeline: Any, session: Session, on_report: OnReport) -> Iterator[N
             call = validated_inputs(*by_head, quality=session.policy.quality)
             sides = (q.shape[1], k.shape[1]), attention_mask.shape[-2:]
             block_q, block_k = map(cdiv, *sides)
+            if (block_q, block_k) not in _BLOCKS:  # as when q and k are one GPU's share
+                raise ValueError(f"its mask has blocks of {block_q} by {block_k}")
             pattern = Fixed(call, attention_mask.bool(), (block_q, block_k))
         except ValueError as error:
             session.statistics.note(str(UnknownSeam("FlashVSR pipeline", _KNOWN, str(error))))

@@ -22,7 +22,7 @@ from ..session.verdict import OnReport
 from .seam import Declined, UnknownSeam
 from .ulysses import RING
 
-_KNOWN = "raylight at c049571"
+KNOWN = "raylight from c049571 to 35344ab"
 _SAMPLERS = ("common_ksampler", "custom_sampler", "custom_sampler_advanced")
 _NEEDED = ("get_parallel_dict", "model_function_runner_get_values", *_SAMPLERS)
 _log = logging.getLogger("attention_pilot")
@@ -35,7 +35,7 @@ def piloted(ray_actors: Any, settings: Settings, on_report: OnReport) -> Any:
         for name in _NEEDED:
             getattr(actors[0], name)
     except (AttributeError, LookupError, TypeError) as error:
-        raise UnknownSeam("Raylight", _KNOWN, repr(error)) from None
+        raise UnknownSeam("Raylight", KNOWN, repr(error)) from None
     if sys.modules["ray"].get(actors[0].get_parallel_dict.remote()).get("ring_degree", 1) > 1:
         raise Declined(RING)
     runs = _Runs(len(actors), settings, on_report)

@@ -30,18 +30,28 @@ _SHIFT = 8
 _EXACT_MODES = ("sdpa", "flash_attn_2", "flash_attn_3")
 _MODES = (*_EXACT_MODES, "comfy", "sageattn", "sageattn_3", "sageattn_compiled", "sageattn_varlen")
 _OWN = "WanVideoWrapper's own attention"
+#: The keywords of a plain call. Any other that is set makes it more than attention.
+_INERT = (
+    "transformer_options", "attention_mode_override", "frame_tokens", "lynx_ref_scale",
+    "onetoall_ref_scale",
+)  # fmt: skip
+_REPLACED = "Another node has replaced this model's self-attention, so Attention Pilot stood aside."
 
 
 class Patch:
-    """The entry in `transformer_options`. The model keeps two hooks for as long as this lives,
+    """The entry in `transformer_options`. The model keeps three hooks for as long as this lives,
     which do nothing in other passes."""
 
     def __init__(
         self, transformer: Any, settings: Settings, on_report: OnReport, free: FreeMemory | None
     ) -> None:
-        self._run = partial(_Run, _attention_modules(transformer), settings, on_report, free)
+        modules, in_pass = _attention_modules(transformer), contextlib.ExitStack()
+        self._run = partial(_Run, modules, in_pass, settings, on_report, free)
         self._run()  # so that bad settings are refused now
+        weakref.finalize(self, in_pass.close).atexit = False
         for hook in (
+            # A cancel skips the hook that ends a pass.
+            transformer.register_forward_pre_hook(eager(lambda *_: in_pass.close()), prepend=True),
             transformer.register_forward_pre_hook(partial(_begin, id(self)), with_kwargs=True),
             transformer.register_forward_hook(
                 partial(_end, id(self)), with_kwargs=True, always_call=True
@@ -83,8 +93,9 @@ def _end(patch: int, transformer: Any, args: Any, inputs: dict[str, Any], out: A
 
 class _Run:
     def __init__(
-        self, modules: list[Any], settings: Settings, on_report: OnReport, free: FreeMemory | None
-    ) -> None:
+        self, modules: list[Any], in_pass: contextlib.ExitStack, settings: Settings,
+        on_report: OnReport, free: FreeMemory | None,
+    ) -> None:  # fmt: skip
         self._modules, self._settings, self._on_report = modules, settings, on_report
         self._forwards = [partial(self._forward, layer) for layer in range(len(modules))]
         self._window: set[int] = set()
@@ -92,9 +103,9 @@ class _Run:
             Session, **asdict(settings), layers=len(modules), sparse_steps=self._window,
             free_memory=free,
         )  # fmt: skip
-        self._session, self._pass = self._open(), contextlib.ExitStack()
+        self._session, self._pass = self._open(), in_pass
         self._step, self._passes, self._passes_before = -1, 0, 0
-        self._starts_from_noise, self._is_last_step = True, False
+        self._starts_from_noise, self._is_last_step, self._stood_aside = True, False, False
 
     def begin_pass(self, inputs: dict[str, Any]) -> None:
         step, timestep = inputs.get("current_step", 0), torch.as_tensor(inputs["t"])
@@ -115,7 +126,11 @@ class _Run:
         self._branch = (inputs.get("is_uncond"), inputs.get("pred_id"))
         self._pass.enter_context(self._session.forward_pass(timestep.device))
         for module, forward in zip(self._modules, self._forwards, strict=True):
-            self._pass.enter_context(replaced(module, "forward", forward))
+            if _is_the_wrappers(module):
+                self._pass.enter_context(replaced(module, "forward", forward))
+            elif not self._stood_aside:
+                self._stood_aside = True
+                self._session.warn(_REPLACED)
 
     def end_pass(self, failed: bool) -> None:
         self._pass.close()
@@ -128,11 +143,12 @@ class _Run:
             return
         session, self._session, self._step, self._passes = self._session, self._open(), -1, 0
         self._window.clear()
-        if self._is_last_step and not session.statistics.calls:
+        if self._is_last_step and not (session.statistics.calls or self._stood_aside):
             session.warn(
                 "No attention call came to the node. MultiTalk, Stand-In, split prompts and radial "
                 "attention compute their own."
             )
+        self._stood_aside = False
         session.close(finished=self._is_last_step)
         self._on_report(session.report)
 
@@ -143,7 +159,7 @@ class _Run:
         module, session = self._modules[layer], self._session
         own = partial(type(module).forward, module, q, k, v, seq_lens, *args, **kwargs)
         mode = kwargs.get("attention_mode_override") or module.attention_mode
-        adds_more = any(kwargs.get(x) is not None for x in ("lynx_ref_feature", "onetoall_ref"))
+        adds_more = any(x is not None and name not in _INERT for name, x in kwargs.items())
         hides_keys = ("flash" in mode or "varlen" in mode) and min(seq_lens) < k.shape[1]
         if args or adds_more or hides_keys or mode not in _MODES:
             session.statistics.count(_OWN, [])
@@ -155,6 +171,14 @@ class _Run:
         place = Place(self._step, self._step + 1, layer, slice(0, call.heads))
         out = session.run(call, place, (layer, self._branch), host)
         return own() if out is None else module.o(out.transpose(1, 2).flatten(2))
+
+
+def _is_the_wrappers(module: Any) -> bool:
+    """Another pack's `forward` or `attention` may do more, such as exchange tokens between GPUs."""
+    names = getattr(type(module).forward, "__globals__", {})
+    files = (type(module).__module__, getattr(names.get("attention"), "__module__", ""))
+    is_in_one_folder = len({file.rpartition(".")[0] for file in files}) == 1
+    return "forward" not in vars(module) and names.get("__name__") == files[0] and is_in_one_folder
 
 
 def _timed(module: Any, mode: str, call: AttentionInputs) -> Any:

@@ -8,7 +8,7 @@ from ..core.inputs import AttentionInputs
 from ..core.layout import NO_VISUAL_TOKENS, Layout
 from .families import FAMILIES, class_name, read_sequence_layout
 from .published_layout import PublishedLayout
-from .sequence_layout import DenseLayout, TokenOrder
+from .sequence_layout import DenseLayout, PackedLayout, TokenOrder
 from .wrappers import NODE_KEY, pass_inputs, set_wrapper
 
 #: In `transformer_options`, for a call whose text lies among its visual tokens in an unknown way.
@@ -53,8 +53,10 @@ class Layouts:
             self._unprotected.add(self._pass.model)
         return layout
 
-    def may_hold_text(self, call: AttentionInputs) -> bool:
-        return self._pass.order.may_hold_text(call)
+    def has_text_apart(self, call: AttentionInputs) -> bool:
+        """Whether the call may hold text that sequence parallelism splits on its own."""
+        order = self._pass.order
+        return order.may_hold_text(call) and not isinstance(order, PackedLayout)
 
     @property
     def is_always_dense(self) -> bool:

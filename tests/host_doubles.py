@@ -1,12 +1,11 @@
 """Small doubles of the packs that PyPI lacks. They keep each pack's seam, and nothing else.
 
 They follow ComfyUI-FlashVSR_Ultra_Fast at 9bd91d0, ComfyUI-WanVideoWrapper at 088128b and raylight
-at c049571.
+at c049571. raylight_doubles.py has Raylight's workers.
 """
 
 import copy
-import sys
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -107,36 +106,6 @@ def wrapper_sampler(patcher, timesteps, passes=2, after_step=lambda: None, **ext
         x = F.layer_norm(out, out.shape[2:])
         after_step()
     return x
-
-
-def spread_as_raylight(model):
-    """ComfyUI's Wan, with its self-attention over xfuser's real Ulysses. The tokens are padded to a
-    multiple of the ranks, with no mask."""
-    import torch.distributed as dist
-    from comfy.ldm.flux.math import apply_rope1
-    from xfuser.core.long_ctx_attention.hybrid.attn_layer import xFuserLongContextAttention
-    from yunchang.kernels import AttnType
-
-    def forward(self, x, freqs, **_):
-        q, k, v = (
-            y.unflatten(2, (self.num_heads, -1))
-            for y in (self.norm_q(self.q(x)), self.norm_k(self.k(x)), self.v(x))
-        )
-        padded = (
-            F.pad(y, (0, 0, 0, 0, 0, x.shape[1] % 2), value=1)
-            for y in (apply_rope1(q, freqs), apply_rope1(k, freqs), v)
-        )
-        out = file.xfuser_optimized_attention(*(y.chunk(2, 1)[dist.get_rank()] for y in padded))
-        dist.all_gather(shares := [torch.empty_like(out) for _ in range(2)], out.contiguous())
-        return self.o(torch.cat(shares, 1)[:, : x.shape[1]].flatten(2))
-
-    layer = xFuserLongContextAttention(attn_type=AttnType.TORCH_FLASH)
-    layer.ring_attn_fn = lambda q, k, v, **_: sdpa(q, k, v)  # yunchang's kernels need a GPU
-    file = sys.modules["raylight.wan"] = ModuleType("raylight.wan")
-    file.xfuser_optimized_attention = lambda q, k, v: layer(None, q, k, v)
-    for block in model.model.diffusion_model.blocks:
-        block.self_attn.forward = forward.__get__(block.self_attn)
-    return model
 
 
 class RayActor:

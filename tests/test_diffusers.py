@@ -159,9 +159,11 @@ def ranks(tmp_path_factory, comfyui):
     return {case: [each[case] for each in found] for case in found[0]}
 
 
+SEAMS = ("wan", "later wan", "h3", "unsplit")
+RAYLIGHT = [f"raylight {name}{odd}" for name in SEAMS for odd in ("", " odd")]
 ENGINES = [
     "diffusers wan", "diffusers wan odd", "diffusers flux", "diffusers flux odd", "xdit wan",
-    "xdit wan odd", "xdit flux", "raylight wan", "raylight wan odd",
+    "xdit wan odd", "xdit flux", *RAYLIGHT,
 ]  # fmt: skip
 
 
@@ -190,3 +192,22 @@ def test_a_fault_on_one_rank_is_repaired_there(ranks, case):
 def test_ring_attention_is_declined_with_the_reason(ranks, engine):
     for report in ranks[f"{engine} ring"]:
         assert not report["calls"] and "log-sum-exp" in report["warnings"][0]
+
+
+@pytest.mark.parametrize("case", RAYLIGHT)
+def test_raylight_makes_all_its_exchanges_whatever_computes_between_them(ranks, case):
+    """Four for each of the two blocks: q, k, v and the output."""
+    for rank in ranks[case]:
+        made = [rank[each]["report"]["exchanges"] for each in ("exact", "sparse", "fault")]
+        assert made == [rank["unpatched"]["exchanges"]] * 3 == [8] * 3
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [("sla", "SLA node"), ("wrapped", "wrapped xFuser's kernel"), ("moved", "no Ulysses layer")],
+)
+def test_a_seam_of_raylights_that_is_not_known_runs_as_it_would_alone(ranks, case, cause):
+    for rank in ranks[f"raylight {case}"]:
+        (warning,) = rank["report"]["warnings"]
+        assert rank["is_equal"] and cause in warning and not rank["report"]["calls"]
+        assert rank["report"]["exchanges"] == rank["unpatched"]["exchanges"] == 8

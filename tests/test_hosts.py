@@ -6,6 +6,7 @@ import queue
 import sys
 from types import SimpleNamespace
 
+import host_doubles
 import pytest
 import torch
 from host_doubles import FlashVSRPipeline, RayActor, WrapperWanModel, wrapper_sampler
@@ -54,8 +55,7 @@ def test_flashvsr_gets_its_own_mask_over_its_cache(
         monkeypatch.setattr(flash_vsr, "_PART_BYTES", 1024)
     pipeline = FlashVSRPipeline(block_k)
     expected = pipeline()
-    for block in pipeline.dit.blocks:  # its own kernel is not needed
-        block.self_attn.attn.forward = lambda q, k, v, attention_mask=None: 1 / 0
+    monkeypatch.setattr(host_doubles, "sdpa", None)  # its own kernel is not needed
     assert distance(upscaler(pipeline)(), expected) < 1e-5
     report = only(reports)
     assert counts(report) == {"PyTorch chunked with a block mask": 12 if in_parts else 6}
@@ -70,6 +70,16 @@ def test_flashvsrs_pipeline_is_patched_only_on_this_wire_and_keeps_its_state(ups
     pipeline()
     assert only(reports)["finished"] and pipeline.calls == piloted.calls == 2
     assert not any("forward" in vars(module) for module in pipeline.modules())
+
+
+@pytest.mark.parametrize("change", ["forward", "blocks"])
+def test_what_flashvsr_is_not_known_to_do_stays_with_it(upscaler, reports, change):
+    pipeline = FlashVSRPipeline(32 if change == "blocks" else 64)
+    piloted, module = upscaler(pipeline), pipeline.dit.blocks[1].self_attn.attn
+    if change == "forward":
+        module.forward = lambda q, k, v, attention_mask=None: -q
+    assert torch.equal(piloted(), pipeline())
+    assert "not one that Attention Pilot knows" in only(reports)["summary"]
 
 
 @pytest.fixture
@@ -129,6 +139,37 @@ def test_a_cancelled_run_of_the_wrapper_reports_that_it_did_not_finish(wrapper, 
     assert not any("forward" in vars(module) for module in wrapper.model.modules())
 
 
+def test_a_cancel_within_the_wrappers_pass_does_not_reach_the_next_run(wrapper, wan_video):
+    def cancel(*_):
+        raise KeyboardInterrupt
+
+    expected, patched = wrapper_sampler(wrapper, SCHEDULE), wan_video(wrapper, **SPARSE)
+    block = wrapper.model.diffusion_model.blocks[0]
+    with block.self_attn.o.register_forward_hook(cancel), pytest.raises(KeyboardInterrupt):
+        wrapper_sampler(patched, SCHEDULE[2:])
+    assert torch.equal(wrapper_sampler(wrapper, SCHEDULE), expected)
+
+
+@pytest.mark.parametrize("owner", ["module", "class", "file"])
+def test_another_packs_self_attention_in_the_wrapper_is_kept(
+    wrapper, wan_video, reports, monkeypatch, owner
+):
+    def attention(q, k, v, *_, **__):
+        return -v
+
+    attention.__module__ = "another_pack.nodes"
+    patched = wan_video(wrapper, **SPARSE)
+    if owner == "file":
+        monkeypatch.setattr(host_doubles, "attention", attention)
+    elif owner == "class":
+        monkeypatch.setattr(host_doubles.WanSelfAttention, "forward", lambda *x: x[3].flatten(2))
+    for block in wrapper.model.diffusion_model.blocks if owner == "module" else ():
+        block.self_attn.forward = lambda *x: x[2].flatten(2)
+    assert torch.equal(wrapper_sampler(patched, SCHEDULE), wrapper_sampler(wrapper, SCHEDULE))
+    (warning,) = only(reports)["warnings"]
+    assert "stood aside" in warning
+
+
 @pytest.mark.parametrize(
     "extras", [{"onetoall_ref": 1.0}, {"attention_mode_override": "sageattn_ultravico"}]
 )
@@ -182,6 +223,6 @@ def test_a_pack_that_has_changed_is_named_and_runs_unchanged(
     given, node, commit = {
         "FlashVSR": ((SimpleNamespace(dit=None), True), upscaler, "9bd91d0"),
         "WanVideoWrapper": (wrapper, lambda x: wan_video(x, **EXACT), "088128b"),
-        "Raylight": ({"workers": [object()]}, lambda x: raylight(x, **EXACT), "c049571"),
+        "Raylight": ({"workers": [object()]}, lambda x: raylight(x, **EXACT), "35344ab"),
     }[host]
     assert node(given) is given and f"This {host}" in caplog.text and commit in caplog.text

@@ -143,21 +143,54 @@ def declined(model, forward):
     return handle.report
 
 
-def raylight(side):
-    from host_doubles import spread_as_raylight
-
+def in_raylight(case, settings):
+    """The output, and the report with the number of this rank's exchanges."""
     from attention_pilot.nodes.hosts import raylight_worker
 
-    def run(model, settings):
-        if settings:
-            raylight_worker.install(model, settings)
-        case.latent = latent
-        return case.sample(model), raylight_worker.remove(model)
+    if settings:
+        raylight_worker.install(case.model, settings)
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+        out = case.sample()
+    return out, (raylight_worker.remove(case.model) or {}) | {"exchanges": exchange.call_count}
 
+
+def raylight_case(family, side):
+    """The case, and the file of its model. An odd side gives an odd number of tokens."""
     torch.manual_seed(0)
-    case, latent = families.wan(), torch.randn(1, 16, 3, 18, 2 * side)
-    torch.manual_seed(0)
-    return compare(partial(run, case.model), partial(run, spread_as_raylight(families.wan().model)))
+    case = getattr(families, family)()
+    case.latent = torch.randn(1, case.latent.shape[1], 3, 18, 2 * side)
+    case.text = torch.randn(1, 10, families.TEXT)
+    return case, sys.modules[type(case.model.model.diffusion_model).__module__]
+
+
+def raylight(family, side, seam):
+    from attention_pilot.nodes.patch import patch
+    from attention_pilot.session.settings import Settings
+
+    def alone(settings):
+        return case.sample(settings and patch(case.model, Settings(**settings))), None
+
+    def together(settings):
+        with spread(file, seam):
+            return in_raylight(case, settings)
+
+    case, file = raylight_case(family, side)
+    return compare(alone, together) | {"unpatched": together(None)[1]}
+
+
+def raylight_declined(change=lambda file, layer: None, **options):
+    case, file = raylight_case("minimax_h3", 17)
+    case.model.model_options["transformer_options"] |= options
+    with spread(file, "hooked", change):
+        (expected, alone), (out, report) = (
+            in_raylight(case, x) for x in (None, SETTINGS["sparse"])
+        )
+    return {"is_equal": torch.equal(out, expected), "unpatched": alone, "report": report}
+
+
+def wrap_the_kernel(file, layer):
+    own = layer.ring_attn_fn
+    layer.ring_attn_fn = lambda *args, **rest: own(*args, **rest) * 2
 
 
 if __name__ == "__main__":
@@ -185,7 +218,18 @@ if __name__ == "__main__":
 
     comfy.cli_args.args.cpu = True
     import families
+    from raylight_doubles import spread
 
-    results |= {"raylight wan": raylight(18), "raylight wan odd": raylight(17)}
+    for name, family, seam in (
+        ("wan", "wan", "early"), ("later wan", "wan", "later"), ("h3", "minimax_h3", "hooked"),
+        ("unsplit", "wan", "unsplit"),
+    ):  # fmt: skip
+        for odd, side in (("", 18), (" odd", 17)):
+            results[f"raylight {name}{odd}"] = raylight(family, side, seam)
+    results |= {
+        "raylight sla": raylight_declined(raylight_inner_attention=torch.neg),
+        "raylight wrapped": raylight_declined(wrap_the_kernel),
+        "raylight moved": raylight_declined(lambda file, layer: vars(file).popitem()),
+    }
     (FOLDER / f"{RANK}.json").write_text(json.dumps(results))
     dist.destroy_process_group()
