@@ -8,8 +8,10 @@ over the whole call's time with the same dummies.
 """
 
 import ctypes
+import re
 import runpy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,9 +24,27 @@ WARPS_A_TENSOR_CORE = PEAK_THREADS // 32 // 4
 MMA_PRODUCTS = 16 * 8 * 32
 
 
-def mmas_alone(extra_mmas: int, rounds: int) -> Any:
+def with_dummies(files: dict[str, str], count: int) -> dict[str, str]:
+    """The RTX kernel's sources with `count` dummies among every 32 MMAs, and the kernel `peak`."""
+    header = f"#define EXTRA_MMAS {count}\n{Path(__file__).with_suffix('.cuh').read_text('utf-8')}"
+    files = dict(files)
+    for name, pattern, replacement in (
+        ("mainloop.cuh", r"struct Mainloop .*", header + r"\g<0> ExtraMmas extra;"),
+        (
+            "mainloop.cuh",
+            r"(mma_[su]8\((?:d|dots) \+ 4 \* n.*);",
+            r"\1, extra.after_mma(4 * s + n);",
+        ),
+        ("attention.cu", r"mainloop\.normalise", r"mainloop.extra.keep(mainloop.acc[0]); \g<0>"),
+    ):
+        files[f"sm80/{name}"], found = re.subn(pattern, replacement, files[f"sm80/{name}"])
+        assert found, f"sm80/{name} no longer holds {pattern}"
+    return files
+
+
+def mmas_alone(rounds: int) -> Any:
     """A function that runs 32 * `rounds` MMAs in every warp, and returns the clocks for each."""
-    variant = ours("kernels.engines.sm80").variant(torch.bfloat16, 128, 128, extra_mmas)
+    variant = ours("kernels.engines.sm80").variant(torch.bfloat16, 128, 128)
     clocks = torch.zeros(torch.cuda.get_device_properties(0).multi_processor_count, device="cuda")
     # Its shared memory keeps a second block off the SM.
     driver = ours("kernels.jit.driver")
@@ -43,10 +63,12 @@ def main() -> None:
     runpy.run_path(str(ROOT / "standalone.py"))["load_package"]()
     suites, device = ours("benchmarks.suites"), ours("core.device").local_devices()[0]
     engine = ours("kernels.engines.sm80").Sm80Engine(device)
-    engine.extra_mmas = 17
-    while (clocks := mmas_alone(engine.extra_mmas, 1000)().mean()) < GEFORCE_CLOCKS:
-        engine.extra_mmas += 1
-    print(f"{device}: {engine.extra_mmas} dummies for 32 MMAs give {clocks:.2f} clocks an MMA.\n")
+    nvrtc, dummies = ours("kernels.jit.nvrtc"), 17
+    shipped = nvrtc.sources("sm80")
+    nvrtc.sources = lambda _: with_dummies(shipped, dummies)
+    while (clocks := mmas_alone(1000)().mean()) < GEFORCE_CLOCKS:
+        dummies += 1
+    print(f"{device}: {dummies} dummies for 32 MMAs give {clocks:.2f} clocks an MMA.\n")
 
     print("| Shape | Whole call, ms | MMAs alone, ms | Share of the peak | Error |")
     print("|---" * 5 + "|")
@@ -60,7 +82,7 @@ def main() -> None:
             "call": partial(
                 engine.attend, ours("core.inputs").validated_inputs(q, k, v, quality=high)
             ),
-            "peak": mmas_alone(engine.extra_mmas, rounds),
+            "peak": mmas_alone(rounds),
         }
         benchmark = ours("benchmarks.timing").benchmark
         call, peak = benchmark(field, partial(errors_of, judge)).values()

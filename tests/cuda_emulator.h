@@ -134,6 +134,9 @@ struct Pair { _Float16 low, high; };
 u32 pack_elements(float a, float b) { return std::bit_cast<u32>(Pair{(_Float16)a, (_Float16)b}); }
 float2 unpack_elements(u32 x) { return {std::bit_cast<Pair>(x).low, std::bit_cast<Pair>(x).high}; }
 u32 pack_u8(float a, float b, float c, float d) { return emulator::pack<0, 255>({a, b, c, d}); }
+u32 pack_u8_two_down(float a, float b, float c, float d) {
+  return pack_u8(truncf(a), truncf(b), c, d);
+}
 u32 pack_s8(float a, float b, float c, float d) { return emulator::pack<-128, 127>({a, b, c, d}); }
 u32 add_bytes(u32 x, u32 sum) { return x ? add_bytes(x >> 8, sum + x % 256) : sum; }
 float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }

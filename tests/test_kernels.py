@@ -3,6 +3,7 @@
 Without one, the Triton engine runs in Triton's interpreter, and the RTX engine in cuda_emulator.
 """
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -307,6 +308,43 @@ def test_a_call_can_be_captured_in_a_cuda_graph(kernel):
 def test_an_attention_sink_does_not_swamp_the_small_output(kernel):
     q, k, v = (x.to(DEVICE, torch.float16) for x in with_a_sink(4096))
     kernel.check(q[:, :, :128], k, v, eight_bit_bound=0.03)
+
+
+def gain_and_offset(out, expected):
+    """Of a line through the results over the exact ones, less those of a perfect fit."""
+    x, y = expected.flatten(), out.double().flatten()
+    gain = torch.cov(torch.stack([x, y]))[0, 1] / x.var()
+    return abs(gain - 1), abs(y.mean() - x.mean()) / x.std()
+
+
+@pytest.mark.parametrize("faintest", [1e-4, 1e-3])
+@pytest.mark.parametrize("block_size", [None, (128, 32)], ids=["dense", "runs"])
+def test_faint_weights_leave_no_gain_or_offset(kernel, faintest, block_size):
+    """Each tile has one strong key, and a tenth of its weight in keys under one step of a byte.
+    Rounding those to nearest is off by 17 to 50%."""
+    q, k, v = (torch.zeros(1, 1, tokens, 64) for tokens in (128, 4096, 4096))
+    strong = torch.arange(32) * 128 + torch.randint(128, (32,))
+    q[..., 0], k[..., 0] = 8, torch.empty(4096).uniform_(math.log(faintest), math.log(0.003))
+    q[..., 1], k[..., strong, 0], k[..., 1] = torch.linspace(-1, 1, 128), 0, torch.randn(4096)
+    signal = torch.randn(64) + 1
+    v[:], v[:, :, strong] = signal, 0  # so the result is the faint keys' share of the weight
+    q, k, v = (x.to(DEVICE, torch.float16) for x in (q, k, v))
+    blocks = (
+        {"blocks": random_blocks(q, k, block_size, 1.0), "block_size": block_size}
+        if block_size
+        else {}
+    )
+    assert max(gain_and_offset(kernel(q, k, v, **blocks), exact(q, k, v))) < 0.03
+
+
+def test_the_errors_of_similar_calls_average_out(kernel):
+    """As between the steps of a render. With a dither that is fixed for each key they would not."""
+    q, k, v = inputs(64, 512, heads=1)
+    q[..., 0], k[..., 0], k[:, :, ::64, 0] = 8, 0, 7
+    q[..., 1:], v[:, :, ::64] = 0, 0
+    steps = [v + 0.01 * torch.randn_like(v) for _ in range(8)]
+    errors = torch.stack([kernel(q, k, each) - exact(q, k, each) for each in steps])
+    assert errors.mean(0).norm() < 0.6 * errors.flatten(1).norm(dim=1).mean()
 
 
 def test_runs_whose_values_differ_in_size_share_a_tile(kernel):

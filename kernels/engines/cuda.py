@@ -78,7 +78,7 @@ def prepare(
         tiles = tile_list(call, blocks, bias, block_m, block_n).arguments()
     kv = None
     if quantised_block:
-        kv = quantise(call, bias, quantised_block, unsigned_values=True, **storage)
+        kv = quantise(call, bias, quantised_block, block_n, unsigned_values=True, **storage)
     operands = (
         *optional(out, 3), *bias_arguments(bias), *optional(work.order, 2), *tiles,
         kv and kv.statistics, kv and kv.scales,

@@ -27,9 +27,8 @@ class Inputs(ctypes.Structure):  # mirrors csrc/sm80/loader.cuh
     )  # fmt: skip
 
 
-def variant(dtype: torch.dtype, head_dim: int, block_m: int, extra_mmas: int = 0) -> cuda.Variant:
+def variant(dtype: torch.dtype, head_dim: int, block_m: int) -> cuda.Variant:
     defines = {"BF16": dtype == torch.bfloat16, "HEAD_DIM": head_dim, "BLOCK_M": block_m}
-    defines["EXTRA_MMAS"] = extra_mmas
     stage = 2 * block_m * head_dim + 128 + 4 * block_m  # square tiles: K, V, scales and biases
     return cuda.Variant("sm80", 2 * block_m, 2 * stage, (*defines.items(),))
 
@@ -40,8 +39,6 @@ class Sm80Engine(Engine):
     max_head_dim = 128
     block_multiples = (64, _RUN)
     always_quantises = True
-    #: Set only by scripts/tensor_rate.py.
-    extra_mmas = 0
 
     @classmethod
     def supports(cls, device: Device) -> bool:
@@ -57,7 +54,7 @@ class Sm80Engine(Engine):
             call.q.data_ptr(), *strides(call.q)[:3], kv.k8.data_ptr(), kv.v8.data_ptr(),
             block_q, int(math.log2(listed // _RUN)),
         )  # fmt: skip
-        compiled_as = variant(out.dtype, padded_dim(call.head_dim), block_m, self.extra_mmas)
+        compiled_as = variant(out.dtype, padded_dim(call.head_dim), block_m)
         if dry_run.is_dry():
             return dry_run.note(compiled_as)
         work_tiles = call.q.shape[0] * call.heads * cdiv(call.seqlen_q, block_m)

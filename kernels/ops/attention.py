@@ -50,7 +50,7 @@ def attend(
     k, v = call.k, call.v
     scales: tuple[Tensor | None, ...] = (None, None, None)
     if int8:
-        kv = quantise(call, bias, tile.block_n, unsigned_values=False)
+        kv = quantise(call, bias, tile.block_n, tile.block_n, unsigned_values=False)
         k, v, scales = kv.k8, kv.v8, (kv.statistics, kv.scales, kv.offsets)
     launch(
         attend_tiles, call.q.shape[0] * call.heads * cdiv(call.seqlen_q, tile.block_m),
@@ -139,6 +139,17 @@ def _pieces_16bit(
 
 
 @triton.jit
+def _dither(BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Offsets spread evenly over a rounding step, so that faint weights keep their sum.
+
+    The four threads that share a row get the same ones, which makes them constants in the code.
+    """
+    within, LEVELS = tl.arange(0, BLOCK_N), BLOCK_N // 4
+    level = (within // 8 * 2 + within % 2) * 11 % LEVELS
+    return (level + 0.5) / LEVELS - 0.5
+
+
+@triton.jit
 def _tile_int8(
     state: tl.tuple, q: tl.tensor, qk_scale: tl.tensor, tile: tl.tensor, operands: tl.tuple,
     limits: tl.tuple, bias: tl.tensor, BLOCK_N: tl.constexpr, PARTIAL: tl.constexpr,
@@ -165,7 +176,7 @@ def _tile_int8(
         tile_max = (highest - MAGIC) * qk_scale
 
     # Triton multiplies signed bytes only, so weights go in less 128 and an offset makes up for it.
-    p = rounded(p - 128)
+    p = rounded(p + (_dither(BLOCK_N) - 128)[None, :])
     p_sum = (tl.sum(p, 1) + 128 * BLOCK_N).to(tl.float32)
     p = p.to(tl.int8).reshape(BLOCK_M, BLOCK_N // 16, 2, 4, 2)
     p = p.permute(0, 1, 3, 2, 4).reshape(BLOCK_M, BLOCK_N)

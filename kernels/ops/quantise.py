@@ -51,6 +51,10 @@ class Quantised:
     is the order in which a tensor core leaves the scores in a thread's registers, so the weights
     feed the second product without moving between threads.
 
+    Where no mask tells them apart, the keys that one entry of the tile list stands for are
+    shuffled, in a way that the head's values decide. The kernels dither by position, and the same
+    error in every step of a render would add up.
+
     `core_matrices` says, for k and for v, to store a tile as the tensor cores read it, with no
     swizzle: in slabs of 32 columns, each a row of 8 x 16 matrices, left and right half in turn.
     """
@@ -68,12 +72,16 @@ def quantise(
     call: AttentionInputs,
     bias: Tensor | None,
     block_n: int,
+    listed: int,
     unsigned_values: bool,
     core_matrices: tuple[bool, bool] = (False, False),
     even_v_scales: bool = False,
 ) -> Quantised:
-    """`even_v_scales` keeps v's scales from falling far below the usual one. That is for a kernel
-    that folds their ratios into 8-bit weights, and sums those."""
+    """An entry of the tile list stands for `listed` keys, a power of two from `block_n` to 128.
+
+    `even_v_scales` keeps v's scales from falling far below the usual one. That is for a kernel
+    that folds their ratios into 8-bit weights, and sums those.
+    """
     batch, kv_heads = call.k.shape[:2]
     tiles, head_dim = cdiv(call.seqlen_k, block_n), padded_dim(call.head_dim)
 
@@ -109,6 +117,7 @@ def quantise(
     launch(
         quantise_tiles, batch * kv_heads * tiles,
         *inputs, result.k8, result.v8, result.scales, result.offsets, kv_heads, call.seqlen_k,
+        listed if bias is None and not call.causal else 1,
         ACTUAL_DIM=call.head_dim, HEAD_DIM=head_dim, BLOCK_N=block_n,
         K_MATRICES=core_matrices[0], V_MATRICES=core_matrices[1],
         num_warps=8 if block_n > 32 else 2,
@@ -283,7 +292,7 @@ def quantise_tiles(
     v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
     bias: tl.tensor, bias_batch: tl.int64, statistics: tl.tensor, least_v_range: tl.tensor,
     k8: tl.tensor, v8: tl.tensor, scales: tl.tensor, offsets: tl.tensor,
-    kv_heads: tl.int32, seqlen_k: tl.int32,
+    kv_heads: tl.int32, seqlen_k: tl.int32, shuffled: tl.int32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_N: tl.constexpr,
     K_MATRICES: tl.constexpr, V_MATRICES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -296,7 +305,11 @@ def quantise_tiles(
     row = statistics + pair * 4 * HEAD_DIM + channels
     start = program * BLOCK_N * HEAD_DIM
 
-    rows = first + within
+    seed = tl.load(statistics + (pair * 4 + VALUE_MEAN) * HEAD_DIM).to(tl.int32, bitcast=True)
+    flips = ((seed + (first & -shuffled)).to(tl.int64) * 2654435769 >> 25).to(tl.int32)
+    flips = tl.where(first | (shuffled - 1) < seqlen_k, flips & (shuffled - 1), 0)
+
+    rows = (first + within) ^ flips
     live = rows < seqlen_k
     if bias is not None:
         live &= tl.load(bias + batch * bias_batch + rows) != -float("inf")
@@ -306,7 +319,7 @@ def quantise_tiles(
     tl.store(k8 + start + places, x.to(tl.int8))
     tl.store(scales + program * 4, scale)
 
-    rows = first + (within & ~14) + ((within & 2) << 2) + ((within & 12) >> 1)
+    rows = (first + (within & ~14) + ((within & 2) << 2) + ((within & 12) >> 1)) ^ flips
     live = rows < seqlen_k
     if bias is not None:
         live &= tl.load(bias + batch * bias_batch + rows) != -float("inf")

@@ -51,21 +51,23 @@ INLINE float2 unpack_elements(u32 pair) {
   return x;
 }
 
-// Round four floats to saturated bytes. From sm86 on, each half becomes one instruction.
-#define PACK_BYTES(NAME, TYPE)                                        \
+// Round four floats to saturated bytes: `a` and `b` by MODE, and the others to nearest. From sm86
+// on, each half becomes one instruction.
+#define PACK_BYTES(NAME, TYPE, MODE)                                  \
   INLINE u32 NAME(float a, float b, float c, float d) {               \
     u32 bytes;                                                        \
     asm("{.reg .s32 a, b, c, d; .reg .b32 high;\n"                    \
         "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;\n"             \
         "cvt.pack.sat." TYPE ".s32.b32 high, d, c, 0;\n"              \
-        "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;\n"             \
+        "cvt." MODE ".s32.f32 a, %1; cvt." MODE ".s32.f32 b, %2;\n"   \
         "cvt.pack.sat." TYPE ".s32.b32 %0, b, a, high;}"              \
         : "=r"(bytes)                                                 \
         : "f"(a), "f"(b), "f"(c), "f"(d));                            \
     return bytes;                                                     \
   }
-PACK_BYTES(pack_u8, "u8")
-PACK_BYTES(pack_s8, "s8")
+PACK_BYTES(pack_u8, "u8", "rni")
+PACK_BYTES(pack_u8_two_down, "u8", "rzi")
+PACK_BYTES(pack_s8, "s8", "rni")
 
 INLINE u32 add_bytes(u32 bytes, u32 sum) {
   asm("dp4a.u32.u32 %0, %1, 0x01010101, %0;" : "+r"(sum) : "r"(bytes));

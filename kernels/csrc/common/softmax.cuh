@@ -9,15 +9,22 @@
 
 constexpr float LOG2_255 = 7.994353436858858f;
 
-// Word `word` of the A operand of PV: four weights of row `word % 2`, from the scores that this
-// thread already holds. `Quantised` stores V's keys in the matching order.
-template <typename T, int N>
+// Word `word` of a tile's WORDS in the A operand of PV: four weights of row `word % 2`, from the
+// scores that this thread already holds. `Quantised` stores V's keys in the matching order.
+//
+// Rounding to nearest would drop every faint weight, and that bias adds up over a render's steps.
+// So the first weight of each word is dithered: it rounds up from a threshold, and a row's
+// thresholds are spread evenly from 0 to 1/4. Faint weights then keep their sum. To make up for it
+// in the others, three words in four round their second weight down. All this is one add a word.
+template <int WORDS, typename T, int N>
 INLINE u32 quantise_p(const T (&scores)[N], int word, float scale, float offset, float (&p)[4]) {
   UNROLL for (int i = 0; i < 4; i++) {
-    const float score = scores[word / 2 * 8 + word % 2 * 2 + i / 2 * 4 + i % 2];
+    const float score = scores[(word / 2 * 8 + word % 2 * 2 + i / 2 * 4 + i % 2) % N];
     p[i] = fast_exp2(fmaf(score, scale, offset));
   }
-  return pack_u8(p[0], p[1], p[2], p[3]);
+  const float threshold = (word / 2 * 5 % (WORDS / 2) + 0.5f) / (2 * WORDS);
+  return word / 2 % 4 < 3 ? pack_u8_two_down(p[0] + (1 - threshold), p[1], p[2], p[3])
+                          : pack_u8(p[0] + (0.5f - threshold), p[1], p[2], p[3]);
 }
 
 struct Int8Softmax {

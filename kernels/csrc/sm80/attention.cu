@@ -2,7 +2,7 @@
 // queries, 16 to a warp. It holds two stages in shared memory, and fills one while it reads the
 // other.
 //
-// Defined by engines/sm80.py: BF16, HEAD_DIM, BLOCK_M, THREADS, SHARED_BYTES, EXTRA_MMAS.
+// Defined by engines/sm80.py: BF16, HEAD_DIM, BLOCK_M, THREADS, SHARED_BYTES.
 
 #include "sm80/mainloop.cuh"
 
@@ -43,7 +43,6 @@ attend(const Params params, const Inputs in) {
     ROLLED for (; tile < loader.tiles; tile++) next_tile<false>(mainloop, loader, stage, other);
     mainloop.iterate<true, false, false>(stage, [] {});
   }
-  mainloop.extra.keep(mainloop.acc[0]);
   mainloop.normalise(statistics);
   store_output(mainloop.acc, first_row, work, params);
 }

@@ -6,7 +6,6 @@
 
 #pragma once
 #include "common/softmax.cuh"
-#include "sm80/extra_mmas.cuh"
 #include "sm80/loader.cuh"
 
 struct Mainloop : Int8Softmax {
@@ -28,7 +27,6 @@ struct Mainloop : Int8Softmax {
   float p_sum[2];
   u32 p[RUNS][4], next_p[RUNS][4], byte_sum[2];
   int zero, magic[4], pv[2][16];
-  ExtraMmas extra;
 
   INLINE explicit Mainloop(int zero) : zero(zero) {
     // Made opaque, or ptxas would write the four registers again before each MMA.
@@ -95,7 +93,7 @@ struct Mainloop : Int8Softmax {
     const int run = word / 4, row = word % 2;
     if (word < 2) p_sum[row] = 0, byte_sum[row] = 0;
     float exact[4];
-    const u32 bytes = quantise_p(scores[run], word % 4, scale[run][row], offset[run][row], exact);
+    const u32 bytes = quantise_p<WORDS>(scores[run], word, scale[run][row], offset[run][row], exact);
     byte_sum[row] = add_bytes(bytes, byte_sum[row]);
     UNROLL for (int i = 0; i < 4; i++)
       p_sum[row] = fmaf(exact[i], inverse_v_scale[run], p_sum[row]);
@@ -113,10 +111,8 @@ struct Mainloop : Int8Softmax {
         add_sums(row, lead[row], 1, p_sum[row], byte_sum[row]);
     const int group = (s - QK_STEPS) / RUNS, run = s % RUNS, zeros[4] = {};
     int* d = pv[group % 2];  // 32 channels, while the 32 before them are added to `acc`
-    UNROLL for (int n = 0; n < 4; n++) {
+    UNROLL for (int n = 0; n < 4; n++)
       mma_u8(d + 4 * n, p[run], b[n / 2] + n % 2 * 2, run ? d + 4 * n : zeros);
-      extra.after_mma(4 * s + n);
-    }
     if (group > 0 && run == 0) accumulate(pv[(group - 1) % 2], 16 * (group - 1));
   }
 
@@ -124,10 +120,8 @@ struct Mainloop : Int8Softmax {
   INLINE void begin_step(int s, const u32 (&b)[2][4], int (&dots)[16], u32 stage) {
     constexpr int EXP_FROM = QK_STEPS + 2;
     if (s < QK_STEPS) {
-      UNROLL for (int n = 0; n < 4; n++) {
+      UNROLL for (int n = 0; n < 4; n++)
         mma_s8(dots + 4 * n, q[s % DEPTH], b[n / 2] + n % 2 * 2, s % DEPTH ? dots + 4 * n : magic);
-        extra.after_mma(4 * s + n);
-      }
       if (s % DEPTH == DEPTH - 1)
         UNROLL for (int i = 0; i < 16; i++) scores[s / DEPTH][i] = __int_as_float(dots[i]);
     }

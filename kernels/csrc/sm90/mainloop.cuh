@@ -175,9 +175,9 @@ struct Mainloop : Int8Softmax {
       UNROLL for (int i = run * WORDS; i < (run + 1) * WORDS; i++) {
         const int row = i % 2;
         const float offset = LOG2_255 - tile_max[row] + own.log_shrink;
-        float unrounded[4];
-        p[i / 4][i % 4] = PARTIAL ? quantise_p(scores, i, 1, offset, unrounded)
-                                  : quantise_p(dots, i, q_scale[row] * own.k, offset, unrounded);
+        float exact[4];
+        p[i / 4][i % 4] = PARTIAL ? quantise_p<16>(scores, i, 1, offset, exact)
+                                  : quantise_p<16>(dots, i, q_scale[row] * own.k, offset, exact);
         sums[row] = add_bytes(p[i / 4][i % 4], sums[row]);
         if (i == 11) ping_pong.pass_after(sums[0] | sums[1]);  // early, to hide the delay
       }

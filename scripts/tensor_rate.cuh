@@ -1,29 +1,20 @@
-// For scripts/tensor_rate.py only. EXTRA_MMAS dummies among every 32 MMAs slow an H100's
-// tensor cores to GeForce's rate. They are fp64, which holds the pipe longest for one issue slot.
-
-#pragma once
-#include "common/fragment.cuh"
-#include "sm80/ptx.cuh"
+// tensor_rate.py puts this into the RTX kernel. EXTRA_MMAS dummies among every 32 MMAs slow an
+// H100's tensor cores to GeForce's rate. They are fp64, which holds the pipe longest for one slot.
 
 struct ExtraMmas {
   double sum[2] = {};  // stays zero
 
   INLINE void after_mma(int number) {
-#if EXTRA_MMAS
     if ((number + 1) * EXTRA_MMAS / 32 > number * EXTRA_MMAS / 32)
       asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%2}, {%0, %1};"
                    : "+d"(sum[0]), "+d"(sum[1])
                    : "d"(0.0));
-#endif
   }
 
   // ptxas would drop products that nobody reads.
-  INLINE void keep(float& x) {
-    if (EXTRA_MMAS) x += sum[0];
-  }
+  INLINE void keep(float& x) { x += sum[0]; }
 };
 
-#if EXTRA_MMAS
 // The peak: each warp does 32 * `rounds` MMAs from registers. `clocks` gets a block's time.
 extern "C" __global__ void __launch_bounds__(1024, 1) peak(float* clocks, int rounds) {
   const u32 x = threadIdx.x * 0x9E3779B9, a[4] = {x, x * 3, x * 5, x * 7};
@@ -40,4 +31,3 @@ extern "C" __global__ void __launch_bounds__(1024, 1) peak(float* clocks, int ro
   extra.keep(elapsed);
   clocks[blockIdx.x] = elapsed + (d[0] + d[4] + d[8] + d[12] == rounds);
 }
-#endif
