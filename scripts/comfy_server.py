@@ -1,6 +1,7 @@
 """Run a real ComfyUI with the pack, in a scratch folder, and talk to it over HTTP."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -24,7 +25,8 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Server:
     process: subprocess.Popen[bytes]
     port: int
-    log_file: Path
+    #: ComfyUI's base directory.
+    folder: Path
     #: An empty folder at the front of the server's import path.
     site: Path
 
@@ -33,7 +35,7 @@ class Server:
         return f"http://127.0.0.1:{self.port}"
 
     def log(self) -> str:
-        return self.log_file.read_text("utf-8", errors="replace")
+        return (self.folder / "log.txt").read_text("utf-8", errors="replace")
 
     def request(self, path: str, body: Any = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
@@ -74,6 +76,7 @@ def running(
     comfyui: Path,
     folder_name: str = "attention-pilot",
     install: Callable[[Path, Path], None] | None = None,
+    other_nodes: Path | None = None,
 ) -> Iterator[Server]:
     """`install(custom_nodes, site)` brings the pack in, in place of a copy named `folder_name`."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base:
@@ -85,22 +88,23 @@ def running(
         else:
             install(custom_nodes, site)
         shutil.copy(ROOT / "scripts" / "weightless.py", custom_nodes)
+        if other_nodes:
+            shutil.copytree(other_nodes, custom_nodes / other_nodes.name)
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
         command = [python, "-u", str(comfyui / "main.py"), "--listen", "127.0.0.1"]
         command += ["--port", str(port), "--base-directory", base, "--disable-api-nodes"]
         command += ["--disable-auto-launch", "--database-url", "sqlite:///:memory:"]
-        command += _front_end() + ([] if _has_gpu(python) else ["--cpu"])
-        log_file = Path(base, "log.txt")
+        command += _front_end() + ([] if has_gpu(python) else ["--cpu"])
         path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-        with log_file.open("wb") as log:
+        with Path(base, "log.txt").open("wb") as log:
             process = subprocess.Popen(
                 command, cwd=comfyui, env=os.environ | {"PYTHONUTF8": "1", "PYTHONPATH": path},
                 stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT,
             )  # fmt: skip
         try:
-            server = Server(process, port, log_file, site)
+            server = Server(process, port, Path(base), site)
             server.wait_for(lambda: server.request("/queue"), 300)
             yield server
         finally:
@@ -134,6 +138,7 @@ def _front_end() -> list[str]:
     return ["--front-end-root", str(static)]
 
 
-def _has_gpu(python: str) -> bool:
+@functools.cache
+def has_gpu(python: str) -> bool:
     check = "import torch as t; exit(not (t.cuda.is_available() or t.mps.is_available()))"
     return subprocess.run([python, "-c", check]).returncode == 0

@@ -19,11 +19,9 @@ FIRST_FRAMES = ("bunny", "coffee", "cat", None)
 
 @dataclass(frozen=True)
 class Size:
-    """The default makes 32,760 tokens."""
-
-    width: int = 832
-    height: int = 480
-    length: int = 81
+    width: int
+    height: int
+    length: int
 
 
 @dataclass(frozen=True)
@@ -31,14 +29,9 @@ class Row:
     milliseconds: float
     #: In dB, for each video of each seed.
     psnr: list[float]
-    #: The first video's middle frame, and its distance from `exact`'s.
+    #: The first video's frame at a quarter of its length, and its distance from `exact`'s.
     frame: Tensor
     difference: Tensor
-
-
-def psnr(videos: Tensor, reference: Tensor) -> list[float]:
-    """Of each video, for pixels from 0 to 1."""
-    return (-10 * (videos - reference).square().flatten(1).mean(1).log10()).tolist()
 
 
 def first_frame(name: str) -> Tensor:
@@ -82,8 +75,8 @@ def measure(size: Size, schedules: list[int], seeds: int) -> dict[int, dict[str,
         figures = []
         for seed in reversed(range(seeds)):
             videos = exact[seed] if name == "exact" else studio.render(models[name], steps, seed)
-            figures += psnr(videos, exact[seed])
-        own, theirs = (each[0, size.length // 2].cpu() for each in (videos, exact[0]))
+            figures += testmodel.psnr(videos, exact[seed])
+        own, theirs = (each[0, size.length // 4].cpu() for each in (videos, exact[0]))
         return Row(timers[name].take_milliseconds(), figures, own, (own - theirs).abs())
 
     tables = {}
@@ -94,7 +87,9 @@ def measure(size: Size, schedules: list[int], seeds: int) -> dict[int, dict[str,
 
 
 def print_table(steps: int, table: dict[str, Row]) -> None:
-    print(f"\n| {steps} steps | ms a call | Speed-up | PSNR, dB | Worst video |\n" + "|---" * 5 + "|")
+    print(
+        f"\n| {steps} steps | ms a call | Speed-up | PSNR, dB | Worst video |\n" + "|---" * 5 + "|"
+    )
     to_beat = next(iter(table.values())).milliseconds
     for name, row in table.items():
         cells = [name, f"{row.milliseconds:.2f}", f"{to_beat / row.milliseconds:.2f}"]

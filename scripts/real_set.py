@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as exact_attention
 
 from attention_pilot import attention, patterns
-from attention_pilot.benchmarks.encoder import Encoder, read_clip, side_by_side
+from attention_pilot.benchmarks.encoder import MODEL, Encoder, read_clip, side_by_side
 from attention_pilot.kernels.reference import head_errors
 
 #: Between them, the layers get each of the encoder's 384 heads of 64 once.
@@ -30,9 +30,9 @@ NOISE = (0.6, 0.03)
 class Activations:
     """Those of the current step."""
 
-    def __init__(self, clip: str, model: str, is_gaussian: bool) -> None:
+    def __init__(self, clip: str, model: str | None, is_gaussian: bool) -> None:
         self._is_gaussian = is_gaussian
-        self.encoder, self.clip = Encoder(model, "cuda"), read_clip(clip).cuda()
+        self.encoder, self.clip = Encoder(model or MODEL, "cuda"), read_clip(clip).cuda()
         generator = torch.Generator("cuda").manual_seed(0)
         self._noise = torch.randn(self.clip.shape, generator=generator, device="cuda")
         #: For each layer: q, k, v and the exact result, laid out as Wan's are.

@@ -17,7 +17,9 @@ class Scenes:
     def __init__(self, clip: str, device: torch.device) -> None:
         with av.open(clip) as container:
             footage = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
-        photos = [getattr(skimage.data, name)() for name in ("astronaut", "cat", "coffee", "rocket")]
+        photos = [
+            getattr(skimage.data, name)() for name in ("astronaut", "cat", "coffee", "rocket")
+        ]
         photos += sklearn.datasets.load_sample_images().images
         frames = [torch.tensor(x, device=device).permute(2, 0, 1)[None] for x in photos + footage]
         resized = [

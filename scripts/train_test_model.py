@@ -1,4 +1,4 @@
-"""Train the test model from scratch, by flow matching. It takes six minutes on an H100.
+"""Train the test model from scratch, by flow matching. It takes five minutes on an H200.
 
     COMFYUI_PATH=... python scripts/train_test_model.py bigbuckbunny.mp4
 
@@ -10,9 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-import host  # noqa: F401  # isort: split
-
 import comfy.model_management
+import host  # noqa: F401  # isort: split
 import torch
 import torch.nn.functional as F
 from scenes import Scenes
@@ -24,6 +23,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 #: Up to this share of the time: the batch size and the grid of tokens. The last is Wan's at 480p.
 STAGES = ((0.55, 48, (5, 12, 16)), (0.85, 6, (21, 16, 24)), (1.0, 1, (21, 30, 52)))
 RATE, WARM_UP_STEPS = 2e-3, 50
+#: The timestep's layers learn at this share of the rate, which keeps the modulation small.
+TIMESTEP_SHARE = 0.1
 #: A step counts for no more than this, so that compiling takes nothing from the schedule.
 LONGEST_STEP = 0.5
 
@@ -98,18 +99,24 @@ def loss_on(model: Any, clean: Tensor) -> Tensor:
 
 def train(model: Any, scenes: Scenes, vae: LinearVae, seconds: float) -> None:
     matrices = [each for each in model.blocks.parameters() if each.dim() == 2]
-    others = [each for each in model.parameters() if all(each is not m for m in matrices)]
-    muon, adam = Muon(matrices), torch.optim.Adam(others, RATE, (0.9, 0.95), fused=True)
+    timestep = [*model.time_embedding.parameters(), *model.time_projection.parameters()]
+    others = [
+        each for each in model.parameters() if all(each is not m for m in matrices + timestep)
+    ]
+    groups = [{"params": others}, {"params": timestep}]
+    muon, adam = Muon(matrices), torch.optim.Adam(groups, RATE, (0.9, 0.95), fused=True)
     spent, losses = 0.0, list[Tensor]()
     while (progress := spent / seconds) < 1:
         started = time.perf_counter()
         batch, grid = next(stage[1:] for stage in STAGES if progress < stage[0])
-        loss = loss_on(model, vae.project(scenes.draw(batch, grid)))
+        # Compiled by torch 2.11, the stage with a batch of one diverges.
+        with torch.compiler.set_stance("default" if batch > 1 else "force_eager"):
+            loss = loss_on(model, vae.project(scenes.draw(batch, grid)))
         loss.backward()
         losses.append(loss.detach())
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         rate = RATE * min(1, len(losses) / WARM_UP_STEPS, max(0.02, (1 - progress) / 0.6))
-        adam.param_groups[0]["lr"] = rate
+        adam.param_groups[0]["lr"], adam.param_groups[1]["lr"] = rate, rate * TIMESTEP_SHARE
         muon.step(rate)
         adam.step()
         model.zero_grad()
@@ -122,7 +129,7 @@ def train(model: Any, scenes: Scenes, vae: LinearVae, seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train the test model.")
     parser.add_argument("clip", help="the footage to learn from")
-    parser.add_argument("--seconds", type=float, default=300, help="of training, compiling aside")
+    parser.add_argument("--seconds", type=float, default=240, help="of training, compiling aside")
     parser.add_argument("--out", type=Path, default=WEIGHTS)
     options = parser.parse_args()
     torch.manual_seed(0)

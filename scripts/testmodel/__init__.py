@@ -18,12 +18,17 @@ WEIGHTS = FOLDER / "weights.npz"
 _SHIFT = 5.0
 
 
-def load(weights: Path = WEIGHTS) -> tuple[Any, LinearVae, list[Any]]:
+def load() -> tuple[Any, LinearVae, list[Any]]:
     """A `ModelPatcher` from ComfyUI's own loader, the VAE, and the one prompt that there is."""
-    state, basis = checkpoint.read(weights)
+    state, basis = checkpoint.read(WEIGHTS)
     model = comfy.sd.load_diffusion_model_state_dict(state)
     model.model.model_sampling.set_parameters(shift=_SHIFT)
     return model, LinearVae(basis), [[checkpoint.empty_prompt(torch.device("cpu")), {}]]
+
+
+def psnr(videos: torch.Tensor, reference: torch.Tensor) -> list[float]:
+    """Of each video of a batch, for pixels from 0 to 1."""
+    return (-10 * (videos - reference).square().flatten(1).mean(1).log10()).tolist()
 
 
 class TestModelLoader:
@@ -40,4 +45,19 @@ class TestModelLoader:
         return load()
 
 
-NODE_CLASS_MAPPINGS = {"TestModelLoader": TestModelLoader}
+class TestModelPSNR:
+    RETURN_TYPES = ("FLOAT",)
+    FUNCTION = "compare"
+    CATEGORY = "_for_testing"
+    DESCRIPTION = "How close one video is to another, in dB. More is closer."
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"frames": ("IMAGE",), "reference": ("IMAGE",)}}
+
+    def compare(self, frames: torch.Tensor, reference: torch.Tensor) -> list[float]:
+        return psnr(frames[None], reference[None])
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TestModelLoader, TestModelPSNR)}
+WEB_DIRECTORY = "web"
