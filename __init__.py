@@ -3,13 +3,13 @@
 from typing import Any
 
 from . import files, patterns
-from .api import attention, block_sparse_attention
 from .budget.state import LayerState as Memory
-from .consuming import attention_consuming
 from .core.layout import Layout
-from .dispatch.report import Report
 from .integrations.diffusers import patch_diffusers
-from .packed import packed_attention, padded_attention
+from .library.api import attention, block_sparse_attention
+from .library.consuming import attention_consuming
+from .library.packed import packed_attention, padded_attention
+from .report.report import Report
 from .session.session import Session
 
 __all__ = [

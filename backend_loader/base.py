@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
-from ..core.choices import Choice
+from ..core.choices import Choice, Precision
+from ..core.costs import Costs
 from ..core.device import Device
 from ..core.inputs import AttentionInputs
-from ..core.problem import Kind, Problem, Unusable
+from ..core.problem import Fault, Kind, Problem, Unusable
 
 if TYPE_CHECKING:
     from typing import Self
@@ -37,6 +38,14 @@ class Backend(ABC):
     hardware: ClassVar[str] = "an NVIDIA GPU from the RTX 30 series or the A100 on"
     always_quantises: ClassVar[bool] = False
     skips_blocks: ClassVar[bool] = False
+    #: False if, given a density, it picks blocks of its own and does not tell which.
+    takes_blocks: ClassVar[bool] = True
+    #: Whether patterns choose its blocks with their Triton kernels.
+    has_triton: bool = False
+    #: None if the error budget cannot plan for it.
+    costs: ClassVar[Costs | None] = None
+    #: Whether it is what other backends' results are compared with, and so is not checked itself.
+    is_reference: ClassVar[bool] = False
     #: The memory that a call needs beside its output, in sizes of the larger of q and k.
     scratch: ClassVar[float] = 0.0
     #: Where nothing has been timed, backends of higher priority are tried first.
@@ -110,12 +119,33 @@ class Backend(ABC):
     def run(self, call: AttentionInputs) -> Tensor:
         """Compute a supported call, leaving its tensors as they are."""
 
+    def run_into(self, call: AttentionInputs, out: Tensor) -> None:
+        """`run`, for a part of a larger result."""
+        out.copy_(of_right_shape(self.run(call), call))
+
+    def operands(self, call: AttentionInputs) -> AttentionInputs:
+        """The call as its kernel reads it, which may be cast or have a padded head dim."""
+        return call
+
+    def precision(self, call: AttentionInputs) -> Precision:
+        return Precision.FULL
+
+    def heads_at_once(self, call: AttentionInputs) -> int:
+        """How many query heads it takes at a time, however much memory is free."""
+        return call.heads
+
     def scratch_bytes(self, call: AttentionInputs) -> float:
         return self.scratch * max(call.q.nbytes, call.k.nbytes)
 
     def label(self, call: AttentionInputs) -> str:
         """How reports name what ran."""
         return self.title
+
+
+def of_right_shape(out: Tensor, call: AttentionInputs) -> Tensor:
+    if out.shape != call.q.shape or out.dtype != call.q.dtype:
+        raise Fault(f"returned {out.dtype} of shape {list(out.shape)}")
+    return out
 
 
 def capabilities_for(call: AttentionInputs) -> set[str]:

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 
 import torch
 
-from ..core.choices import Quality
+from ..core.choices import Precision
 from ..core.inputs import AttentionInputs
 
 HALF = (torch.float16, torch.bfloat16)
@@ -22,12 +22,16 @@ def dims_and_dtypes(
         yield "computes no gradients"
 
 
-def accuracy(call: AttentionInputs, quality: Quality) -> Iterator[str]:
-    """For a backend whose arithmetic is just accurate enough for `quality`."""
-    if call.quality is Quality.EXACT:
+def accuracy(call: AttentionInputs, precision: Precision) -> Iterator[str]:
+    """For a backend that would compute the call in this precision."""
+    if precision >= call.precision:
+        return
+    if precision is Precision.BF16:
+        yield "would round float32 to 16 bits, and the call must be exact"
+    elif call.precision is Precision.FULL:
         yield "quantises, and the call must be exact"
-    elif call.quality.ceiling < quality.ceiling:
-        yield f"is not accurate enough for quality '{call.quality.value}'"
+    else:
+        yield f"computes in {precision.name}, which is too coarse for this quality"
 
 
 def no_masks(call: AttentionInputs) -> Iterator[str]:

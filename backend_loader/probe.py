@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..core.blocks import BlockMask, cdiv
-from ..core.choices import Quality
+from ..core.choices import Precision
 from ..core.device import Device, on_device
 from ..core.inputs import AttentionInputs, Pattern, PreparedInputs, validated_inputs
 from ..core.problem import Kind, Problem, Unusable, one_line
@@ -78,9 +78,9 @@ def _check(backend: Backend, skipped: set[str]) -> None:
 
 
 def _in_each_precision(backend: Backend, case: AttentionInputs) -> Iterator[AttentionInputs]:
-    calls = [replace(case, quality=quality) for quality in (Quality.FAST, Quality.EXACT)]
+    calls = [replace(case, precision=each) for each in (Precision.FP4, Precision.FULL)]
     taken = [call for call in calls if not any(backend.not_supported_reasons(call))]
-    yield from {backend.label(call): call for call in taken}.values()
+    yield from {backend.precision(call): call for call in taken}.values()
 
 
 def _compare(backend: Backend, call: AttentionInputs, name: str, tolerance: float) -> None:

@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
-from .. import api
 from ..backend_loader import loader
 from ..backend_loader.backends.bundled import BUNDLED, Triton
 from ..backend_loader.backends.flash import Flash2, Flash4
@@ -28,9 +27,10 @@ from ..backend_loader.base import Backend
 from ..core.choices import Quality
 from ..core.device import describe
 from ..core.inputs import validated_inputs
-from ..dispatch.report import Report
+from ..library import api
 from ..patterns import Grouped, TopK
 from ..patterns.fixed import Fixed
+from ..report.report import Report
 from .timing import Contender
 
 PRECISIONS = {"8-bit": Quality.HIGH, "16-bit": Quality.EXACT}

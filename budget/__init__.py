@@ -1,1 +1,1 @@
-"""Density and precision for each head, under the ceiling of a quality."""
+"""Plan, compute, judge and repair a call, so that it stays under its ceiling."""

@@ -1,140 +1,158 @@
-"""Compute a call: under its pattern if it has one, and otherwise under the error budget."""
+"""Decide how a call is computed: under its pattern, under the error budget, or else dense."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
 from ..backend_loader.backends.pytorch import Chunked
 from ..backend_loader.backends.sparge import Sparge
-from ..core.choices import Choice, Quality
-from ..core.device import describe, on_device
+from ..backend_loader.base import Backend
+from ..core.choices import Choice, Precision, Quality
+from ..core.device import on_device
 from ..core.inputs import AttentionInputs
 from ..dispatch import autotune
-from ..dispatch.autotune import Route
-from ..dispatch.context import DispatchContext, DispatchResult, Verify
 from ..dispatch.loop import dispatch
-from ..dispatch.priority import sparsifies, supported
-from ..dispatch.report import Fallback
+from ..dispatch.priority import PriorityList, priority_for, supported
 from ..patterns import Grouped, TopK
 from ..patterns.ranked import Ranked
-from .budget import Budget, Sparsity
-from .state import LayerState
+from ..report.records import Blocks, Dense, Fallback, Outcome, WhyDense
+from . import compute
+from .guard import Request
+from .result import Result
 
-WOULD_NOT_PAY, TOO_SHORT_TO_GAIN = "sparsity would not pay", "too short to gain"
+
+def sparsifies(choice: Choice, quality: Quality) -> bool:
+    """Whether the error budget may make calls sparse. A chosen dense backend is what runs."""
+    sparse_choices = (Choice.AUTO, Choice.TRITON, Choice.SPARGE)
+    return choice in sparse_choices and quality not in (Quality.EXACT, Quality.HIGH)
 
 
-def attend(
-    call: AttentionInputs,
-    context: DispatchContext,
-    state: LayerState,
-    may_sparsify: bool,
-    route: Route | None = None,
-) -> DispatchResult:
-    """`route` is that of the dense call, if the caller has it. The result's `out` is None, only if
-    the context has a host, when the host must compute the call."""
-    state.begin(call)
+def attend(call: AttentionInputs, request: Request, may_plan: bool) -> Result:
+    """The result's `out` is None only if the request has a host, which must then compute it."""
+    context, state = request.context, request.state
+    state.begin(call, request.quality.ceiling)
     if call.is_captured or call.q.is_meta or call.needs_grad:
-        context = replace(context, verify=Verify.NONE)
-    waits = state.is_suspect or not context.on_device
-    context = replace(context, on_device=not waits, seed=state.seed)
-    state.is_suspect = False
+        request = replace(request, checks=False)
     with on_device(call.q.device):
-        gave_way: list[Fallback] = []
+        sparse = _not_sparse()
         if call.pattern is not None:
-            result = _under_pattern(call, context)
-            if result.out is not None:
-                return result
-            call, may_sparsify, gave_way = replace(call, pattern=None), False, result.fallbacks
+            sparse, call = _under_pattern(call, request), replace(call, pattern=None)
+        elif may_plan and request.checks and sparsifies(context.choice, request.quality):
+            candidate = _plannable(call, request)
+            if isinstance(candidate, tuple):
+                result, failed = dispatch(*candidate, context, partial(compute.planned, request))
+                sparse = _with(result or _not_sparse(Dense.SPARSE_PATH_FAILED), failed)
+            else:
+                sparse = _not_sparse(candidate)
+        if sparse.out is not None:
+            return sparse
 
-        route = route or autotune.route(call, context)
-        sparsity = _sparsity(call, context, route) if may_sparsify else None
-        if not (route.hides_verification or may_sparsify or state.is_due_for_verification):
-            between_checks = replace(context, verify=Verify.OPTIONAL_PACKAGES)
-            result = dispatch(call, route.before_host, between_checks)
-        elif call.quality is Quality.EXACT or (
-            context.verify is Verify.NONE and not state.precision
-        ):
-            result = dispatch(call, route.before_host, context)
-        else:
-            usable = sparsity if isinstance(sparsity, Sparsity) else None
-            result = Budget(call, context, state, route, usable).run()
-    if sparsity is not None and result.density == 1:
-        result = replace(result, why_dense=sparsity if isinstance(sparsity, str) else WOULD_NOT_PAY)
-    if gave_way:
-        result = replace(result, fallbacks=list(dict.fromkeys(result.fallbacks + gave_way)))
-    return result
+        route = autotune.route(call, context, request.host)
+        backends, told = route.before_host, request
+        if state.precision > call.precision:
+            # That the chosen backend is too coarse for this layer is no fallback: an event tells.
+            call = replace(call, precision=state.precision)
+            told = replace(request, context=replace(context, choice=Choice.AUTO))
+            is_exact = state.precision is Precision.FULL
+            backends = priority_for(call, context.choice, False) if is_exact else route.backends
+        result = run(compute.dense, call, backends, told)
+    if sparse.outcome.why_dense is not None:
+        result = replace(
+            result, outcome=replace(result.outcome, why_dense=sparse.outcome.why_dense)
+        )
+    return _with(result, sparse.outcome.fallbacks)
 
 
-def _under_pattern(call: AttentionInputs, context: DispatchContext) -> DispatchResult:
-    """Its `out` is None if the pattern gives way to a dense call."""
+def run(
+    way: Callable[[Request, Backend, AttentionInputs, int], Result],
+    call: AttentionInputs,
+    backends: PriorityList,
+    request: Request,
+) -> Result:
+    """On the first of the backends that can."""
+    result, fallbacks = dispatch(call, backends, request.context, partial(way, request))
+    host = request.host.title if request.host else ""
+    return _with(result or Result(None, Outcome(host)), fallbacks)
+
+
+def _plannable(
+    call: AttentionInputs, request: Request
+) -> tuple[AttentionInputs, PriorityList] | WhyDense:
+    """The call with the budget's pattern, and its backends; or why it is not worth a plan."""
+    choice, top_k = request.context.choice, replace(call, pattern=TopK(), binding=False)
+    on_sparge = choice is Choice.SPARGE and any(supported(top_k, (Sparge,)))
+    pattern: Ranked = TopK() if on_sparge else Grouped()
+    if reason := pattern.why_unsupported(call):
+        return f"{type(pattern).__name__} {reason}"
+    call = replace(top_k, pattern=pattern)
+    backends = tuple(kind for kind in priority_for(call, choice, False) if kind.costs)
+    if (costs := next((each.costs for each in supported(call, backends)), None)) is None:
+        return Dense.NO_SPARSE_KERNEL
+    work, keys, skippable = compute.size_of(call)
+    if not costs.pays(work, keys, 0):
+        return Dense.TOO_SHORT
+    if not costs.pays(work, keys, 1 - skippable) or request.state.backs_off():
+        return Dense.WOULD_NOT_PAY
+    return call, backends
+
+
+def _under_pattern(call: AttentionInputs, request: Request) -> Result:
     assert call.pattern is not None
-    if objection := call.pattern.objection(call):
-        return DispatchResult(None, "", [Fallback(type(call.pattern).__name__, objection)])
-    parts: list[DispatchResult] = []
+    if reason := call.pattern.why_unsupported(call):
+        return _with(_not_sparse(), (Fallback(type(call.pattern).__name__, reason),))
+    if not call.binding:
+        return _at_a_density(call, request)
+    parts: list[Result] = []
 
-    def compute(part: AttentionInputs) -> Tensor:
-        result = dispatch(part, autotune.route(part, context).backends, context)
+    def attend_part(part: AttentionInputs) -> Tensor:
+        result = _routed(part, request)
         assert result.out is not None
         parts.append(replace(result, out=None))  # the method may want to free it
         return result.out
 
-    if call.binding:
-        out = call.pattern.compute(call, compute)
-        # The first part is the method's sparse one. Its error is that of the blocks left out.
-        result = replace(parts[0], out=out) if parts else DispatchResult(out, Chunked.title, [])
-    else:
-        result = _at_a_density(call, context)
-        if result.out is None:
-            why = Fallback("density", "no backend here can skip blocks in such a call")
-            return replace(result, fallbacks=[*result.fallbacks, why])
-        parts.append(replace(result, out=None))
-    density = result.density if parts else call.pattern.density
-    detail = "with a block mask" if density is None else f"at {density * 100:.3g}% density"
-    return replace(
-        result,
-        label=f"{result.label} {detail}",
-        fallbacks=list(dict.fromkeys(why for part in parts for why in part.fallbacks)),
-        density=density,
-        verdicts=tuple(verdict for part in parts for verdict in part.verdicts),
-    )
+    out = call.pattern.compute(call, attend_part)
+    whole = Outcome(Chunked.title, Chunked.choice, density=call.pattern.density)
+    outcome = replace(parts[0].outcome if parts else whole, blocks=Blocks.PATTERN)
+    checks = tuple(check for part in parts for check in part.checks)
+    errors = tuple(each for part in parts for each in part.pattern_errors)
+    fallbacks = tuple(why for part in parts for why in part.outcome.fallbacks)
+    return _with(Result(out, outcome, checks, errors), fallbacks)
 
 
-def _at_a_density(call: AttentionInputs, context: DispatchContext) -> DispatchResult:
+def _at_a_density(call: AttentionInputs, request: Request) -> Result:
     """For a pattern of which only the density binds. `Grouped` has far less error than top-k, so it
     takes its place unless the backend that was chosen by name would then not run."""
     assert call.pattern is not None and call.pattern.density is not None
-    backends, pattern = (
-        autotune.priority_for(call, context.choice, False),
-        Grouped(call.pattern.density),
-    )
-    grouped = replace(call, pattern=pattern)
-    chosen = tuple(kind for kind in backends if kind.choice is context.choice)
+    choice, pattern = request.context.choice, Grouped(call.pattern.density)
+    backends, grouped = priority_for(call, choice, False), replace(call, pattern=pattern)
+    chosen = tuple(kind for kind in backends if kind.choice is choice)
     would_displace = any(supported(call, chosen)) and not any(supported(grouped, chosen))
-    if not (would_displace or pattern.objection(call)) and any(supported(grouped, backends)):
+    if not (would_displace or pattern.why_unsupported(call)) and any(supported(grouped, backends)):
         # The chosen backends go first all the same, so that the report tells why they did not run.
-        result = dispatch(grouped, autotune.route(grouped, context).backends, context)
+        result = _routed(grouped, request)
         if result.out is not None:
             return result
-    return dispatch(call, autotune.route(call, context).backends, context)
+    result = _routed(call, request)
+    if result.out is not None:
+        return result
+    why = Dense.SPARSE_PATH_FAILED if any(supported(call, backends)) else Dense.NO_SPARSE_KERNEL
+    return _with(result, (Fallback("density", why.value),))
 
 
-def _sparsity(
-    call: AttentionInputs, context: DispatchContext, route: Route
-) -> Sparsity | str | None:
-    """How the budget can make the call sparse, or why it cannot. None if it is not meant to."""
-    if context.verify is not Verify.ALL or not sparsifies(context.choice, call.quality):
-        return None
-    if route.is_too_short:
-        return TOO_SHORT_TO_GAIN
-    pattern: Ranked = Grouped()
-    if context.choice is Choice.SPARGE and any(supported(replace(call, pattern=TopK()), (Sparge,))):
-        pattern = TopK()
-    if objection := pattern.objection(call):
-        return f"{type(pattern).__name__} {objection}"
-    backends = autotune.priority_for(replace(call, pattern=pattern), context.choice, False)
-    if describe(call.q.device).arch != "cpu":
-        backends = tuple(kind for kind in backends if kind is not Chunked)
-    pays_below = autotune.break_even(call, context, route, backends, pattern)
-    if pays_below is None:
-        return "no sparse kernel could be timed"
-    return Sparsity(pattern, backends, pays_below)
+def _routed(call: AttentionInputs, request: Request) -> Result:
+    """For a call that the host cannot take."""
+    way, host = (compute.patterned, request.host) if call.pattern else (compute.dense, None)
+    return run(way, call, autotune.route(call, request.context, host).backends, request)
+
+
+def _not_sparse(why: WhyDense | None = None) -> Result:
+    return Result(None, Outcome("", why_dense=why))
+
+
+def _with(result: Result, fallbacks: tuple[Fallback, ...]) -> Result:
+    if not fallbacks:
+        return result
+    fallbacks = tuple(dict.fromkeys(result.outcome.fallbacks + fallbacks))
+    return replace(result, outcome=replace(result.outcome, fallbacks=fallbacks))

@@ -1,13 +1,12 @@
 """What earlier calls of one layer showed."""
 
-from ..core.choices import Quality
+from ..core.choices import Precision
 from ..core.inputs import AttentionInputs
-from ..dispatch.context import Verdict
 
 #: Calls of a layer that stay dense after its first plan that did not pay.
 _FIRST_PAUSE = 5
-#: Where not every call can be verified, one in this many is.
-_VERIFY_INTERVAL = 8
+#: To redo more than this share of the heads costs more than the coarser arithmetic saves.
+_MOST_REDONE = 1 / 3
 
 
 class Backoff:
@@ -31,49 +30,32 @@ class LayerState:
     """Keep one for each layer. It only saves time: the ceiling holds without it too."""
 
     def __init__(self, number: int = 0, of_all_layers: Backoff | None = None) -> None:
-        """`number` spreads the layers' periodic verification over the steps. `of_all_layers` counts
-        until any layer's plan has paid, so that a model where none does is soon left dense."""
+        """Layers of another `number` sample other rows. `of_all_layers` counts until any layer's
+        plan has paid, so that a model where none does is soon left dense."""
         self._number, self._of_all_layers = number, of_all_layers
         self._parts: dict[int, LayerState] = {}
-        self._start(None, Quality.EXACT)
+        self._start(None)
 
-    def _start(self, shape: object, quality: Quality) -> None:
-        self._shape, self._quality = shape, quality
-        self.calls = 0
-        #: Heads that need higher precision than the call's quality allows. They run dense.
-        self.precision: dict[int, Quality] = {}
+    def _start(self, kind: object) -> None:
+        self._kind, self._backoff = kind, Backoff(_FIRST_PAUSE)
+        #: Each call of each layer samples other rows.
+        self.seed = self._number
+        #: The coarsest arithmetic that has been worth trying for its dense calls.
+        self.precision = Precision.FP4
         #: Whether the GPU repaired something in the last call, whose cause the next must find.
         self.is_suspect = False
-        self._has_headroom = False
-        self._backoff = Backoff(_FIRST_PAUSE)
+        #: Whether heads have missed their limit, and the backend was found not to be at fault.
+        self.has_hard_heads = False
 
     def part(self, first_head: int) -> "LayerState":
         """For a caller that computes the layer's heads in groups."""
         return self._parts.setdefault(first_head, LayerState())
 
-    def begin(self, call: AttentionInputs) -> None:
-        """Count a call. Another shape or quality starts afresh."""
-        shape = (call.q.shape[1:], call.seqlen_k)
-        if (shape, call.quality) != (self._shape, self._quality):
-            self._start(shape, call.quality)
-        self.calls += 1
-
-    @property
-    def seed(self) -> int:
-        """Each call of each layer samples other rows."""
-        return self.calls + self._number
-
-    def settle(self, verdicts: list[Verdict]) -> Verdict:
-        """Take in the GPU's verdicts on the parts of the last call. The first speaks for it."""
-        self.is_suspect = any(verdict.is_suspect for verdict in verdicts)
-        is_close = verdicts[0].estimate.worst > self._quality.ceiling / 2 > 0
-        self._has_headroom = not (self.is_suspect or is_close)
-        return verdicts[0]
-
-    @property
-    def is_due_for_verification(self) -> bool:
-        """In its turn, and always unless the GPU's last verdict was well within the ceiling."""
-        return self.seed % _VERIFY_INTERVAL == 0 or not self._has_headroom or bool(self.precision)
+    def begin(self, call: AttentionInputs, ceiling: float) -> None:
+        """Count a call. Another shape or ceiling starts afresh."""
+        if (kind := (call.q.shape[1:], call.seqlen_k, ceiling)) != self._kind:
+            self._start(kind)
+        self.seed += 1
 
     def backs_off(self) -> bool:
         """Whether to leave this call dense without planning it. Ask once for each call."""
@@ -86,3 +68,9 @@ class LayerState:
         self._backoff.record(paid)
         if self._of_all_layers is not None:
             self._of_all_layers.record(paid)
+
+    def record_misses(self, share: float, precision: Precision) -> None:
+        """This share of the heads was redone, since that precision was too coarse for them."""
+        self.is_suspect |= not self.has_hard_heads
+        if self.has_hard_heads and share > _MOST_REDONE:
+            self.precision = Precision.INT8 if precision < Precision.INT8 else Precision.FULL

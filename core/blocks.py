@@ -24,6 +24,10 @@ class BlockMask:
     #: fp32 [batch, heads, query blocks, n], added to the scores of the first n keys (whole blocks).
     bias: Tensor | None = None
 
+    def for_heads(self, heads: slice) -> "BlockMask":
+        bias = None if self.bias is None else self.bias[:, heads]
+        return BlockMask(heads_of(self.kept, heads), self.block_size, bias)
+
     def split(self, block_size: tuple[int, int], queries: int, keys: int) -> Tensor:
         """The same mask over smaller blocks, whose sides must divide this mask's."""
         kept = self.kept

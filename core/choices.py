@@ -1,6 +1,6 @@
 """The values of the `backend` and `quality` dropdowns."""
 
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import TypeVar
 
 
@@ -16,7 +16,25 @@ class Choice(Enum):
     PYTORCH = "PyTorch"
 
 
-_CEILINGS = {"exact": 0.0, "high": 0.02, "balanced": 0.05, "fast": 0.10, "fastest": 0.20}
+class Precision(IntEnum):
+    """A kernel's arithmetic, from the coarsest up."""
+
+    FP4 = 0
+    FP8 = 1
+    INT8 = 2
+    #: float32 inputs, rounded to bfloat16.
+    BF16 = 3
+    #: That of the inputs' own dtype.
+    FULL = 4
+
+
+_LEVELS = {
+    "exact": (0.0, Precision.FULL),
+    "high": (0.02, Precision.INT8),
+    "balanced": (0.05, Precision.FP8),
+    "fast": (0.10, Precision.FP4),
+    "fastest": (0.20, Precision.FP4),
+}
 
 
 class Quality(Enum):
@@ -31,12 +49,12 @@ class Quality(Enum):
     @property
     def ceiling(self) -> float:
         """Relative L2 error allowed beyond the rounding of the input dtype."""
-        return _CEILINGS[self.value]
+        return _LEVELS[self.value][0]
 
     @property
-    def head_ceiling(self) -> float:
-        """The ceiling is on the mean over heads. No single one is accepted above this."""
-        return 1.8 * self.ceiling
+    def precision(self) -> Precision:
+        """The coarsest arithmetic that can stay under the ceiling."""
+        return _LEVELS[self.value][1]
 
 
 _Option = TypeVar("_Option", Choice, Quality)

@@ -45,13 +45,13 @@ class Clock:
 
 
 @contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """A kernel is compiled once, so a report keeps this time apart from attention's."""
-    started = time.perf_counter()
+def setting_up() -> Iterator[None]:
+    """Compiling, probing and timing are done once, so a report keeps them apart from attention."""
+    before, started = setup_seconds(), time.perf_counter()
     yield
-    _this_thread.seconds = take_compile_seconds() + time.perf_counter() - started
+    _this_thread.seconds = before + time.perf_counter() - started
 
 
-def take_compile_seconds() -> float:
-    """How long this thread has compiled since it last asked."""
-    return float(vars(_this_thread).pop("seconds", 0.0))
+def setup_seconds() -> float:
+    """How long this thread has been `setting_up` so far."""
+    return getattr(_this_thread, "seconds", 0.0)

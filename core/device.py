@@ -110,12 +110,6 @@ def wait_for(device: torch.device) -> None:
         getattr(torch, device.type).synchronize()
 
 
-def hold_back(device: torch.device, seconds: float) -> None:
-    """Keep a GPU busy for roughly this long, so that what is launched meanwhile queues up."""
-    if device.type == "cuda" and hasattr(torch.cuda, "_sleep"):
-        torch.cuda._sleep(int(seconds * 2e9))  # clock cycles
-
-
 def download(x: Tensor) -> Callable[[], Tensor]:
     """Start copying `x` to the CPU. The function that is returned waits for the copy."""
     if not x.is_cuda:

@@ -1,30 +1,19 @@
 """One attention call, and the interface through which a pattern makes it sparse."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from .blocks import BlockMask, heads_of
-from .choices import Quality
-from .device import upload
+from .choices import Precision, Quality
 from .layout import Layout
+from .torch_private import is_forward_ad_enabled
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-_Function = TypeVar("_Function", bound=Callable[..., object])
-
-
-def eager(function: _Function) -> _Function:
-    """For an entry point: `torch.compile` breaks its graph once there, and traces nothing inside.
-
-    `torch.compiler.disable` would import Dynamo, and so Triton, with the pack.
-    """
-    return cast(_Function, torch._disable_dynamo(function))
 
 
 class Pattern(ABC):
@@ -36,7 +25,7 @@ class Pattern(ABC):
     #: Whether `arrange` changes the tokens, rather than only masking them.
     reorders = False
 
-    def objection(self, call: "AttentionInputs") -> str | None:
+    def why_unsupported(self, call: "AttentionInputs") -> str | None:
         """Why the pattern does not apply to this call, which then runs dense."""
         return None
 
@@ -65,6 +54,29 @@ class PreparedInputs:
     #: [batch, heads, queries]: the row of the output that each query belongs in, if not its own.
     order: Tensor | None = None
 
+    def as_call(self) -> "AttentionInputs":
+        """The same for a backend, which then has no blocks left to choose."""
+        pattern = None if self.blocks is None else Prepared(self.blocks, self.order)
+        return replace(self.call, pattern=pattern, binding=True, layout=None)
+
+
+class Prepared(Pattern):
+    """The blocks that another pattern has chosen, among tokens that it has put in order."""
+
+    density = None
+
+    def __init__(self, blocks: BlockMask, order: Tensor | None) -> None:
+        self._blocks, self._order = blocks, order
+        self.block_size, self.reorders = blocks.block_size, order is not None
+
+    def for_heads(self, heads: slice) -> "Prepared":
+        order = None if self._order is None else self._order[:, heads]
+        return Prepared(self._blocks.for_heads(heads), order)
+
+    def arrange(self, call: "AttentionInputs", heads: slice, fused: bool) -> PreparedInputs:
+        own = self if heads == slice(0, call.heads) else self.for_heads(heads)
+        return PreparedInputs(call.for_heads(heads), own._blocks, own._order)
+
 
 @dataclass(frozen=True)
 class AttentionInputs:
@@ -74,7 +86,8 @@ class AttentionInputs:
     k: Tensor  # [batch, kv_heads, keys, dim]
     v: Tensor
     scale: float
-    quality: Quality = Quality.EXACT
+    #: The coarsest arithmetic that may compute it.
+    precision: Precision = Precision.FULL
     mask: Tensor | None = None  # [batch|1, heads|1, queries|1, keys], bool or additive
     causal: bool = False
     pattern: Pattern | None = None
@@ -111,9 +124,6 @@ class AttentionInputs:
     def head_dim(self) -> int:
         return self.q.shape[3]
 
-    # The names under which subclasses of `Pattern` were first given these.
-    queries, keys, dim, group = seqlen_q, seqlen_k, head_dim, gqa_ratio
-
     @property
     def masks_keys_only(self) -> bool:
         """Whether there is a mask that is the same for every query, as one for padding is."""
@@ -122,9 +132,9 @@ class AttentionInputs:
     @property
     def needs_grad(self) -> bool:
         """Or will: reentrant checkpointing first runs a block without gradients, inside the
-        forward of an autograd function. Only there and in inference mode is forward AD off."""
+        forward of an autograd function."""
         if not torch.is_grad_enabled():
-            return not (torch.is_inference_mode_enabled() or torch._C._is_fwd_grad_enabled())
+            return not (torch.is_inference_mode_enabled() or is_forward_ad_enabled())
         return any(t is not None and t.requires_grad for t in (self.q, self.k, self.v, self.mask))
 
     @property
@@ -141,7 +151,7 @@ class AttentionInputs:
     def signature(self) -> Hashable:
         """All that the choice of a backend for the dense call depends on."""
         q, mask = self.q, None if self.mask is None else (self.mask.shape, self.mask.dtype)
-        modes = (self.quality, self.causal, self.scale > 0, self.needs_grad, self.is_captured)
+        modes = (self.precision, self.causal, self.scale > 0, self.needs_grad, self.is_captured)
         return q.shape, self.k.shape, q.dtype, q.device, mask, modes
 
     @property
@@ -158,8 +168,8 @@ class AttentionInputs:
 
     def for_heads(self, heads: slice) -> "AttentionInputs":
         """The dense call for these query heads, which must be whole groups."""
-        if heads.stop - heads.start == self.heads and self.pattern is None:
-            return self
+        if heads.stop - heads.start == self.heads:
+            return self if self.pattern is None else replace(self, pattern=None)
         kv = slice(heads.start // self.gqa_ratio, heads.stop // self.gqa_ratio)
         mask = None if self.mask is None else heads_of(self.mask, heads)
         return replace(
@@ -172,16 +182,12 @@ class AttentionInputs:
             self.for_heads(heads), pattern=self.pattern and self.pattern.for_heads(heads)
         )
 
-    def picking(self, heads: Sequence[int]) -> "AttentionInputs":
-        """The dense call for any of the query heads, in rising order. It may hold copies."""
-        if len(heads) == self.heads:
-            return replace(self, pattern=None)
-        picked = upload(torch.tensor(heads), self.q.device)
-        k, v = (x.index_select(1, picked // self.gqa_ratio) for x in (self.k, self.v))
-        mask = self.mask
-        if mask is not None and mask.shape[1] > 1:
-            mask = mask.index_select(1, picked)
-        return replace(self, q=self.q.index_select(1, picked), k=k, v=v, mask=mask, pattern=None)
+    def for_items(self, items: slice) -> "AttentionInputs":
+        """The call for these items of the batch, whose pattern must fit any batch."""
+        if items.stop - items.start == len(self.q):
+            return self
+        mask = self.mask if self.mask is None or len(self.mask) == 1 else self.mask[items]
+        return replace(self, q=self.q[items], k=self.k[items], v=self.v[items], mask=mask)
 
     def ungrouped(self) -> tuple[Tensor, Tensor]:
         """k and v with one head for each query head."""
@@ -219,7 +225,7 @@ def validated_inputs(
     if layout is not None:
         _check_layout(layout, q.shape[2], k.shape[2])
     return AttentionInputs(
-        q, k, v, float(scale), quality, mask, bool(causal),
+        q, k, v, float(scale), quality.precision, mask, bool(causal),
         tokens_first=q.stride(1) < q.stride(2), layout=layout,
     )  # fmt: skip
 

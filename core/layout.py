@@ -26,6 +26,8 @@ class Layout:
             raise ValueError(f"A layout's grid is frames, rows and columns, not {self.grid!r}.")
         if not 0 <= self.start <= self.stop:
             raise ValueError(f"A layout needs 0 <= start <= stop, not {self.start}, {self.stop}.")
+        for name in ("start", "stop"):  # NumPy's integers would spread into the report
+            object.__setattr__(self, name, int(getattr(self, name)))
 
     @property
     def tokens(self) -> int:

@@ -48,6 +48,10 @@ class Unusable(Exception):
         self.problem = Problem(kind, detail, remedy)
 
 
+class Fault(Exception):
+    """A backend returned something wrong. The text is a phrase: "returned NaN or infinity"."""
+
+
 def one_line(error: BaseException, limit: int = 200) -> str:
     """An exception as one short, printable line."""
     text = " ".join(f"{type(error).__name__}: {error}".split())

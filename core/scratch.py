@@ -28,7 +28,8 @@ def head_groups(call: AttentionInputs, parts: int) -> Iterator[slice]:
     return head_slices(call, cdiv(call.k.shape[1], max(1, parts)) * call.gqa_ratio)
 
 
-def head_slices(call: AttentionInputs, step: int) -> Iterator[slice]:
-    """The query heads, `step` at a time."""
-    for first in range(0, call.heads, step):
-        yield slice(first, min(first + step, call.heads))
+def head_slices(call: AttentionInputs, step: int, within: slice | None = None) -> Iterator[slice]:
+    """The query heads, or these of them, `step` at a time."""
+    start, stop = (within.start, within.stop) if within else (0, call.heads)
+    for first in range(start, stop, step):
+        yield slice(first, min(first + step, stop))

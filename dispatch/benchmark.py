@@ -7,14 +7,19 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from ..backend_loader.base import Backend
 from ..core.clock import Clock
-from ..core.device import hold_back, wait_for
+from ..core.device import wait_for
 from ..core.inputs import AttentionInputs
 from ..core.problem import one_line
-from .context import Progress
+from ..core.torch_private import hold_back
+from .context import Host, Progress
 from .health import must_propagate
 
-Runners = dict[str, Callable[[AttentionInputs], Tensor]]
+Runner = type[Backend] | type[Host]
+Runners = dict[Runner, Callable[[AttentionInputs], Tensor]]
+#: Seconds for each unit of a call's `work`. It is infinite for a runner that was not timed.
+Rates = dict[Runner, float]
 
 _ROUNDS = 3
 #: Short calls are repeated for this long between two waits, as a model would queue them.
@@ -26,16 +31,15 @@ _THROTTLING_SECONDS = 200e-6
 #: The share of the time for the short trials, and a sustained one's seconds: untimed, then timed.
 _SHORT_SHARE, _SUSTAINED = 0.4, (0.2, 0.04)
 #: How much longer a sustained trial may take than the short ones foretell.
-_THROTTLED = 1.3
+THROTTLED = 1.3
 #: The most work to try before the device's speed is known: some 30 ms on a slow one.
 _FIRST_WORK = {True: 200_000_000_000, False: 200_000_000}
 
 
 @dataclass
 class Results:
-    #: Seconds for each unit of a call's `work`. It is infinite for a runner that was not timed.
-    rates: dict[str, float]
-    failures: dict[str, str] = field(default_factory=dict)
+    rates: Rates
+    failures: dict[Runner, str] = field(default_factory=dict)
     ran_out_of_time: bool = False
 
 
@@ -60,15 +64,18 @@ def benchmark(
         one_trial = limit * (_SHORT_SHARE if sustained else 1) / (len(runners) * (2 * _ROUNDS + 2))
         part = _cut(call, part.work * one_trial / seconds)
 
-    firsts: dict[str, float] = {}
-    for done, name in enumerate(runners):
+    firsts: dict[Runner, float] = {}
+    for done, runner in enumerate(runners):
         progress(done, len(runners))
         if done and not trials.has_time_for(2 * max(firsts.values(), default=0.0)):
             results.ran_out_of_time = True
             break
-        if name not in results.failures and (seconds := trials.first_trial(name, part)) < math.inf:
-            firsts[name] = seconds
-            if name == first and seconds * call.work / part.work < floor:
+        if (
+            runner not in results.failures
+            and (seconds := trials.first_trial(runner, part)) < math.inf
+        ):
+            firsts[runner] = seconds
+            if runner == first and seconds * call.work / part.work < floor:
                 break
     times = trials.short_trials(part, firsts, _HIDDEN if floor else 0.0)
     if (
@@ -77,7 +84,7 @@ def benchmark(
         and min(times.values()) * call.work / part.work >= _THROTTLING_SECONDS
     ):
         trials.sustained(part, times)
-    results.rates |= {name: seconds / part.work for name, seconds in times.items()}
+    results.rates |= {runner: seconds / part.work for runner, seconds in times.items()}
     progress(len(runners), len(runners))
     return results
 
@@ -92,30 +99,34 @@ class _Trials:
     def has_time_for(self, seconds: float) -> bool:
         return seconds <= self._left
 
-    def first_trial(self, name: str, part: AttentionInputs) -> float:
-        if (compiling := self._trial(name, part)) == math.inf:
+    def first_trial(self, runner: Runner, part: AttentionInputs) -> float:
+        if (compiling := self._trial(runner, part)) == math.inf:
             return math.inf
-        seconds = self._trial(name, part)
+        seconds = self._trial(runner, part)
         self._left += max(0.0, compiling - seconds)
         return seconds
 
     def short_trials(
-        self, part: AttentionInputs, firsts: dict[str, float], hidden: float
-    ) -> dict[str, float]:
+        self, part: AttentionInputs, firsts: dict[Runner, float], hidden: float
+    ) -> dict[Runner, float]:
         """Each runner's median over some rounds of short trials, or else its first one."""
-        trials = {name: [seconds] for name, seconds in firsts.items()}
-        repeats = {name: math.ceil(_SHORTEST_TRIAL / seconds) for name, seconds in firsts.items()}
-        names = list(firsts)
+        trials = {runner: [seconds] for runner, seconds in firsts.items()}
+        repeats = {
+            runner: math.ceil(_SHORTEST_TRIAL / seconds) for runner, seconds in firsts.items()
+        }
+        order = list(firsts)
         for _ in range(_ROUNDS):
-            if not self.has_time_for(sum(trials[name][-1] * (repeats[name] + 1) for name in names)):
+            if not self.has_time_for(
+                sum(trials[runner][-1] * (repeats[runner] + 1) for runner in order)
+            ):
                 break
-            names.reverse()  # a GPU's clocks depend on what ran just before
-            for name in names:
-                lead = hidden * repeats[name] * firsts[name] if repeats[name] > 1 else 0.0
-                trials[name].append(self._trial(name, part, repeats[name], 1, lead))
-        return {name: statistics.median(each[1:] or each) for name, each in trials.items()}
+            order.reverse()  # a GPU's clocks depend on what ran just before
+            for runner in order:
+                lead = hidden * repeats[runner] * firsts[runner] if repeats[runner] > 1 else 0.0
+                trials[runner].append(self._trial(runner, part, repeats[runner], 1, lead))
+        return {runner: statistics.median(each[1:] or each) for runner, each in trials.items()}
 
-    def sustained(self, part: AttentionInputs, times: dict[str, float]) -> None:
+    def sustained(self, part: AttentionInputs, times: dict[Runner, float]) -> None:
         """Replace the leader's time with one under load, until a leader has stood that test.
 
         Short trials end before power throttling starts, so they overstate 16-bit speed. These
@@ -124,7 +135,7 @@ class _Trials:
         tested = set()
         while (leader := min(times, key=times.__getitem__)) not in tested:
             untimed, repeats = (math.ceil(each / times[leader]) for each in _SUSTAINED)
-            if not self.has_time_for(_THROTTLED * times[leader] * (untimed + 2 * repeats + 1)):
+            if not self.has_time_for(THROTTLED * times[leader] * (untimed + 2 * repeats + 1)):
                 return
             # The better of two, since a stall of the CPU can spoil one.
             times[leader] = min(self._trial(leader, part, repeats, each) for each in (untimed, 1))
@@ -132,18 +143,18 @@ class _Trials:
 
     def _trial(
         self,
-        name: str,
+        runner: Runner,
         part: AttentionInputs,
         repeats: int = 1,
         untimed: int = 0,
         lead: float = 0.0,
     ) -> float:
         try:
-            seconds = _seconds(self._runners[name], part, repeats, untimed, lead) / repeats
+            seconds = _seconds(self._runners[runner], part, repeats, untimed, lead) / repeats
         except Exception as error:
-            if must_propagate(error, name, part.q.device):
+            if must_propagate(error, runner.title, part.q.device):
                 raise
-            self.results.failures[name] = one_line(error)
+            self.results.failures[runner] = one_line(error)
             return math.inf
         self._left -= seconds * (repeats + untimed)
         return seconds

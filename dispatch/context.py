@@ -1,31 +1,23 @@
-"""How a caller wants a call dispatched, and what comes back."""
+"""What a caller's calls share, and the caller's own attention function."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from ..core.choices import Choice
 from ..core.inputs import AttentionInputs
-from .estimator import ErrorEstimate
+from ..report.records import HOST
+from ..report.report import Report
 from .health import BackendHealth
-from .report import Fallback, Report
 
-HOST = "ComfyUI's own function"
+if TYPE_CHECKING:
+    from .autotune import Route
 
 #: Told how many of how many backends have been timed.
 Progress = Callable[[int, int], None]
-Measuring = Callable[[], contextlib.AbstractContextManager[Progress]]
-
-
-class Verify(Enum):
-    """Whose results are compared with exact attention."""
-
-    NONE = auto()
-    OPTIONAL_PACKAGES = auto()
-    ALL = auto()
 
 
 def without_progress() -> contextlib.AbstractContextManager[Progress]:
@@ -45,7 +37,7 @@ class Host:
     #: How reports name it.
     title: str = HOST
     #: Entered while backends are timed.
-    measuring: Measuring = without_progress
+    measuring: Callable[[], contextlib.AbstractContextManager[Progress]] = without_progress
 
 
 @dataclass(frozen=True)
@@ -53,39 +45,5 @@ class DispatchContext:
     choice: Choice
     report: Report
     health: BackendHealth
-    verify: Verify = Verify.NONE
-    host: Host | None = None
-    #: Whether the GPU may verify and repair the result by itself, so that the call need not wait.
-    on_device: bool = False
-    #: Picks the rows that are compared.
-    seed: int = 0
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """What the GPU found in a result that it verified by itself."""
-
-    #: Of the result that was returned.
-    estimate: ErrorEstimate
-    #: As in `DispatchResult`.
-    density: float | None
-    recomputed: float
-    #: Whether the next such call should wait for its check, so that the cause can be found.
-    is_suspect: bool
-
-
-@dataclass(frozen=True)
-class DispatchResult:
-    #: None if the host must compute the call.
-    out: Tensor | None
-    label: str
-    fallbacks: list[Fallback]
-    estimate: ErrorEstimate | None = None
-    #: The mean share of blocks computed. None if that depends on a mask or on the data.
-    density: float | None = 1.0
-    #: Why nothing was sparse, though the settings allow it.
-    why_dense: str | None = None
-    #: In place of `estimate`, one for each part that was verified on the device. Each waits for it.
-    verdicts: tuple[Callable[[], Verdict], ...] = ()
-    #: The share of the heads that was computed again, which comes on top of `density`.
-    recomputed: float = 0.0
+    #: So that a class of calls keeps its order of backends for as long as the context lasts.
+    routes: "dict[Hashable, Route]"

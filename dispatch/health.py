@@ -1,18 +1,21 @@
-"""Tell a backend's faults from other exceptions, and remember them for a run."""
+"""Run a backend in the memory that there is, and remember its faults for a run."""
 
 import logging
 import re
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ..backend_loader.base import Backend
+from ..backend_loader.base import Backend, of_right_shape
 from ..core.blocks import cdiv
-from ..core.choices import Choice, Quality
+from ..core.choices import Choice, Precision
 from ..core.inputs import AttentionInputs
-from ..core.problem import one_line
+from ..core.problem import Fault, one_line
 from ..core.scratch import FreeMemory, head_slices
-from .report import Fallback, Report
+from ..report.records import Event, Fallback
+from ..report.report import Report
 
 _FATAL = re.compile(
     "illegal (memory access|instruction)|device-side assert|launch failure|misaligned address"
@@ -21,18 +24,27 @@ _FATAL = re.compile(
 _USABLE = 0.9
 _log = logging.getLogger("attention_pilot")
 
+Computed = TypeVar("Computed")
+#: Has a backend compute a call, at most this many query heads at a time.
+Compute = Callable[[Backend, AttentionInputs, int], Computed]
 
-class Fault(Exception):
-    """The backend returned something wrong. The text is a phrase: "returned NaN or infinity"."""
+
+def unchecked(backend: Backend, call: AttentionInputs, step: int) -> Tensor:
+    if step == call.heads:
+        return of_right_shape(backend.run(call), call)
+    out = call.empty_output()
+    for heads in head_slices(call, step):
+        backend.run_into(call.part(heads), out[:, heads])
+    return out
 
 
 class BackendHealth:
-    def __init__(self, free_memory: FreeMemory | None = None) -> None:
+    def __init__(
+        self, free_memory: FreeMemory | None = None, disabled: dict[object, Fallback] | None = None
+    ) -> None:
         self._free_memory = free_memory
-        self._disabled: dict[object, Fallback] = {}
+        self._disabled = {} if disabled is None else disabled
         self._heads_at_once: dict[object, int] = {}
-        #: By backend and type of pattern: the error that such a pattern has been shown to explain.
-        self.explained_error: dict[object, float] = {}
 
     def why_disabled(self, backend: Backend, call: AttentionInputs) -> Fallback | None:
         return self._disabled.get(_kind_of(backend, call)) if self._disabled else None
@@ -43,40 +55,34 @@ class BackendHealth:
         """Disable it for such calls, unless it only lacked memory: the next may well fit."""
         _log.debug("%s failed", backend.title, exc_info=error)
         why = fallback_for(backend.title, backend.choice, error)
-        if not is_out_of_memory(error):
-            kind = _kind_of(backend, call)
-            self._disabled[kind] = report.set_aside[kind] = why
-            report.note(f"{why.backend} was disabled, and its call was redone.")
+        if not why.is_out_of_memory:
+            self._disabled[_kind_of(backend, call)] = why
+            report.note(Event.DISABLED, why.backend)
         return why
 
-    def run(self, backend: Backend, call: AttentionInputs, report: Report) -> Tensor:
+    def run(
+        self, compute: Compute[Computed], backend: Backend, call: AttentionInputs, report: Report
+    ) -> Computed:
         """Take as many heads at once as fit, and as many in each later call of that size.
 
         They are halved again if memory runs out all the same. But under ComfyUI's compiler, one
         failed allocation ends the run.
         """
         size = (type(backend), type(call.pattern), call.q.shape, call.seqlen_k, call.q.device)
-        if (step := self._heads_at_once.get(size)) is None:
-            step = self._heads_at_once[size] = self._heads_that_fit(backend, call)
-        out = None
+        step = self._heads_at_once.get(size) or self._heads_that_fit(backend, call)
         while True:
+            self._heads_at_once[size] = step
             try:
-                if step == call.heads:
-                    return _of_right_shape(backend.run(call), call)
-                out = call.empty_output() if out is None else out
-                for heads in head_slices(call, step):
-                    part = call.part(heads)
-                    out[:, heads] = _of_right_shape(backend.run(part), part)
+                computed = compute(backend, call, step)
             except Exception as error:
                 if not is_out_of_memory(error) or step == call.gqa_ratio or call.needs_grad:
+                    self._heads_at_once.pop(size, None)
                     raise
                 step = _halved(step, call)
             else:
-                self._heads_at_once[size] = step
-                report.note(
-                    f"{backend.title} was short of memory, and took {step} heads at a time."
-                )
-                return out
+                if step < call.heads:
+                    report.note(Event.SHORT_OF_MEMORY, backend.title, step)
+                return computed
 
     def _heads_that_fit(self, backend: Backend, call: AttentionInputs) -> int:
         step, scratch = call.heads, backend.scratch_bytes(call)
@@ -94,10 +100,10 @@ def _halved(heads: int, call: AttentionInputs) -> int:
 
 
 def fallback_for(title: str, choice: Choice, error: Exception) -> Fallback:
+    if is_out_of_memory(error):
+        return Fallback(title, "ran out of memory", "", choice, is_out_of_memory=True)
     reason = str(error) if isinstance(error, Fault) else f"raised {one_line(error)}"
-    return Fallback(
-        title, Fallback.OUT_OF_MEMORY if is_out_of_memory(error) else reason, "", choice
-    )
+    return Fallback(title, reason, "", choice)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -128,10 +134,4 @@ def _kind_of(backend: Backend, call: AttentionInputs) -> object:
     """A backend that fails is disabled for the calls that share this."""
     tensors = (call.q.device, call.q.dtype, call.head_dim)
     masks = (call.mask is None, call.causal, call.window is None, type(call.pattern))
-    return type(backend), tensors, masks, call.quality is Quality.EXACT
-
-
-def _of_right_shape(out: Tensor, call: AttentionInputs) -> Tensor:
-    if out.shape != call.q.shape or out.dtype != call.q.dtype:
-        raise Fault(f"returned {out.dtype} of shape {list(out.shape)}")
-    return out
+    return type(backend), tensors, masks, call.precision is Precision.FULL

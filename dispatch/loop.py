@@ -10,11 +10,10 @@ from ..core.choices import Choice
 from ..core.device import Device, describe
 from ..core.inputs import AttentionInputs
 from ..core.problem import Kind, Problem
-from .context import HOST, DispatchContext, DispatchResult
-from .health import must_propagate
+from ..report.records import Fallback
+from .context import DispatchContext
+from .health import Compute, Computed, must_propagate
 from .priority import PriorityList
-from .report import Fallback
-from .verify import planner_of, run_verified
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,13 @@ class _Skipped:
 
 
 def dispatch(
-    call: AttentionInputs, backends: PriorityList, context: DispatchContext
-) -> DispatchResult:
-    """The result of the first backend that is usable, supports the call and passes verification."""
+    call: AttentionInputs,
+    backends: PriorityList,
+    context: DispatchContext,
+    compute: Compute[Computed],
+) -> tuple[Computed | None, tuple[Fallback, ...]]:
+    """What `compute` makes of the first backend that is usable, supports the call and does not make
+    it raise, if there is one; and why the call went past others."""
     device, skipped = describe(call.q.device), []
     for kind in backends:
         backend = loader.load(kind, device)
@@ -45,26 +48,24 @@ def dispatch(
             if (reason := next(backend.not_supported_reasons(call), None)) is not None:
                 skipped.append(_Skipped(kind, Fallback(kind.title, reason, "", kind.choice), None))
                 continue
-            result = run_verified(backend, call, context)
+            computed = context.health.run(compute, backend, call, context.report)
         except Exception as error:
-            is_last_resort = kind is Chunked and call.binding and not planner_of(call)
+            is_last_resort = kind is Chunked and call.binding
             if is_last_resort or must_propagate(error, kind.title, call.q.device):
                 raise
             why = context.health.record_failure(backend, call, error, context.report)
             skipped.append(_Skipped(kind, why, Kind.BROKEN))
             continue
-        if not skipped:
-            return result
-        told = _worth_telling(skipped, context.choice, backend.choice, device)
-        return replace(result, fallbacks=told)
-    title = context.host.title if context.host else HOST
-    return DispatchResult(None, title, _worth_telling(skipped, context.choice, None, device))
+        return computed, _worth_telling(skipped, context.choice, backend.choice, device)
+    return None, _worth_telling(skipped, context.choice, None, device)
 
 
 def _worth_telling(
     skipped: list[_Skipped], choice: Choice, ran: Choice | None, device: Device
-) -> list[Fallback]:
+) -> tuple[Fallback, ...]:
     """Anything broken; why the chosen backend did not run; and why the bundled one cannot."""
+    if not skipped:
+        return ()
     told = [each.why for each in skipped if each.kind in (Kind.BROKEN, Kind.WRONG)]
     for family in dict.fromkeys((choice, Choice.TRITON)):
         members = [each for each in skipped if each.backend.choice is family]
@@ -75,7 +76,7 @@ def _worth_telling(
             witness = max(reversed(members), key=lambda each: _closeness(each, device))
             missing = witness.kind is Kind.MISSING
             told.append(replace(witness.why, backend=family.value) if missing else witness.why)
-    return list(dict.fromkeys(told))
+    return tuple(dict.fromkeys(told))
 
 
 def _closeness(skipped: _Skipped, device: Device) -> tuple[bool, bool]:

@@ -10,7 +10,7 @@ from ..backend_loader.backends.bundled import BUNDLED, Triton
 from ..backend_loader.backends.pytorch import Chunked, Cudnn, Fused
 from ..backend_loader.base import Backend
 from ..backend_loader.registry import backends_for
-from ..core.choices import Choice, Quality
+from ..core.choices import Choice, Precision
 from ..core.device import Device, describe
 from ..core.inputs import AttentionInputs
 from ..core.problem import Problem
@@ -18,9 +18,11 @@ from ..core.problem import Problem
 PriorityList = tuple[type[Backend], ...]
 
 
-def is_worth_quantising(call: AttentionInputs, device: Device) -> bool:
-    """Quantising, and launching several kernels, pays only above a few thousand tokens."""
-    return min(call.seqlen_q, call.seqlen_k) >= (8192 if device.prefers_cudnn else 4096)
+def priority_for(call: AttentionInputs, choice: Choice, has_host: bool) -> PriorityList:
+    device, exact = describe(call.q.device), call.precision is Precision.FULL
+    # Quantising, and launching several kernels, pays only above a few thousand tokens.
+    long = min(call.seqlen_q, call.seqlen_k) >= (8192 if device.prefers_cudnn else 4096)
+    return priority_list(choice, device, call.pattern is not None, long, exact, has_host)
 
 
 @functools.cache
@@ -73,26 +75,14 @@ def supported(call: AttentionInputs, backends: PriorityList) -> Iterator[Backend
 
 
 @functools.cache
-def extra_candidates(device: Device, sparse: bool, quality: Quality) -> PriorityList:
-    """The kernels that Auto times on a GPU, besides those of the priority list."""
-    return tuple(
+def candidates(usual: PriorityList, device: Device, sparse: bool, exact: bool) -> PriorityList:
+    """All that Auto times: the `usual` list less the reference, and a GPU's other kernels."""
+    others = [
         backend
         for backend in backends_for(device)
-        if backend not in (Fused, Chunked)
+        if backend is not Fused
         and backend.supports(device)
         and (backend.skips_blocks or not sparse)
-        and not (quality is Quality.EXACT and backend.always_quantises)
-    )
-
-
-@functools.cache
-def candidates(usual: PriorityList, device: Device, sparse: bool, quality: Quality) -> PriorityList:
-    """All that Auto times: the `usual` list and the extra candidates, less the reference."""
-    field = dict.fromkeys(usual + extra_candidates(device, sparse, quality))
-    return tuple(backend for backend in field if backend is not Chunked)
-
-
-def sparsifies(choice: Choice, quality: Quality) -> bool:
-    """Whether the error budget may make calls sparse. A chosen dense backend is what runs."""
-    sparse_choices = (Choice.AUTO, Choice.TRITON, Choice.SPARGE)
-    return choice in sparse_choices and quality not in (Quality.EXACT, Quality.HIGH)
+        and not (exact and backend.always_quantises)
+    ]
+    return tuple(kind for kind in dict.fromkeys((*usual, *others)) if kind is not Chunked)

@@ -15,14 +15,16 @@ import torch
 from ..backend_loader import probe
 from ..backend_loader.backends.bundled import BUNDLED, Bundled, Triton
 from ..backend_loader.child import run_in_child
-from ..core.choices import Quality
+from ..budget.planner import Planner
+from ..budget.sample import Sample
+from ..core.choices import Precision, Quality
 from ..core.device import Device, on_device
 from ..core.inputs import AttentionInputs, validated_inputs
 from ..core.problem import one_line
 from ..kernels.engines import TritonEngine
 from ..kernels.jit.dry_run import dry_run
+from ..kernels.reference.judging import Limits
 from ..patterns import Grouped
-from ..patterns.planner import Planner
 
 TIME_LIMIT = 300.0
 #: Each holds a copy of torch.
@@ -99,8 +101,22 @@ def _likely_calls(device: Device) -> Iterator[Callable[[], object]]:
     for backend in backends:
         yield from (partial(backend.run, call) for call in probe.calls_for(backend))
 
+    def backend_for(call: AttentionInputs) -> Bundled:
+        return next(each for each in backends if not any(each.not_supported_reasons(call)))
+
     def run(call: AttentionInputs) -> None:
-        next(each for each in backends if not any(each.not_supported_reasons(call))).run(call)
+        backend_for(call).run(call)
+
+    def run_planned(call: AttentionInputs) -> None:
+        planner = Planner(call, backend_for(call), 0.1, 0)
+        for *_, work in planner.plan(call.heads):
+            run(work)
+        sample = Sample.weighted(call, planner.rows, planner.weights)
+        _check(backends[-1], replace(call, pattern=None), sample)
+
+    def run_checked(call: AttentionInputs) -> None:
+        run(work := call.arranged(fused=True).as_call())
+        _check(backends[-1], work, Sample.even(work, 0))
 
     def zeros(tokens: int, dim: int, dtype: torch.dtype) -> AttentionInputs:
         x = torch.zeros(1, 1, tokens, dim, dtype=dtype, device=device.where)
@@ -109,23 +125,18 @@ def _likely_calls(device: Device) -> Iterator[Callable[[], object]]:
     for dim, dtype in _DIMS_AND_DTYPES:
         short = zeros(_SHORT, dim, dtype)
         padded = replace(short, mask=short.q.new_zeros(1, 1, 1, _SHORT))  # as LTX masks its text
-        for call in (short, replace(short, quality=Quality.EXACT), padded):
-            yield partial(run, call)
-        long = zeros(_LONG, dim, dtype)
-        planner = Planner.of(long, 0.1, 0.1, 0)
-        for pattern in (Grouped(), Grouped(planner=planner)):
-            yield partial(run, replace(long, pattern=pattern))
-        yield partial(_verify, backends[-1], long, planner)
-        yield from (partial(_verify, backends[-1], call, None) for call in (short, padded))
+        yield partial(run, replace(short, precision=Precision.FULL))
+        long = replace(zeros(_LONG, dim, dtype), pattern=Grouped())
+        yield partial(run_planned, long)
+        yield from (partial(run_checked, call) for call in (short, padded, long))
 
 
-def _verify(backend: Bundled, call: AttentionInputs, planner: Planner | None) -> None:
+def _check(backend: Bundled, call: AttentionInputs, sample: Sample) -> None:
     from ..kernels.ops.judging import judge
 
     assert isinstance(backend.engine, TritonEngine)
-    rows = planner.rows if planner else range(1)
-    backend.engine.compare(call, rows, planner.weights if planner else None, call.q)
+    sample.compare(call, call.q, backend.engine)
     for heads in (32, 64):  # each takes that many or fewer
         squares = call.q.new_ones((2, 1, heads, 1), dtype=torch.float64)
-        figures = judge(squares, range(1), 0, 1, 1, (0, 0))
+        figures = judge(squares, range(1), 0, Limits(1, 1))
     backend.engine.recompute(call, figures[:, 2], call.empty_output())

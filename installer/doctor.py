@@ -12,11 +12,11 @@ from ..backend_loader.backends.pytorch import Chunked
 from ..backend_loader.base import Backend
 from ..backend_loader.loader import diagnose
 from ..backend_loader.registry import backends_for
-from ..core.choices import Choice, Quality
+from ..core.choices import Choice
 from ..core.device import Device, local_devices
 from ..core.problem import Problem, is_fatal
-from ..dispatch.context import HOST
 from ..dispatch.priority import candidates, priority_list
+from ..report.records import HOST
 
 #: Each child process holds a copy of torch and a GPU context.
 WORKERS = min(4, os.cpu_count() or 1)
@@ -92,7 +92,7 @@ def tabulate(device: Device, findings: Findings) -> dict[str, Any]:
         }
 
     usual = priority_list(Choice.AUTO, device, False, True, False, True)
-    field = candidates(usual, device, False, Quality.FAST)
+    field = candidates(usual, device, False, False)
     timed = [each.title for each in field if not is_fatal(findings.get(each))]
     return {
         "device": device.where,

@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from ..core.inputs import eager
 from ..core.layout import Layout
+from ..core.torch_private import SDPA, eager, is_forward_ad_enabled, set_forward_ad_enabled
 from ..session.session import Session
 from ..session.settings import Settings
 from .seam import UnknownSeam
@@ -173,7 +173,7 @@ class Handle:
     def _begin_call(self, layer: int, *_: Any) -> None:
         # Inside autograd functions, as in Ulysses, a call cannot tell that it is not training.
         if self._sharding is not None:
-            infers = torch._C._is_fwd_grad_enabled() and not torch.is_grad_enabled()
+            infers = is_forward_ad_enabled() and not torch.is_grad_enabled()
             self._call.enter_context(_Catching(partial(self._attend, layer, infers)))
 
     @eager
@@ -203,8 +203,7 @@ class Handle:
             query, key, value = (
                 x.to(torch.get_autocast_dtype(device)) for x in (query, key, value)
             )
-        forward_ad = torch.autograd.forward_ad._set_fwd_grad_enabled
-        with forward_ad(True) if infers else contextlib.nullcontext():
+        with set_forward_ad_enabled(True) if infers else contextlib.nullcontext():
             return self._sharding.attend(attend, query, key, value, attn_mask)
 
 
@@ -213,7 +212,7 @@ class _Catching(TorchFunctionMode):
         self._attend = attend
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_attention = func is torch._C._nn.scaled_dot_product_attention
+        is_attention = func is SDPA
         out = self._attend(*args, **kwargs or {}) if is_attention else None
         return func(*args, **kwargs or {}) if out is None else out
 

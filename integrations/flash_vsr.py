@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..consuming import may_overwrite_q
 from ..core.blocks import cdiv
 from ..core.inputs import AttentionInputs, Pattern, validated_inputs
 from ..core.scratch import head_groups
 from ..kernels import reference
+from ..library.consuming import may_overwrite_q
 from ..patterns.fixed import Fixed
 from ..session.session import PYTORCH, Session
 from ..session.settings import Place, Settings, SparseMethod

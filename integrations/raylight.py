@@ -16,7 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ..session.ranks import merged
+from ..report.ranks import merged
 from ..session.settings import Settings
 from ..session.verdict import OnReport
 from .seam import Declined, UnknownSeam

@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.inputs import AttentionInputs, eager, validated_inputs
+from ..core.inputs import AttentionInputs, validated_inputs
 from ..core.scratch import FreeMemory
+from ..core.torch_private import eager
 from ..dispatch.context import Host
+from ..report.records import Outcome
 from ..session.session import Session
 from ..session.settings import Place, Settings
 from ..session.verdict import OnReport
@@ -143,7 +145,7 @@ class _Run:
             return
         session, self._session, self._step, self._passes = self._session, self._open(), -1, 0
         self._window.clear()
-        if self._is_last_step and not (session.statistics.calls or self._stood_aside):
+        if self._is_last_step and not (session.report["calls"] or self._stood_aside):
             session.warn(
                 "No attention call came to the node. MultiTalk, Stand-In, split prompts and radial "
                 "attention compute their own."
@@ -162,14 +164,14 @@ class _Run:
         adds_more = any(x is not None and name not in _INERT for name, x in kwargs.items())
         hides_keys = ("flash" in mode or "varlen" in mode) and min(seq_lens) < k.shape[1]
         if args or adds_more or hides_keys or mode not in _MODES:
-            session.statistics.count(_OWN, [])
+            session.statistics.count(Outcome(_OWN))
             session.statistics.note(f"Calls that are more than plain attention went to {_OWN}.")
             return own()
         by_head = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))
         call = validated_inputs(*by_head, quality=session.policy.quality)
         host = Host(f"wrapper {mode}", partial(_timed, module, mode), mode in _EXACT_MODES, _OWN)
-        place = Place(self._step, self._step + 1, layer, slice(0, call.heads))
-        out = session.run(call, place, (layer, self._branch), host)
+        place = Place(self._step, self._step + 1, layer, slice(0, call.heads), branch=self._branch)
+        out = session.run(call, place, layer, host)
         return own() if out is None else module.o(out.transpose(1, 2).flatten(2))
 
 

@@ -76,7 +76,7 @@ class Blocks:
         self._family, self._is_causal_wan = family_of(model), is_causal_wan(model)
         self._has_a_method = False
         self.now = _Now()
-        #: False while the passes do not come to the override.
+        #: False while no call depends on the block that makes it.
         self.is_needed = True
         #: How many blocks have run, and how many of those kept their self-attention from the hook.
         self.visits = self.bypassed = 0
@@ -109,7 +109,7 @@ class Blocks:
         self, call: AttentionInputs, is_long: bool, options: dict[str, Any]
     ) -> tuple[int, slice, Hashable]:
         """A call's layer; which of that layer's heads it holds; and what tells it from the other
-        calls of its shape in a step. Where no block is known to run, long calls are counted."""
+        calls of its shape in a pass. Where no block is known to run, long calls are counted."""
         now, batch = self.now, options.get("uuids")
         if now.visit is None or not (now.is_in_a_pass or (batch and batch is now.batch)):
             now.visit, now.batch = _Visit(), batch
@@ -122,8 +122,7 @@ class Blocks:
         layer = visit.layer or 0
         if not (self.layers and now.is_in_a_pass):
             layer, visit.long_calls = visit.long_calls, visit.long_calls + is_long
-        key = (visit.layer, number, str(options.get("cond_or_uncond")))
-        return layer, slice(first, first + call.heads), key
+        return layer, slice(first, first + call.heads), (visit.layer, number)
 
     def _around_pass(self, executor: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_needed:

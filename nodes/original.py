@@ -16,7 +16,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..core.inputs import AttentionInputs
-from ..dispatch.context import HOST, Host, Progress
+from ..core.torch_private import SDPA
+from ..dispatch.context import Host, Progress
+from ..report.records import HOST
 from .neighbours import code_behind, node_behind
 from .wrappers import PREFERENCES_KEY, set_wrapper
 
@@ -181,7 +183,7 @@ def _description(value: Any, depth: int = 8) -> object:
 def sdpa_replacement() -> str | None:
     """What another pack has put in the place of PyTorch's attention, which ComfyUI calls."""
     found = torch.nn.functional.scaled_dot_product_attention
-    if found is torch._C._nn.scaled_dot_product_attention:
+    if found is SDPA:
         return None
     return code_behind(found)
 

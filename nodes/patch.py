@@ -1,7 +1,8 @@
 """Put the attention override on a clone of a model."""
 
 import logging
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass, replace
 from pathlib import PureWindowsPath
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ..backend_loader import loader
 from ..core.device import describe
-from ..dispatch.report import Fallback
+from ..report.records import Fallback, Outcome
 from ..session.session import Session
 from ..session.settings import Place, Settings
 from ..session.verdict import OnReport, Subject, announce
@@ -58,8 +59,24 @@ class Override:
         self._recompiled_in_vain = self._has_reported = False
         self._open(model)
 
-    @torch.compiler.disable
     def __call__(self, func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        if not (torch.compiler.is_compiling() or self._blocks.is_needed):
+            original = self.originals.find(func)
+            if self._is_only_counted(original, args):
+                return original.run(*args, **kwargs)
+        return self._call(func, *args, **kwargs)
+
+    def _is_only_counted(self, original: Original, args: Any) -> bool:
+        """The shortest way, for a model that is bound by the CPU."""
+        if self._blocks.is_needed or is_passing_through():
+            return False
+        if (kind := _kind_of(original, args)) not in self._passed_through:
+            return False
+        self._uncounted.append(kind)
+        return True
+
+    @torch.compiler.disable
+    def _call(self, func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
         original = self.originals.find(func)
         out = self._compute(original, args, kwargs)
         return original.run(*args, **kwargs) if out is None else out
@@ -69,7 +86,10 @@ class Override:
         """q, k and v come in containers, which are their only owners. A repair needs all three,
         so they are released with the result. The original gets them whole, to free them sooner."""
         original, containers = self.originals.find(None), args[:3]
-        out = self._compute(original, (*(each.peek() for each in containers), *args[3:]), kwargs)
+        plain = (*(each.peek() for each in containers), *args[3:])
+        is_idle = self._is_only_counted(original, plain)
+        out = None if is_idle else self._compute(original, plain, kwargs)
+        del plain
         if out is None:
             return original.run_on_containers(*args, **kwargs)
         for each in containers:
@@ -87,7 +107,7 @@ class Override:
         except (ValueError, TypeError) as error:
             reason = f"cannot read the call ({str(error).rstrip('.')})"
             why = Fallback(policy.choice.value, reason, "", policy.choice)
-            session.statistics.count(original.title, [why])
+            session.statistics.count(Outcome(original.title, fallbacks=(why,)))
             return None
         call, options = hooked.call, kwargs.get("transformer_options") or {}
         is_long = policy.reaches_min_tokens(call)
@@ -95,8 +115,13 @@ class Override:
             call = replace(call, layout=self.layouts.find(call, options))
         layer, heads, layer_key = self._blocks.locate(call, is_long, options)
         steps, is_dense = self._steps, self.layouts.is_always_dense
-        place = Place(steps.current, steps.total, layer, heads, options, is_dense)
-        out = session.run(call, place, layer_key, original.as_host(kwargs))
+        branch, host = str(options.get("cond_or_uncond")), original.as_host(kwargs)
+        place = Place(steps.current, steps.total, layer, heads, options, is_dense, branch)
+        out = session.run(call, place, layer_key, host)
+        if out is None and (count := session.passed_through(call, host)):
+            self._passed_through[_kind_of(original, args)] = count
+        else:
+            self._has_own_calls = True
         return None if out is None else hooked.result(out)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Override":
@@ -109,9 +134,13 @@ class Override:
         self._later = self._sampled_model = None
         self._blocks.visits = self._blocks.bypassed = 0
         self._blocks.is_needed = True
+        #: While no call has been for the session, later ones of these shapes are only counted.
+        self._passed_through: dict[Hashable, Callable[[int], None]] = {}
+        self._uncounted: list[Hashable] = []
+        self._has_own_calls = False
         self.originals.forget_modules()
         self.layouts.warnings()  # forget those of calls that were no part of this run
-        self.session = Session(
+        self.session: Session = Session(
             **asdict(self._settings), steps=self._steps.total, layers=self._blocks.layers or None,
             pattern=self._method, sparse_steps=self._steps.window(self._settings),
             sampled_steps=self._steps.own, free_memory=model.get_free_memory if run else None,
@@ -153,16 +182,16 @@ class Override:
             self.session.statistics.note("Forward passes with gradients were left untouched.")
             self._was_reached, self._blocks.is_needed = True, False
             return executor(model, conds, x, sigma, self._without_us(options), *args, **kwargs)
-        # The override can be left out only if it is on top, and no compiled graph holds it.
-        kind = (x.shape, *(len(each or ()) for each in conds))
-        is_removable = top is self and not is_compiled
-        with self.session.forward_pass(x.device, kind if is_removable else None) as is_needed:
-            self._blocks.is_needed = is_needed
-            if is_needed:
-                self._steps.begin_pass(sigma)
-            else:
-                options = self._without_us(options)
+        # A model whose calls are all short is bound by the CPU, so its blocks are not followed.
+        is_idle = self._passed_through and not (self._has_own_calls or is_compiled)
+        goes_by_layer = self._method is not None or bool(self.session.policy.dense_layers)
+        self._blocks.is_needed = goes_by_layer or not is_idle or top is not self
+        with self.session.forward_pass(x.device):
+            self._steps.begin_pass(sigma)
             outs = executor(model, conds, x, sigma, options, *args, **kwargs)
+            uncounted, self._uncounted = self._uncounted, []
+            for kind, calls in Counter(uncounted).items():
+                self._passed_through[kind](calls)
             if self._blocks.bypassed and not is_compiled:
                 self._warn_of_neighbours()
         if is_compiled:
@@ -202,7 +231,7 @@ class Override:
             if finished:
                 self._warn_of_neighbours()
             warnings, unprotected = [], self.layouts.warnings()
-            if earlier and not self._has_warned and session.statistics.ran_a_backend:
+            if earlier and not self._has_warned and finished and session.report["choices"]:
                 warnings.append(
                     f"An earlier node's attention override ({earlier.title}) gets only the calls "
                     "that fall back, or on which it is faster."
@@ -216,6 +245,10 @@ class Override:
             announce(session.report, subject, self._owner.on_report)
         except Exception:  # a finished render is worth more than its report
             _log.exception("Attention Pilot could not report on the run.")
+
+
+def _kind_of(original: Original, args: Any) -> Hashable:
+    return (original.name, args[0].shape, args[1].shape) if len(args) > 1 else object()
 
 
 def _tell_replaced(earlier: _Owner, later: Subject) -> str:

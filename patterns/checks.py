@@ -5,13 +5,21 @@ import reprlib
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 #: No side of a grid, tile or block, and no count of frames, may be larger.
 LARGEST = 1 << 24
 
 
-def check_density(density: float, name: str = "density") -> None:
+def checked_density(density: float, name: str = "density") -> float:
     if not is_number(density, 0, 1) or density == 0:
         raise ValueError(f"{name} must be above 0 and at most 1, not {density!r}.")
+    return as_float(density)
+
+
+def as_float(number: float) -> float:
+    """NumPy's float32(0.2) is 0.2 as it prints, where `float` would make it a little more."""
+    return float(str(number) if isinstance(number, np.floating) else number)
 
 
 def blocks_to_keep(density: float, blocks: int) -> int:

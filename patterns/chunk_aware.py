@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.blocks import cdiv
 from ..core.device import upload, without_autocast
 from ..core.inputs import AttentionInputs
-from .checks import blocks_within, check_count, check_density, checked_block_size
+from .checks import blocks_within, check_count, checked_block_size, checked_density
 from .composed import Attend, Chosen, Composed
 from .scores import products, scores_of_means
 
@@ -40,7 +40,7 @@ class ChunkAware(Composed):
 
     def __post_init__(self) -> None:
         for name in ("density", "base_density"):
-            check_density(getattr(self, name), name)
+            object.__setattr__(self, name, checked_density(getattr(self, name), name))
         for name in ("frame_tokens", "frames"):
             check_count(name, getattr(self, name), least=1)
         for name in ("keep_frames", "keep_sink", "keep_near"):
@@ -55,8 +55,12 @@ class ChunkAware(Composed):
             )
         object.__setattr__(self, "block_size", checked_block_size(self.block_size))
 
-    def objection(self, call: AttentionInputs) -> str | None:
-        return "cannot align causality with a key cache" if call.causal else super().objection(call)
+    def why_unsupported(self, call: AttentionInputs) -> str | None:
+        return (
+            "cannot align causality with a key cache"
+            if call.causal
+            else super().why_unsupported(call)
+        )
 
     def compute(self, call: AttentionInputs, attend: Attend) -> Tensor:
         chunk, cached = self._frames_of(call)

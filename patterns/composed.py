@@ -19,7 +19,7 @@ Attend = Callable[[AttentionInputs], Tensor]
 class Composed(Pattern):
     """A method that no backend is handed. It hands them the calls that it is made of."""
 
-    def objection(self, call: AttentionInputs) -> str | None:
+    def why_unsupported(self, call: AttentionInputs) -> str | None:
         return no_visual_tokens(call)
 
     def arrange(self, call: AttentionInputs, heads: slice, fused: bool) -> PreparedInputs:

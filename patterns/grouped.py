@@ -7,14 +7,15 @@ summaries follow Spark-Attn; choosing blocks by their expected error follows SVG
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from ..core.blocks import BlockMask, cdiv
-from ..core.device import upload, without_autocast
+from ..core.device import without_autocast
 from ..core.inputs import AttentionInputs, PreparedInputs
 from ..kernels.reference.ordering import BLOCK, RUN
 from ..kernels.reference.planning import Evidence
 from .always_dense import dense_keys, masks_visual_tokens, visual_part, with_dense_tokens
-from .ranked import Ranked
+from .ranked import Ranked, RankedBlocks
 from .scores import grouping_helpers
 
 
@@ -26,17 +27,23 @@ class Grouped(Ranked):
     block_size = (BLOCK, RUN)
     reorders = True
 
-    def objection(self, call: AttentionInputs) -> str | None:
+    def why_unsupported(self, call: AttentionInputs) -> str | None:
         if call.causal or masks_visual_tokens(call):
             return "cannot reorder the tokens of a masked or causal call"
         if call.needs_grad:
             return "computes no gradients"
-        return super().objection(call)
+        return super().why_unsupported(call)
 
     def arrange(self, call: AttentionInputs, heads: slice, fused: bool) -> PreparedInputs:
+        ranked = self.rank(call.for_heads(heads), fused)
+        density = call.q.new_full((1,), self.density, dtype=torch.float32)
+        return ranked.keep(
+            grouping_helpers(fused)[1].thresholds_for(ranked.evidence.ranking, density)
+        )
+
+    def rank(self, call: AttentionInputs, fused: bool) -> RankedBlocks:
         ordering, grouping = grouping_helpers(fused)
-        whole = call.for_heads(heads)
-        part = visual_part(whole)
+        part = visual_part(call)
         k, v = part.ungrouped()  # each query head groups the keys its own way
         with without_autocast(k):
             q_side, k_side = ordering.sides(part.q, k)
@@ -44,19 +51,15 @@ class Grouped(Ranked):
             queries = grouping.gather_queries(part.q, q_order, q_side.mean)
             keys = grouping.gather_keys(k, v, k_order, q_side.mean, call.scale)
             ranking = grouping.rank_runs(queries, keys, call.scale)
-            homes = q_order + call.layout.start if call.layout else q_order
-            dense = dense_keys(whole, RUN)
-            if self.planner is None:
-                densities = torch.tensor(
-                    self._by_head[heads] or [self.density], dtype=torch.float32
-                )
-                thresholds = grouping.thresholds_for(ranking, upload(densities, k.device))
-            else:
-                evidence = Evidence(
-                    queries.q, keys.k, keys.v, call.scale, ranking, queries.distances, dense
-                )
-                thresholds = self.planner.for_heads(heads).thresholds(evidence, homes, fused)
-        kept = grouping.keep_runs(ranking, thresholds, cdiv(part.seqlen_k, RUN))
-        grouped = replace(part, q=queries.q, k=keys.k, v=keys.v)
-        visual = PreparedInputs(grouped, BlockMask(kept, self.block_size, ranking.bias), homes)
-        return visual if dense is None else with_dense_tokens(visual, whole, dense)
+        homes = q_order + call.layout.start if call.layout else q_order
+        grouped, dense = replace(part, q=queries.q, k=keys.k, v=keys.v), dense_keys(call, RUN)
+
+        def keep(thresholds: Tensor) -> PreparedInputs:
+            kept = grouping.keep_runs(ranking, thresholds, cdiv(part.seqlen_k, RUN))
+            visual = PreparedInputs(grouped, BlockMask(kept, self.block_size, ranking.bias), homes)
+            return visual if dense is None else with_dense_tokens(visual, call, dense)
+
+        evidence = Evidence(
+            queries.q, keys.k, keys.v, call.scale, ranking, queries.distances, dense
+        )
+        return RankedBlocks(evidence, homes, keep)

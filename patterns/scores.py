@@ -61,7 +61,7 @@ def live_keys(mask: Tensor) -> Tensor:
     return (reference.additive(mask) > -reference.OUT_OF_REACH).mT
 
 
-def mask_objection(call: AttentionInputs) -> str | None:
+def unsupported_mask(call: AttentionInputs) -> str | None:
     """For methods that move or pool keys, and can take along only a mask of padding."""
     if call.causal or (call.mask is not None and call.mask.shape[1:3] != (1, 1)):
         return "takes neither causality nor a mask that differs between queries or heads"

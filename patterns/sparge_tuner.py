@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.blocks import heads_of
 from ..core.device import without_autocast
 from ..core.inputs import AttentionInputs
 from ..kernels import reference
@@ -57,13 +58,13 @@ class SpargeTuner(Composed):
     def for_heads(self, heads: slice) -> "SpargeTuner":
         return replace(self, _first=self._first + heads.start)
 
-    def objection(self, call: AttentionInputs) -> str | None:
-        return "does not tune on causal calls" if call.causal else super().objection(call)
+    def why_unsupported(self, call: AttentionInputs) -> str | None:
+        return "does not tune on causal calls" if call.causal else super().why_unsupported(call)
 
     def compute(self, call: AttentionInputs, attend: Attend) -> Tensor:
         with torch.no_grad(), without_autocast(call.q):
             for head in range(call.heads):
-                errors, densities = (x.cpu() for x in self._trials(call.picking([head])))
+                errors, densities = (x.cpu() for x in self._trials(_one_head(call, head)))
                 with _LOCK:
                     worst, summed, calls = self._seen.get(self._first + head, (errors, 0, 0))
                     record = (worst.maximum(errors), summed + densities, calls + 1)
@@ -119,6 +120,13 @@ class SpargeTuner(Composed):
         weights = weights.unflatten(2, (-1, block_k)).unflatten(1, (len(picked), -1))
         v = F.pad(call.v[:, 0].float(), (0, 0, 0, spare)).unflatten(1, (-1, block_k))
         return weights.sum(4).mT, torch.einsum("bprnk,bnkd->bpnrd", weights, v).flatten(3)
+
+
+def _one_head(call: AttentionInputs, head: int) -> AttentionInputs:
+    own, shared = slice(head, head + 1), head // call.gqa_ratio
+    mask = None if call.mask is None else heads_of(call.mask, own)
+    k, v = call.k[:, shared, None], call.v[:, shared, None]
+    return replace(call, q=call.q[:, own], k=k, v=v, mask=mask, pattern=None)
 
 
 def _spread(length: int, most: int, device: torch.device) -> Tensor:

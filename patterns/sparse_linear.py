@@ -14,9 +14,9 @@ from ..core.inputs import AttentionInputs
 from ..core.scratch import head_groups
 from ..kernels.reference import additive
 from .always_dense import keep_dense_tokens
-from .checks import blocks_within, check_density, checked_block_size
+from .checks import blocks_within, checked_block_size, checked_density
 from .composed import Attend, Chosen, Composed
-from .scores import block_scores, live_keys, mask_objection, products
+from .scores import block_scores, live_keys, products, unsupported_mask
 
 FEATURES: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda x: x.softmax(3),
@@ -41,7 +41,7 @@ class SparseLinear(Composed):
     projection: tuple[Tensor, Tensor | None] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        check_density(self.density)
+        object.__setattr__(self, "density", checked_density(self.density))
         object.__setattr__(self, "block_size", checked_block_size(self.block_size))
         if not isinstance(self.features, str) or self.features not in FEATURES:
             raise ValueError(
@@ -58,8 +58,10 @@ class SparseLinear(Composed):
         blocks = cdiv(keys, self.block_size[1])
         return 1 - blocks_within(self.density, blocks) / blocks
 
-    def objection(self, call: AttentionInputs) -> str | None:
-        return super().objection(call) or (mask_objection(call) if self.projection else None)
+    def why_unsupported(self, call: AttentionInputs) -> str | None:
+        return super().why_unsupported(call) or (
+            unsupported_mask(call) if self.projection else None
+        )
 
     def compute(self, call: AttentionInputs, attend: Attend) -> Tensor:
         projection = self._projection_for(call)

@@ -13,7 +13,7 @@ from ..core.blocks import cdiv
 from ..core.inputs import AttentionInputs
 from ..core.scratch import head_groups
 from .composed import Attend, Chosen, Composed
-from .scores import live_keys, mask_objection, scores_of_means
+from .scores import live_keys, scores_of_means, unsupported_mask
 from .tiling import Tiling, Triple, copy_rows, tiling
 
 #: Heads are worked through in groups whose tiled copies of q, k, v and the output fit in this.
@@ -68,8 +68,8 @@ class Tiled(Composed):
     def add_branch(self, tiles: Tiles, call: AttentionInputs, heads: slice, out: Tensor) -> None:
         """Add to `out`, which is in raster order, what the method computes besides attention."""
 
-    def objection(self, call: AttentionInputs) -> str | None:
-        return super().objection(call) or mask_objection(call)
+    def why_unsupported(self, call: AttentionInputs) -> str | None:
+        return super().why_unsupported(call) or unsupported_mask(call)
 
     def tilings(self, call: AttentionInputs) -> tuple[Tiling, Tiling]:
         """Of the queries and of the keys. A ValueError says why the call does not fit."""

@@ -16,8 +16,7 @@ from ..kernels.reference.planning import Evidence
 from .always_dense import keep_dense_tokens
 from .checks import blocks_to_keep, checked_block_size
 from .composed import Attend
-from .planner import Planner
-from .ranked import Ranked
+from .ranked import Ranked, RankedBlocks
 from .scores import block_scores, grouping_helpers, helpers_for
 
 
@@ -38,26 +37,19 @@ class TopK(Ranked):
     def compute(self, call: AttentionInputs, attend: Attend) -> Tensor:
         """Hands on the densities that whole blocks come to, so that those are reported."""
         blocks = cdiv(call.seqlen_k, self.block_size[1])
-        asked = self._by_head or [self.density]
-        reached = [blocks_to_keep(density, blocks) / blocks for density in asked]
-        pattern = self.by_head(reached) if self._by_head else replace(self, density=reached[0])
-        return attend(replace(call, pattern=pattern))
+        reached = blocks_to_keep(self.density, blocks) / blocks
+        return attend(replace(call, pattern=replace(self, density=reached)))
 
     def arrange(self, call: AttentionInputs, heads: slice, fused: bool) -> PreparedInputs:
         helpers, part = helpers_for(fused), call.for_heads(heads)
         scores = block_scores(part, self.block_size, helpers)
-        if self.planner is None:
-            kept = helpers.keep_highest(scores, self.counts(heads, scores.shape[3], scores.device))
-        else:
-            kept = self._planned(part, scores, self.planner.for_heads(heads), fused)
-        kept = keep_dense_tokens(kept, call, self.block_size)
-        return PreparedInputs(part, BlockMask(kept, self.block_size))
+        count = blocks_to_keep(self.density, scores.shape[3])
+        return self._keeping(helpers.keep_highest(scores, count), part)
 
-    def _planned(
-        self, call: AttentionInputs, scores: Tensor, planner: Planner, fused: bool
-    ) -> Tensor:
+    def rank(self, call: AttentionInputs, fused: bool) -> RankedBlocks:
         """For a call with no mask, and blocks of the default size. A block's rank is its place in
         its row, so each row keeps equally many."""
+        scores = block_scores(call, self.block_size, helpers_for(fused))
         places = scores.argsort(dim=3, stable=True).argsort(dim=3)
         ranks = (places + 1) * ((LEVELS - 0.5) / scores.shape[3])
         always = keep_dense_tokens(torch.zeros_like(ranks, dtype=torch.bool), call, self.block_size)
@@ -72,5 +64,12 @@ class TopK(Ranked):
         mean = scores.new_zeros((*q.shape[:2], q.shape[3]))
         with without_autocast(q):
             distances = grouping_helpers(fused)[1].gather_queries(q, homes, mean).distances
-            evidence = Evidence(q, k, v, call.scale, ranking, distances, None)
-            return ranks >= planner.thresholds(evidence, homes, fused)[..., None, None]
+        return RankedBlocks(
+            Evidence(q, k, v, call.scale, ranking, distances, None),
+            homes,
+            lambda thresholds: self._keeping(ranks >= thresholds[..., None, None], call),
+        )
+
+    def _keeping(self, kept: Tensor, call: AttentionInputs) -> PreparedInputs:
+        kept = keep_dense_tokens(kept, call, self.block_size)
+        return PreparedInputs(call, BlockMask(kept, self.block_size))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.inputs import AttentionInputs
 from ..kernels import reference
-from .checks import blocks_to_keep, check_density, checked_triple
+from .checks import blocks_to_keep, checked_density, checked_triple
 from .composed import Attend
 from .scores import products
 from .tiled import Tiled, Tiles, block_for
@@ -35,7 +35,7 @@ class VideoSparse(Tiled):
     block_size: tuple[int, int] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        check_density(self.density)
+        object.__setattr__(self, "density", checked_density(self.density))
         for name in ("grid", "tile"):
             object.__setattr__(self, name, checked_triple(name, getattr(self, name)))
         if math.prod(self.tile) > _LARGEST_TILE:

@@ -52,7 +52,7 @@ def flashvsr(pack: str, real_set: str) -> None:
         mask = dit.generate_draft_block_mask_sage(
             1, HEADS, queries, q.view(in_windows), k.view(in_windows), top_k, near
         )
-        exact = ours("api").block_sparse_attention(*by_head, mask, block_size=(128, 64))
+        exact = ours("library.api").block_sparse_attention(*by_head, mask, block_size=(128, 64))
 
         def judge(_: str, out: Tensor) -> Any:
             out = out.unflatten(2, (HEADS, -1)).transpose(1, 2)

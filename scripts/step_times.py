@@ -42,7 +42,7 @@ def unguarded(model: Any, backend: str) -> Any:
         hooked = read_call(choices.Quality.HIGH, *args, **kwargs)
         call = hooked.call
         if (shape := (call.q.shape, call.seqlen_k)) not in kernels:
-            kinds = ours("dispatch.autotune").priority_for(call, choices.Choice(backend), False)
+            kinds = ours("dispatch.priority").priority_for(call, choices.Choice(backend), False)
             kernels[shape] = next(ours("dispatch.priority").supported(call, kinds))
         return hooked.result(kernels[shape].run(call))
 

@@ -3,9 +3,8 @@
 import contextlib
 import logging
 import math
-from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,32 +15,27 @@ from ..backend_loader import loader
 from ..backend_loader.backends.bundled import Triton
 from ..backend_loader.backends.pytorch import Chunked, Fused
 from ..backend_loader.base import Backend
-from ..budget.attend import WOULD_NOT_PAY, attend
-from ..budget.budget import SPARSE
+from ..budget.attend import attend
+from ..budget.guard import Request
+from ..budget.result import Result
 from ..budget.state import Backoff, LayerState
 from ..core.choices import Choice, Quality
-from ..core.clock import take_compile_seconds
+from ..core.clock import setup_seconds
 from ..core.device import Device, on_device
-from ..core.inputs import AttentionInputs, Pattern, eager, validated_inputs
+from ..core.inputs import AttentionInputs, Pattern, validated_inputs
 from ..core.layout import Layout
 from ..core.scratch import FreeMemory, free_bytes
-from ..dispatch import autotune
-from ..dispatch.context import DispatchContext, DispatchResult, Host, Verify
-from ..dispatch.health import BackendHealth, fallback_for, is_out_of_memory, must_propagate
-from ..dispatch.priority import extra_candidates, priority_list, supported
-from ..dispatch.report import Fallback
+from ..core.torch_private import eager
+from ..dispatch import autotune, timings
+from ..dispatch.context import DispatchContext, Host
+from ..dispatch.health import BackendHealth, fallback_for, must_propagate
+from ..dispatch.priority import candidates, priority_list, supported
 from ..patterns.checks import check_count, is_count
-from .settings import (
-    ALWAYS_DENSE,
-    BELOW_MIN_TOKENS,
-    OUTSIDE_THE_WINDOW,
-    Place,
-    Policy,
-    Settings,
-    SparseMethod,
-)
-from .statistics import Statistics
-from .verdict import TOO_SHORT
+from ..report.records import Blocks, Dense, Event, Outcome, WhyDense, phrase
+from ..report.report import log_fallbacks
+from ..report.statistics import CallSize, Statistics
+from .settings import Place, Policy, Settings, SparseMethod
+from .verdict import Subject
 
 if TYPE_CHECKING:
     from typing import Self
@@ -57,25 +51,18 @@ def _on_pytorch(call: AttentionInputs) -> Tensor:
 PYTORCH = Host("sdpa", _on_pytorch, is_exact=True, title=Fused.title)
 
 
+#: Reasons to stay dense that hold for every call of a signature.
+_LASTING = (None, Dense.BELOW_MIN_TOKENS, Dense.ALWAYS_DENSE)
+
+
 @dataclass(eq=False)
-class Plan:
-    """For the calls of one signature."""
+class _Branch:
+    """The calls of one signature in one branch, which come in a fixed order."""
 
-    work: int
-    #: Its queries or its keys, whichever are fewer.
-    tokens: int
-    host_title: str
-    route: autotune.Route | None = None
-    #: Set once they go straight to the host: what to count for each.
-    pass_through: DispatchResult | None = None
-    calls: int = 0
     backoff: Backoff = field(default_factory=Backoff)
+    layers: dict[Hashable, LayerState] = field(default_factory=dict)
     #: The layer of the last planned call. Until one has paid, the next call waits to hear of it.
-    on_trial: Hashable = None
-
-    @property
-    def host_seconds(self) -> float | None:
-        return self.route.host_seconds if self.route else None
+    on_trial: LayerState | None = None
 
 
 class Session:
@@ -113,27 +100,30 @@ class Session:
                 check_count(name, count, least=1)
         if pattern is not None and not isinstance(pattern, Pattern | SparseMethod):
             raise ValueError(f"pattern must be one such as patterns.TopK(0.2), not {pattern!r}.")
-        if sampled_steps is not None and not (isinstance(sampled_steps, range) and sampled_steps):
+        if sampled_steps is not None and not (
+            isinstance(sampled_steps, range) and sampled_steps and _are_steps(sampled_steps, steps)
+        ):
             raise ValueError(f"sampled_steps must be such as range(2, 4), not {sampled_steps!r}.")
-        if sparse_steps is None and steps is not None:
-            shares = (checked.sparse_start, checked.sparse_end)
-            sparse_steps = range(*(math.ceil(share * steps - 1e-9) for share in shares))
-        self.steps, self._pattern, self._last_step = steps, pattern, 0
+        if free_memory is not None and not callable(free_memory):
+            raise ValueError(f"free_memory must be a function of a device, not {free_memory!r}.")
+        self.steps, self._pattern, self._last_step = steps and int(steps), pattern, 0
         self._sampled_steps = sampled_steps
-        self.policy = Policy(checked, pattern, sparse_steps, layers)
-        self.statistics = Statistics(self.policy)
-        self._health = BackendHealth(partial(free_bytes, by_the_host=free_memory))
-        self._plans: dict[Hashable, Plan] = {}
-        self._layers: dict[Hashable, LayerState] = {}
-        #: By layer: reads the GPU's verdict on its last call.
-        self._unread: dict[Hashable, Callable[[], None]] = {}
-        #: The calls of each kind of forward pass that has none but the host's.
-        self._idle_passes: dict[Hashable, Counter[Plan]] = {}
+        window = _window(checked, settings, self.steps, sparse_steps)
+        self.policy = Policy(checked, pattern, window, layers and int(layers))
+        self.statistics = Statistics()
+        health = BackendHealth(partial(free_bytes, by_the_host=free_memory))
+        self._context = DispatchContext(self.policy.choice, self.statistics, health, {})
+        #: By signature, once its calls go straight to the host: counts so many of them.
+        self._passed_through: dict[Hashable, Callable[[int], None]] = {}
+        self._branches: dict[Hashable, _Branch] = {}
+        #: By layer: waits for the check of its last call, and counts that call.
+        self._unsettled: dict[LayerState | None, Callable[[], None]] = {}
         self._awaits_sparsity = self.policy.sets_sparsity
         #: Why calls of this forward pass were dense. None stands for one that had no such reason.
-        self._why_dense: set[str | None] = set()
+        self._why_dense: set[WhyDense | None] = set()
         self._bypasses: list[str] = []
         self._final: dict[str, Any] | None = None
+        timings.forget(only_new=True)
 
     def __enter__(self) -> "Self":
         return self
@@ -166,6 +156,8 @@ class Session:
         """
         if layer is not None and not is_count(layer, least=0):
             raise ValueError(f"layer must be a number from 0 or None, not {layer!r}.")
+        if layer is None and self.policy.dense_layers:
+            raise ValueError("dense_layers needs to know each call's layer: pass layer=.")
         if not is_count(step, least=0) or (self.steps and step >= self.steps):
             raise ValueError(f"step must be a number from 0, and below steps, not {step!r}.")
         if not isinstance(branch, Hashable):
@@ -174,8 +166,9 @@ class Session:
             q, k, v, quality=self.policy.quality, mask=mask, scale=scale, causal=causal,
             layout=layout,
         )  # fmt: skip
-        place = Place(step, self.steps or step + 1, layer or 0, slice(0, call.heads))
-        out = self.run(call, place, None if layer is None else (layer, branch), PYTORCH)
+        step, heads = int(step), slice(0, call.heads)
+        place = Place(step, self.steps or step + 1, int(layer or 0), heads, branch=branch)
+        out = self.run(call, place, layer, PYTORCH)
         return _on_pytorch(call) if out is None else out
 
     def run(
@@ -183,112 +176,110 @@ class Session:
     ) -> Tensor | None:
         """For a host with an attention function of its own, which it must use if this is None.
 
-        Calls with the same signature and `layer_key` share a history. None has no history.
+        Calls with the same signature, branch and `layer_key` share a history. None has no history.
         """
         if self._final is not None:
             raise ValueError("This session is closed. Open another for the next run.")
         if not call.work:
             return call.empty_output().zero_()
-        signature = (host.name, call.signature)
-        if (plan := self._plans.get(signature)) is None:
-            tokens = min(call.seqlen_q, call.seqlen_k)
-            plan = self._plans.setdefault(signature, Plan(call.work, tokens, host.title))
-        plan.calls += 1
         self._last_step = max(self._last_step, place.step)
-        if (result := plan.pass_through) is None:
-            try:
-                key = None if layer_key is None else (plan, layer_key)
-                result = self._compute(call, place, key, plan, host)
-            except Exception as error:  # whatever goes wrong here, the host finishes the render
-                if must_propagate(error, "Attention Pilot", call.q.device):
-                    raise
-                _log.debug("Attention Pilot failed", exc_info=True)
-                why = fallback_for(self.policy.choice.value, self.policy.choice, error)
-                result = DispatchResult(None, host.title, [why])
-                plan.pass_through = None if is_out_of_memory(error) else result
-        self._why_dense.add(result.why_dense)
-        self._count(result, plan)
-        return result.out
+        if count := self.passed_through(call, host):
+            count(1)
+            return None
+        statistics, before = self.statistics, setup_seconds()
+        clock = statistics.attention_clock.timing(call.q.device)
+        try:
+            with contextlib.nullcontext() if call.is_captured else clock:
+                try:
+                    return self._compute(call, place, layer_key, host)
+                except Exception as error:  # whatever goes wrong here, the host finishes the render
+                    if must_propagate(error, "Attention Pilot", call.q.device):
+                        raise
+                    _log.debug("Attention Pilot failed", exc_info=True)
+                    why = fallback_for(self.policy.choice.value, self.policy.choice, error)
+                    self._pass_through(call, host, Outcome(host.title, fallbacks=(why,)), None)
+                    return None
+        finally:
+            statistics.measuring_seconds += setup_seconds() - before
 
-    def _count(self, result: DispatchResult, plan: Plan, calls: int = 1) -> None:
-        self.statistics.add(
-            result, plan.work, plan.tokens, plan.host_title, plan.host_seconds, calls
-        )
+    def passed_through(self, call: AttentionInputs, host: Host) -> Callable[[int], None] | None:
+        """If all such calls go to the host from now on: a function that counts so many of them."""
+        return self._passed_through.get((host.name, call.signature))
 
     def _compute(
-        self, call: AttentionInputs, place: Place, key: Hashable, plan: Plan, host: Host
-    ) -> DispatchResult:
+        self, call: AttentionInputs, place: Place, layer_key: Hashable, host: Host
+    ) -> Tensor | None:
         policy, statistics = self.policy, self.statistics
         if call.needs_grad:
-            statistics.note(f"Calls that need gradients went to {host.title} untouched.")
-            plan.pass_through = DispatchResult(None, host.title, [])
-            return plan.pass_through
-        context = DispatchContext(
-            policy.choice, statistics, self._health, Verify.ALL, host, on_device=key is not None
-        )
-        if plan.route is None:
-            with on_device(call.q.device):
-                plan.route = autotune.route(call, context)
+            statistics.note(Event.GRADIENTS, host.title)
+            self._pass_through(call, host, Outcome(host.title), None)
+            return None
+        with on_device(call.q.device):
+            route = autotune.route(call, self._context, host)
+        branch = self._branches.setdefault((host.name, call.signature, place.branch), _Branch())
+        if (state := branch.layers.get(layer_key)) is None:
+            state = LayerState(place.layer + place.step, branch.backoff)
+            branch.layers |= {} if layer_key is None else {layer_key: state}
+        for waited_for in (state, None if branch.backoff.has_paid else branch.on_trial):
+            if settle := self._unsettled.pop(waited_for, None):
+                settle()
+
         allowed = policy.apply(call, place) if policy.allows_sparsity else None
-        may_sparsify = isinstance(allowed, AttentionInputs)
-        for waited_for in (key, None if plan.backoff.has_paid else plan.on_trial):
-            if read_verdict := self._unread.pop(waited_for, None):
-                read_verdict()
-        if (state := self._layers.get(key)) is None:
-            state = LayerState(len(self._layers), plan.backoff)
-            state = state if key is None else self._layers.setdefault(key, state)
+        waits = layer_key is None or state.is_suspect
+        request = Request(
+            self._context, policy.quality, state, host, on_device=() if waits else tuple(Choice)
+        )
+        if isinstance(allowed, AttentionInputs):
+            result = attend(allowed, request, may_plan=True)
+        else:
+            result = attend(call, request, may_plan=False)
+            result = replace(result, outcome=replace(result.outcome, why_dense=allowed))
+        out, outcome = result.out, result.outcome
+        if out is None and route.is_too_short:
+            statistics.note(Event.TOO_SHORT, host.title)
+        if out is None and not isinstance(allowed, AttentionInputs) and allowed in _LASTING:
+            self._pass_through(call, host, outcome, route.host_seconds)
+            return None
 
-        measured, clock = statistics.measuring_seconds, statistics.attention_clock
-        take_compile_seconds()  # any so far were not this call's
-        with contextlib.nullcontext() if call.is_captured else clock.timing(call.q.device):
-            call = allowed if isinstance(allowed, AttentionInputs) else call
-            result = attend(call, context, state, may_sparsify, plan.route)
-        statistics.measuring_seconds += take_compile_seconds()
-        statistics.measuring_while_timed += statistics.measuring_seconds - measured
-        if isinstance(allowed, str):
-            result = replace(result, why_dense=allowed)
+        log_fallbacks(outcome)
+        self._why_dense.add(outcome.why_dense)
+        branch.on_trial = state if outcome.blocks is Blocks.PLANNER else None
+        size = _size_of(call, host, route.host_seconds)
+        # Neither the output nor the host, whose function may hold tensors, is kept meanwhile.
+        result, request = replace(result, out=None), replace(request, host=None)
+        settle = partial(self._settle, result, request, size, place.step, place.layer)
+        if waits or not (result.checks or result.pattern_errors):
+            settle()
+        else:
+            self._unsettled[state] = settle
+        return out
 
-        place = replace(place, options={})  # a host's options may hold tensors
-        plan.on_trial = key if result.verdicts and result.label.endswith(SPARSE) else None
-        if result.verdicts:
-            pending = replace(result, out=None)
-            self._unread[key] = partial(self._settle, place, plan, state, pending)
-        elif result.out is not None or allowed not in (None, BELOW_MIN_TOKENS, ALWAYS_DENSE):
-            statistics.add_cell(place, plan.work, result)
-        elif Fallback.OUT_OF_MEMORY not in [why.reason for why in result.fallbacks]:
-            plan.pass_through = result
-        if result.out is None and plan.route.is_too_short:
-            statistics.note(f"{TOO_SHORT} went to {host.title}.")
-        return result
+    def _settle(
+        self, result: Result, request: Request, size: CallSize, step: int, layer: int
+    ) -> None:
+        outcome = result.settle(request)
+        self.statistics.add(outcome, size)
+        self.statistics.add_cell(outcome, size.work, step, layer)
 
-    def _settle(self, place: Place, plan: Plan, state: LayerState, result: DispatchResult) -> None:
-        """Complete the figures of a call that was left to the GPU."""
-        verdict = state.settle([read() for read in result.verdicts])
-        result = replace(result, estimate=verdict.estimate, recomputed=verdict.recomputed)
-        if result.label.endswith(SPARSE):
-            result = replace(result, density=verdict.density)
-            if verdict.density == 1:
-                dense = result.label.removesuffix(SPARSE)
-                self.statistics.relabel(result.label, dense, plan.work, plan.tokens, WOULD_NOT_PAY)
-        self.statistics.add_cell(place, plan.work, result)
+    def _pass_through(
+        self, call: AttentionInputs, host: Host, outcome: Outcome, host_seconds: float | None
+    ) -> None:
+        """Count a call that is left to the host, as all such will be unless memory ran out."""
+        size = _size_of(call, host, host_seconds)
+
+        def count(calls: int) -> None:
+            self._why_dense.add(outcome.why_dense)
+            self.statistics.add(outcome, size, calls)
+
+        count(1)
+        if not any(why.is_out_of_memory for why in outcome.fallbacks):
+            self._passed_through[host.name, call.signature] = count
 
     @contextlib.contextmanager
-    def forward_pass(self, device: torch.device, kind: Hashable = None) -> Iterator[bool]:
-        """Times one forward pass of the model. Yields whether its calls need to come here.
-
-        They need not if an earlier pass of the same `kind` had none but the host's. The report
-        then counts the calls of that pass again.
-        """
-        idle = self._idle_passes.get(kind)
-        before = Counter({plan: plan.calls for plan in self._plans.values()})
+    def forward_pass(self, device: torch.device) -> Iterator[None]:
+        """Times one forward pass of the model."""
         with self.statistics.model_clock.timing(device):
-            yield idle is None
-        for plan, calls in (idle or {}).items():
-            assert plan.pass_through is not None
-            self._count(plan.pass_through, plan, calls)
-        made = Counter({plan: plan.calls for plan in self._plans.values()}) - before
-        if kind is not None and made and all(plan.pass_through for plan in made):
-            self._idle_passes[kind] = made
+            yield
         if self._awaits_sparsity:
             self._warn_if_all_dense()
 
@@ -301,10 +292,10 @@ class Session:
     def _warn_if_all_dense(self) -> None:
         """Once, as soon as it shows, since the summary comes only after a long render."""
         reasons, self._why_dense = self._why_dense, set()
-        self._awaits_sparsity = OUTSIDE_THE_WINDOW in reasons
+        self._awaits_sparsity = Dense.OUTSIDE_THE_WINDOW in reasons
         # Without a reason, a call was sparse, or went past the backends and that has been told.
         if reasons and not self._awaits_sparsity and None not in reasons:
-            told = "; ".join(sorted(map(str, reasons)))
+            told = "; ".join(sorted(phrase(why) for why in reasons if why))
             _log.warning("Attention Pilot: so far no call can be sparse (%s).", told)
 
     @property
@@ -312,7 +303,7 @@ class Session:
         """The data of docs/report.md. Before the run has ended, this waits for the GPU."""
         if self._final is not None:
             return self._final
-        self._read_verdicts()
+        self._settle_all()
         return self._data(False, [])
 
     def close(self, finished: bool = True, warnings: list[str] | None = None) -> None:
@@ -321,34 +312,74 @@ class Session:
             return
         try:
             with contextlib.nullcontext() if finished else contextlib.suppress(RuntimeError):
-                self._read_verdicts()  # after an error, the GPU may no longer answer
+                self._settle_all()  # after an error, the GPU may no longer answer
             self._final = self._data(finished, warnings or [])
         finally:
-            for state in (self._plans, self._layers, self._unread, self._idle_passes):
+            for state in (self._passed_through, self._branches, self._unsettled):
                 state.clear()
 
-    def _read_verdicts(self) -> None:
-        while self._unread:
-            self._unread.popitem()[1]()
+    def _settle_all(self) -> None:
+        while self._unsettled:
+            self._unsettled.pop(next(iter(self._unsettled)))()
 
     def _data(self, finished: bool, warnings: list[str]) -> dict[str, Any]:
         notes = self._pattern.notes if isinstance(self._pattern, SparseMethod) else []
         steps = self.steps or self._last_step + 1
-        sampled = self._sampled_steps or range(steps)
-        return self.statistics.data(steps, sampled, finished, self._bypasses, [*notes, *warnings])
+        policy = self.policy
+        run = {
+            "subject": asdict(Subject()),
+            "backend": policy.choice.value,
+            "quality": policy.quality.value,
+            "ceiling": None if policy.sets_sparsity else policy.quality.ceiling,
+            "sparsity": policy.sparsity,
+            "min_tokens": policy.min_tokens,
+            "finished": finished,
+            "steps": steps,
+            "sampled_steps": list(self._sampled_steps or range(steps)),
+        }
+        return self.statistics.data(run, self._bypasses, policy.ignored, [*notes, *warnings])
 
     def preload(self, device: Device) -> None:
         """Load, and so probe, the likely backends. A probe needs GPU memory of its own, so this is
         best done before the model is loaded."""
-        choice, quality = self.policy.choice, self.policy.quality
-        exact = quality is Quality.EXACT
+        choice, exact = self.policy.choice, self.policy.quality is Quality.EXACT
         for sparse, long in {(False, False), (False, True), (self.policy.allows_sparsity, True)}:
             for kind in priority_list(choice, device, sparse, long, exact, True):
                 usable = isinstance(loader.load(kind, device), Backend)
                 if usable and not (exact and kind.always_quantises):
                     break
             if choice is Choice.AUTO:
-                for kind in extra_candidates(device, sparse and self.policy.sets_sparsity, quality):
+                for kind in candidates((), device, sparse and self.policy.sets_sparsity, exact):
                     loader.load(kind, device)
         if device.is_gpu:
             loader.load(Triton, device)  # it repairs the others' results
+
+
+def _size_of(call: AttentionInputs, host: Host, host_seconds: float | None) -> CallSize:
+    return CallSize(call.work, min(call.seqlen_q, call.seqlen_k), host.title, host_seconds)
+
+
+def _are_steps(steps: Container[int], count: int | None = None) -> bool:
+    if not isinstance(steps, Container) or isinstance(steps, str | bytes):
+        return False
+    some = [*steps[:1], *steps[-1:]] if isinstance(steps, range) else steps
+    return not isinstance(some, Iterable) or all(
+        is_count(step, least=0) and step < (count or math.inf) for step in some
+    )
+
+
+def _window(
+    settings: Settings, given: dict[str, Any], steps: int | None, window: Container[int] | None
+) -> Container[int] | None:
+    """The steps that may be sparse, or None for all."""
+    if window is not None:
+        if not _are_steps(window):
+            raise ValueError(f"sparse_steps must be such as range(2, 50), not {window!r}.")
+        return window
+    if steps is not None:
+        shares = (settings.sparse_start, settings.sparse_end)
+        return range(*(math.ceil(share * steps - 1e-9) for share in shares))
+    for name, no_limit in (("sparse_start", 0), ("sparse_end", 1)):
+        if given.get(name, no_limit) != no_limit:
+            raise ValueError(f"{name} is a share of the steps, so it needs steps or sparse_steps.")
+    return None

@@ -2,19 +2,16 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from ..budget.attend import sparsifies
 from ..core.choices import Choice, Quality, parse
 from ..core.inputs import AttentionInputs, Pattern
-from ..dispatch.priority import sparsifies
 from ..patterns import TopK
-from ..patterns.checks import is_count, is_number
-
-OUTSIDE_THE_WINDOW, BELOW_MIN_TOKENS = "outside the sparse steps", "below min_tokens"
-IN_DENSE_LAYERS, ALWAYS_DENSE = "in dense_layers", "this model is always dense"
-REQUIRED_BY_THE_MODEL = "required by the model"
+from ..patterns.checks import as_float, is_count, is_number
+from ..report.records import Dense, WhyDense
 
 
 @dataclass(frozen=True)
@@ -36,8 +33,10 @@ class Settings:
         for name in ("density", "sparse_start", "sparse_end"):
             if not is_number(value := getattr(self, name), 0, 1):
                 raise ValueError(f"{name} must be from 0 to 1, not {value!r:.40}.")
+            object.__setattr__(self, name, as_float(value))
         if not is_count(self.min_tokens, least=0):
             raise ValueError(f"min_tokens must be a number of tokens, not {self.min_tokens!r}.")
+        object.__setattr__(self, "min_tokens", int(self.min_tokens))
         if self.sparse_start > self.sparse_end:
             raise ValueError(
                 f"sparse_start ({self.sparse_start}) is after sparse_end ({self.sparse_end})."
@@ -64,6 +63,8 @@ class Place:
     options: Mapping[str, Any] = field(default_factory=dict)
     #: True in a model that has no call which could be sparse, at any size.
     is_always_dense: bool = False
+    #: Tells apart the passes through the model in one step, which may run in any order or at once.
+    branch: Hashable = None
 
 
 class SparseMethod(ABC):
@@ -112,28 +113,28 @@ class Policy:
         scheduled = not isinstance(method, SparseMethod) or method.scheduled
         self._window = window if scheduled else None
         self.min_tokens = settings.min_tokens if scheduled else 0
-        self._dense_layers = parse_layers(settings.dense_layers, layers)
+        self.dense_layers = parse_layers(settings.dense_layers, layers)
         if layers and self.allows_sparsity:
             self.ignored += _missing_layers(settings.dense_layers, layers)
 
     def reaches_min_tokens(self, call: AttentionInputs) -> bool:
         return min(call.seqlen_q, call.seqlen_k) >= self.min_tokens
 
-    def apply(self, call: AttentionInputs, place: Place) -> AttentionInputs | str:
+    def apply(self, call: AttentionInputs, place: Place) -> AttentionInputs | WhyDense:
         """Why the call must be dense; or else the call, with a pattern unless that is left to the
         error budget. For settings that allow sparsity."""
         if place.is_always_dense:
-            return ALWAYS_DENSE
+            return Dense.ALWAYS_DENSE
         if not self.reaches_min_tokens(call):
-            return BELOW_MIN_TOKENS
+            return Dense.BELOW_MIN_TOKENS
         if self._window is not None and place.step not in self._window:
-            return OUTSIDE_THE_WINDOW
-        if any(place.layer in layers for layers in self._dense_layers):
-            return IN_DENSE_LAYERS
+            return Dense.OUTSIDE_THE_WINDOW
+        if any(place.layer in layers for layers in self.dense_layers):
+            return Dense.IN_DENSE_LAYERS
         if not call.may_approximate:
-            return REQUIRED_BY_THE_MODEL
+            return Dense.REQUIRED_BY_THE_MODEL
         if call.layout is not None and not call.layout.tokens:
-            return "text, audio or cross-attention"
+            return Dense.NO_VISUAL_TOKENS
         if self._method is None:
             return replace(call, pattern=self._fixed, binding=self._fixed is None)
         pattern = (

@@ -59,17 +59,19 @@ def gpu(arch):
 
 def attend(arch, name, dim, int8, queries=300, keys=300, density=0.5, mask=None, kind="TopK"):
     from attention_pilot import patterns
+    from attention_pilot.backend_loader.backends.bundled import Triton
+    from attention_pilot.budget.planner import Planner
     from attention_pilot.core.choices import Quality
     from attention_pilot.core.inputs import validated_inputs
     from attention_pilot.kernels.engines import TritonEngine
-    from attention_pilot.patterns.planner import Planner
 
     q, k = (torch.zeros(1, 2, length, dim, dtype=torch.bfloat16) for length in (queries, keys))
     call = validated_inputs(q, k, k, quality=Quality.HIGH if int8 else Quality.EXACT, mask=mask)
     pattern = getattr(patterns, kind)(density) if density else None
+    call = replace(call, pattern=pattern)
     if kind == "Grouped":  # as the error budget uses it
-        pattern = replace(pattern, planner=Planner.of(call, 0.1, 0.1, 0))
-    TritonEngine(gpu(arch)).attend(replace(call, pattern=pattern))
+        ((*_, call),) = Planner(call, Triton.load(gpu(arch)), 0.1, 0).plan(call.heads)
+    TritonEngine(gpu(arch)).attend(call)
     needed_by(f"{name}, {'8' if int8 else '16'}-bit")
 
 
@@ -92,12 +94,16 @@ def repair(arch):
     from attention_pilot.core.inputs import validated_inputs
     from attention_pilot.kernels.engines import TritonEngine
     from attention_pilot.kernels.ops import judging
+    from attention_pilot.patterns import Grouped, TopK
 
     x = torch.zeros(1, 2, 300, 128, dtype=torch.bfloat16)
     engine, call = TritonEngine(gpu(arch)), validated_inputs(x, x, x)
     squares = engine.compare(call, range(0, 300, 7), None, x)
-    figures = judging.judge(squares, range(9), 0.5, 0.1, 0.2, (0.5, 1.5))
+    figures = judging.judge(squares, range(9), 0.5, judging.Limits(0.1, 0.2))
     engine.recompute(call, figures[:, 2], x)
+    for pattern in (TopK(0.5), Grouped(0.5)):
+        work = replace(call, pattern=pattern).arranged().as_call()
+        engine.compare(work, range(0, 300, 7), None, x)
     needed_by("repair")
 
 

@@ -15,9 +15,10 @@ from stand_ins import StandIns, gpu
 from attention_pilot.backend_loader import loader
 from attention_pilot.backend_loader.backends.bundled import Bundled, Triton
 from attention_pilot.backend_loader.backends.pytorch import Cudnn
-from attention_pilot.budget import attend
+from attention_pilot.core.costs import Costs
 from attention_pilot.core.problem import Kind, Problem
-from attention_pilot.dispatch import autotune, loop, priority, report, timings
+from attention_pilot.dispatch import autotune, loop, priority, timings
+from attention_pilot.report import report
 
 
 def pytest_runtest_setup(item):
@@ -32,9 +33,17 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _no_call_is_too_short(monkeypatch):
+def _no_call_is_too_short(monkeypatch, request):
     """The tests' calls are tiny, and must reach the backends all the same."""
-    monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", 0.0)
+    if not request.node.get_closest_marker("defaults"):
+        monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", 0.0)
+
+
+@pytest.fixture
+def sparsity_pays(monkeypatch):
+    """Below a density of 0.8, even for a tiny call."""
+    pays, free = Costs.pays, Costs(blocks=0.9 / 0.8, planning=0, streaming_keys=0, redo=1)
+    monkeypatch.setattr(Costs, "pays", lambda _, *call: pays(free, *call))
 
 
 @pytest.fixture(autouse=True)
@@ -134,7 +143,7 @@ def pretend(site, monkeypatch):
             absent = backend is Cudnn or (is_cuda and not emulated)
             return Problem(Kind.NO_KERNEL, "pretended") if absent else None
 
-        for module in (attend, autotune, loop, priority, timings):
+        for module in (autotune, loop, priority, timings):
             monkeypatch.setattr(module, "describe", lambda device: gpu(arch))
         if emulated:
             cuda_emulator.install(monkeypatch)

@@ -10,9 +10,15 @@ from stand_ins import sage
 from attention_pilot.backend_loader import loader
 from attention_pilot.backend_loader.backends.sage import Sage
 from attention_pilot.backend_loader.registry import BACKENDS
+from attention_pilot.budget.attend import attend
+from attention_pilot.budget.guard import Request
+from attention_pilot.budget.state import LayerState
+from attention_pilot.core.choices import Quality
 from attention_pilot.core.device import describe
 from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.dispatch import timings
+from attention_pilot.dispatch.context import DispatchContext, Host
+from attention_pilot.dispatch.health import BackendHealth
 from attention_pilot.nodes.patch import patch
 from attention_pilot.session.settings import Settings
 
@@ -39,10 +45,22 @@ def counts(report):
 
 
 def timed_as(monkeypatch, seconds):
-    """Each call takes this long, by backend."""
-    monkeypatch.setattr(
-        timings, "rates", lambda _, call, *rest: {n: s / call.work for n, s in seconds.items()}
-    )
+    """Each call takes this long, by title. `seconds` may be a function of the call and the host."""
+
+    def rates(context, call, host, *_):
+        given = seconds(call, host) if callable(seconds) else seconds
+        return {x: given[x.title] / call.work for x in (Host, *BACKENDS) if x.title in given}
+
+    monkeypatch.setattr(timings, "rates", rates)
+
+
+def attended(call, choice, host, report, quality="fast"):
+    """As a session has it computed: the output, or None for the host, and the outcome."""
+    context = DispatchContext(choice, report, BackendHealth(), {})
+    request = Request(context, Quality(quality), LayerState(), host)
+    result = attend(call, request, may_plan=False)
+    report.count(outcome := result.settle(request))
+    return result.out, outcome
 
 
 def with_override(model, override):

@@ -18,6 +18,10 @@ def gpu(arch):
     return Device("cpu", "Stand-in GPU", arch)
 
 
+def disabled(report):
+    return [event for event in report.events if "was disabled" in event]
+
+
 class StandIns:
     def __init__(self, folder, monkeypatch):
         self.folder = folder

@@ -107,16 +107,6 @@ def test_each_head_can_keep_its_own_count(helpers):
         assert torch.equal(kept[:, head], scores[:, head] >= lowest)
 
 
-@pytest.mark.parametrize("kind", [TopK, Grouped])
-def test_each_head_can_have_its_own_density(kind):
-    q, k, v = qkv(300, 700, 16, heads=3)
-    densities = [0.2, 1.0, 0.5]
-    out = ap.attention(q, k, v, pattern=kind().by_head(densities))
-    for head, density in enumerate(densities):
-        one = (x[:, head, None] for x in (q, k, v))
-        assert error(out[:, head, None], ap.attention(*one, pattern=kind(density))) < 1e-5
-
-
 @pytest.mark.parametrize(
     ("layout", "message"), [((0, 10), "layout must be a Layout"), (ap.Layout(0, 150), "200 keys")]
 )

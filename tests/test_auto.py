@@ -2,12 +2,12 @@
 
 import contextlib
 import itertools
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
-from oracle import error, exact, qkv
+from in_comfyui import attended
+from oracle import exact, head_errors, qkv
 from stand_ins import KITCHEN, sage
 
 import attention_pilot as ap
@@ -15,13 +15,13 @@ from attention_pilot.backend_loader.backends.bundled import Triton
 from attention_pilot.backend_loader.backends.kitchen import Kitchen
 from attention_pilot.backend_loader.backends.pytorch import Fused
 from attention_pilot.backend_loader.backends.sage import Sage
-from attention_pilot.budget.attend import attend
 from attention_pilot.core import clock
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.dispatch import autotune, benchmark, timings
-from attention_pilot.dispatch.context import HOST, DispatchContext, Host, Verify
+from attention_pilot.dispatch.context import DispatchContext, Host
 from attention_pilot.dispatch.health import BackendHealth
+from attention_pilot.report.records import HOST
 
 TENSORS = qkv(256, 256, heads=4, dtype=torch.float16)
 WORK = 4 * 256 * 256 * 64
@@ -50,10 +50,13 @@ class Track:
         self._patch.setattr(timings, "_known", {})
         self.runs.clear()
 
-    def request(self, is_exact=None, verify=Verify.NONE, **options):
-        host = Host("stock", lambda call: self.run("host", call), bool(is_exact), **options)
-        host = None if is_exact is None else host
-        return DispatchContext(Choice.AUTO, ap.Report(), BackendHealth(), verify, host)
+    def host(self, is_exact, **options):
+        return Host("stock", lambda call: self.run("host", call), is_exact, **options)
+
+
+def route(call, host=None):
+    context = DispatchContext(Choice.AUTO, ap.Report(), BackendHealth(), {})
+    return autotune.route(call, context, host)
 
 
 @pytest.fixture
@@ -89,7 +92,7 @@ def test_on_a_long_call_the_winner_is_the_fastest_under_a_lasting_load(track, sc
     track.seconds = {name: seconds * scale for name, seconds in track.seconds.items()}
     track.seconds |= {"PyTorch": throttled("PyTorch", 0.0035)}
     track.seconds |= {"Kitchen": throttled("Kitchen", 0.0037)}
-    assert winner() == fastest and track.now <= autotune._BACKEND_LIMIT
+    assert winner() == fastest and track.now <= timings.LIMIT
 
 
 def test_the_gpu_gets_no_rest_in_a_lasting_load(track, monkeypatch):
@@ -101,7 +104,7 @@ def test_the_gpu_gets_no_rest_in_a_lasting_load(track, monkeypatch):
     monkeypatch.setattr(benchmark, "hold_back", lambda *_: track.runs.append("rest"))
     track.seconds |= {"host": 0.0008, "PyTorch": throttled, "Sage": 0.0004}
     call = validated_inputs(*TENSORS, quality=Quality.BALANCED)
-    backends = autotune.route(call, track.request(is_exact=True)).before_host
+    backends = route(call, track.host(is_exact=True)).before_host
     assert "rest" in track.runs and backends.index(Sage) < backends.index(Fused)
 
 
@@ -116,11 +119,10 @@ def test_only_what_the_quality_and_the_call_allow_is_timed(track):
     assert winner(mask=torch.ones(256, dtype=torch.bool)) == "Kitchen"
 
 
-def test_a_fast_backend_that_misses_the_ceiling_gives_way(track, monkeypatch):
+def test_a_fast_backend_that_misses_the_ceiling_is_overruled(track, monkeypatch):
     monkeypatch.setattr(Sage, "run", lambda self, call: track.run("Sage", call) * 1.07)
     out = ap.attention(*TENSORS, quality="balanced", report=(report := ap.Report()))
-    assert "Kitchen INT8" in report.summary() and report.errors.worst_call <= 0.05
-    assert error(out, exact(*TENSORS)) < 0.1
+    assert report.errors.worst_call <= 0.05 and head_errors(out, *TENSORS).mean() < 0.05
 
 
 def test_the_choice_is_remembered_by_shape_class_and_across_restarts(track):
@@ -128,7 +130,7 @@ def test_the_choice_is_remembered_by_shape_class_and_across_restarts(track):
     track.seconds["Kitchen"] = 0.001
     track.restart()
     assert winner() == winner(tensors=[x[:, :, :250] for x in TENSORS]) == "Sage"
-    assert track.runs == ["Sage"] * 2
+    assert "Kitchen" not in track.runs and track.runs[-2:] == ["Sage"] * 2
     assert winner(tensors=[x[:, :, :128] for x in TENSORS]) == "Kitchen"
 
 
@@ -154,21 +156,17 @@ def test_measuring_is_bounded_and_leaves_compiling_aside(track, monkeypatch, slo
     track.seconds = {name: seconds * slowdown for name, seconds in track.seconds.items()}
     track.seconds["Kitchen"] = lambda call: 0.003 * slowdown + next(compiling, 0) * WORK / call.work
     q, k, v = qkv(4096, 16, heads=4, dtype=torch.float16)
-    route = autotune.route(validated_inputs(q, k, v, quality=Quality.FAST), track.request())
-    assert (
-        track.now - 60 <= autotune._BACKEND_LIMIT
-        and autotune._BACKEND_LIMIT + autotune._SPARSITY_LIMIT < 3
-    )
-    assert route.backends[:4] == (Kitchen, Sage, Triton, Fused)
+    found = route(validated_inputs(q, k, v, quality=Quality.FAST))
+    assert track.now - 60 <= timings.LIMIT
+    assert found.backends[:4] == (Kitchen, Sage, Triton, Fused)
 
 
 def test_progress_is_shown(track):
     shown, track.seconds["host"] = [], 0.01
     measuring = lambda: contextlib.nullcontext(lambda *state: shown.append(state))  # noqa: E731
     for _ in range(2):
-        autotune.route(
-            validated_inputs(*TENSORS, quality=Quality.FAST),
-            track.request(False, measuring=measuring),
+        route(
+            validated_inputs(*TENSORS, quality=Quality.FAST), track.host(False, measuring=measuring)
         )
     assert shown == [(done, 5) for done in range(6)]
 
@@ -194,60 +192,30 @@ def test_a_backend_that_raises_while_timed_is_reported_and_tried_after_a_restart
         (0.003, False, "exact", False),
     ],
 )
-def test_the_hosts_function_is_a_rival(track, host_seconds, is_exact, quality, goes_to_host):
+def test_the_hosts_function_is_a_candidate(track, host_seconds, is_exact, quality, goes_to_host):
     track.seconds["host"] = host_seconds
     call = validated_inputs(*TENSORS, quality=Quality(quality))
-    assert (attend(call, track.request(is_exact), ap.Memory(), False).out is None) == goes_to_host
+    out, _ = attended(call, Choice.AUTO, track.host(is_exact), ap.Report(), quality)
+    assert (out is None) == goes_to_host
 
 
 @pytest.mark.parametrize(("host_seconds", "ran"), [(0.001, HOST), (0.1, "PyTorch")])
 def test_a_chosen_backend_falls_back_to_nothing_slower_than_the_host(track, host_seconds, ran):
     track.seconds["host"] = host_seconds
-    context = replace(track.request(is_exact=False), choice=Choice.FLASH)
-    result = attend(validated_inputs(*TENSORS, quality=Quality.HIGH), context, ap.Memory(), False)
+    call = validated_inputs(*TENSORS, quality=Quality.HIGH)
+    _, result = attended(call, Choice.FLASH, track.host(is_exact=False), ap.Report(), "high")
     assert result.label == ran and [str(why) for why in result.fallbacks] == [
         "Flash: not installed"
     ]
 
 
-def test_sparsity_has_to_beat_the_host_where_that_is_the_fastest(track):
-    track.seconds |= {"Triton-sparse": sparse_costs(0.2), "host": 0.002}
-    call, context = validated_inputs(*TENSORS, quality=Quality.FAST), track.request(is_exact=False)
-    route, pattern = autotune.route(call, context), ap.patterns.Grouped()
-    found = autotune.break_even(call, context, route, (Triton,), pattern)
-    assert found == pytest.approx(0.85 / 2 - 0.2)
-
-
 def test_nothing_is_compiled_for_a_call_that_the_host_does_in_no_time(track, monkeypatch):
     monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", 500e-6)
     track.seconds["host"] = 50e-6
-    assert attend(validated_inputs(*TENSORS), track.request(True), ap.Memory(), False).out is None
+    assert (
+        attended(validated_inputs(*TENSORS), Choice.AUTO, track.host(True), ap.Report())[0] is None
+    )
     assert set(track.runs) == {"host"}
-
-
-def sparse_costs(overhead):
-    return lambda call: 0.004 * (overhead + call.pattern.density if call.pattern else 1.5)
-
-
-@pytest.mark.parametrize(
-    ("overhead", "layout", "expected"),
-    [(0.2, None, 0.65), (0.6, None, 0.25), (0.05, (128, 256), 0.2)],
-)
-def test_the_density_up_to_which_sparsity_pays(track, overhead, layout, expected):
-    track.seconds["Triton-sparse"] = sparse_costs(overhead)
-    call = validated_inputs(*TENSORS, quality=Quality.FAST, layout=layout and ap.Layout(*layout))
-    dense = autotune.Route((Sage,), (Sage,))
-    found = autotune.break_even(call, track.request(), dense, (Triton,), ap.patterns.Grouped())
-    assert found == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(("overhead", "sparse"), [(0.2, True), (2.0, False)])
-def test_a_slow_sparse_kernel_is_not_used(track, overhead, sparse):
-    track.seconds["Triton-sparse"] = sparse_costs(overhead)
-    call = validated_inputs(*TENSORS, quality=Quality.FAST)
-    served = attend(call, track.request(verify=Verify.ALL), ap.Memory(), may_sparsify=True)
-    assert ("sparse" in served.label.split()) == sparse
-    assert served.why_dense == (None if sparse else "sparsity would not pay")
 
 
 def test_a_chosen_backend_is_not_timed_in_the_library(track):
@@ -266,3 +234,39 @@ def test_timings_that_a_stall_cut_short_are_not_kept(track):
     track.seconds["PyTorch"] = 0.008
     track.restart()
     assert winner() == "Sage"
+
+
+def host_seconds(track):
+    """As a new run finds them."""
+    ap.Session()
+    return route(validated_inputs(*TENSORS, quality=Quality.FAST), track.host(True)).host_seconds
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_reading_from_a_busy_gpu_ends_with_its_run(track, restarts):
+    idle = track.seconds | {"host": 0.01}
+    track.seconds = {name: 1.64 * seconds for name, seconds in idle.items()}
+    assert host_seconds(track) == pytest.approx(0.0164)
+    track.seconds = idle
+    if restarts:
+        track.restart()
+    assert host_seconds(track) == pytest.approx(0.01)
+
+
+def test_a_gpu_that_is_busy_later_changes_no_reading(track):
+    track.seconds["host"] = 0.01
+    host_seconds(track)
+    track.seconds["host"] = 0.02
+    assert host_seconds(track) == pytest.approx(0.01)
+    track.runs.clear()
+    assert host_seconds(track) == pytest.approx(0.01) and not track.runs
+
+
+def test_running_out_of_memory_while_timing_ends_with_its_run(track):
+    def full(call):
+        raise torch.OutOfMemoryError
+
+    track.seconds |= {"host": full}
+    assert host_seconds(track) is None
+    track.seconds |= {"host": 0.01}
+    assert host_seconds(track) == pytest.approx(0.01)

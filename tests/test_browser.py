@@ -10,7 +10,7 @@ import torch
 from browser import NO_CHROMIUM, RENDERERS, ComfyPage, chromium, find_chromium
 from playwright.sync_api import expect
 
-from attention_pilot.session.verdict import verdict
+from attention_pilot.report.wording import verdict
 
 pytestmark = pytest.mark.xdist_group("server")
 expect.set_options(timeout=60_000)
@@ -473,8 +473,8 @@ def test_a_gain_a_broken_ceiling_and_a_run_without_figures_are_drawn(tab):
         tab.page.evaluate("run => app.api.dispatchCustomEvent('attention_pilot.run', run)", edited)
 
     gain = {"model_seconds": 95, "saved_seconds": 38, "measuring_seconds": 0, "step_speedup": 1.4}
-    longest = run["report"]["longest_calls"] | {"fallbacks": []}
-    send(time=run["report"]["time"] | gain, longest_calls=longest, ceiling=1e-3, events=[HTML])
+    notices = [{"tone": "neutral", "text": HTML}]
+    send(time=run["report"]["time"] | gain, ceiling=1e-3, events=[HTML], notices=notices)
     expect(status).to_contain_text("run 2 of 2")
     expect(headline(status)).to_have_text("1.4x faster, 38 s saved.")
     expect(ticks(headline(status))).to_have_count(1)

@@ -5,15 +5,21 @@ import itertools
 
 import pytest
 import torch
+from in_comfyui import timed_as
 from oracle import exact, head_errors, on_a_ring, qkv, with_a_sink, with_odd_rows
-from stand_ins import gpu, sage, sparge
+from stand_ins import disabled, gpu, sage, sparge
 
 import attention_pilot as ap
-from attention_pilot import api
 from attention_pilot.backend_loader.backends.pytorch import Chunked
+from attention_pilot.budget import sample
+from attention_pilot.budget.guard import NO_LIMITS
+from attention_pilot.budget.planner import Planner
+from attention_pilot.budget.sample import Sample
 from attention_pilot.core.inputs import validated_inputs
-from attention_pilot.dispatch import autotune, estimator
-from attention_pilot.dispatch.estimator import ErrorEstimator
+from attention_pilot.kernels.engines import ENGINES
+from attention_pilot.kernels.reference.judging import Limits, judge
+from attention_pilot.library import api
+from attention_pilot.report.records import HOST
 
 CEILINGS = {"high": 0.02, "balanced": 0.05, "fast": 0.10, "fastest": 0.20}
 TOKENS = 2048
@@ -25,23 +31,16 @@ def assert_within(quality, out, *tensors, **options):
 
 
 @pytest.fixture
-def sparsity_pays(monkeypatch):
-    """Below 80%, however busy the machine is."""
-    monkeypatch.setattr(autotune, "break_even", lambda *_: 0.8)
-
-
-@pytest.fixture
 def tries(monkeypatch, fresh, sparsity_pays):
     """Lists each sparse try's densities."""
     monkeypatch.setattr(api, "_MIN_TOKENS_TO_SPARSIFY", 0)
-    seen, run = [], Chunked.run
+    seen, plan = [], Planner.plan
 
-    def spy(self, call):
-        out = run(self, call)
-        seen.append(call.pattern.planner.densities.mean(0).tolist())
-        return out
+    def spy(self, step):
+        yield from plan(self, step)
+        seen.append(self.densities.mean(0).tolist())
 
-    monkeypatch.setattr(Chunked, "run", spy)
+    monkeypatch.setattr(Planner, "plan", spy)
     return seen
 
 
@@ -228,8 +227,8 @@ def test_only_the_heads_that_quantise_badly_go_to_16_bits(pretend, site):
         )
         errors = head_errors(out, *tensors)
         assert errors[2] < 0.001 and errors[[0, 1, 3]].min() > 0.003 and errors.max() < 0.05
-    assert report.calls == {"Sage 2 and PyTorch": 2} and not report.set_aside
-    assert __import__("sageattention").core.heads == [4, 1, 3]  # all, a test on noise, the rest
+    assert report.calls == {"Sage 2": 2} and not disabled(report)
+    assert __import__("sageattention").core.heads == [4, 1, 4]  # one test on noise
     assert "recomputed in higher precision" in report.summary()
 
 
@@ -241,7 +240,12 @@ def test_the_bundled_kernel_is_held_to_high(pretend):
     options = {"backend": "triton-sparse", "quality": "high"}
     assert head_errors(ap.attention(q, k, v, **options, check=False), q, k, v).mean() > 0.02
     assert_within("high", ap.attention(q, k, v, **options, report=report), q, k, v)
-    assert report.calls == {"Triton-sparse 8-bit and Triton-sparse 16-bit": 1}
+    assert report.calls == {"Triton-sparse 8-bit": 1}
+
+
+def judged(call, out, seed=0, limits=NO_LIMITS):
+    rows = Sample.even(call, seed)
+    return judge(rows.compare(call, out), rows.visual, rows.unseen, limits)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -249,20 +253,20 @@ def test_the_bundled_kernel_is_held_to_high(pretend):
 @pytest.mark.parametrize("arch", ["sm89", "gfx1100"])  # PyTorch's kernel, and the plain version
 @pytest.mark.parametrize("queries", [900, 400])
 def test_a_sample_reads_the_error_that_is_there(monkeypatch, queries, arch, mask, causal):
-    monkeypatch.setattr(estimator, "describe", lambda device: gpu(arch))
+    monkeypatch.setattr(sample, "describe", lambda device: gpu(arch))
     q, k, v = qkv(queries, 700, 16, heads=4, kv_heads=2, batch=2)
     masks = {"keys": torch.rand(2, 1, 1, 700) < 0.8, "additive": torch.randn(queries, 700)}
     options = {"mask": (masks | {"bool": masks["additive"] > 0}).get(mask), "causal": causal}
     out = exact(q, k, v, scale=0.4, **options).float()
     out *= 1 + torch.tensor([0, 0.01, 0.1, 0.5])[:, None, None]
-    reading = ErrorEstimator(validated_inputs(q, k, v, scale=0.4, **options), 3).read(out)
-    assert reading.errors.tolist() == [pytest.approx([0, 0.01, 0.1, 0.5], abs=1e-5)] * 4
+    errors = judged(validated_inputs(q, k, v, scale=0.4, **options), out, 3)[:, :2].flatten(0, 1)
+    assert errors.tolist() == [pytest.approx([0, 0.01, 0.1, 0.5], abs=1e-5)] * 4
 
 
 @pytest.mark.parametrize("queries", [1, 64, 65, 250, 1024, 32_760])
 def test_a_dense_sample_takes_enough_rows_and_always_the_last(queries):
     for turn in range(40):
-        rows = estimator._even_rows(queries, turn)
+        rows = Sample.even(validated_inputs(*qkv(queries, 1, 1, heads=1)), turn).rows
         assert min(queries, 43) <= len(rows) <= 128 and rows[-1] == queries - 1
 
 
@@ -270,22 +274,24 @@ def test_a_row_of_padding_is_not_held_against_a_backend():
     q, k, v = qkv(20, 20, 16)
     hidden = torch.where(torch.arange(20) < 15, 0, torch.finfo(torch.float32).min)
     mask = hidden + hidden[:, None]  # as HunyuanVideo builds it for its text
-    out, look = (
-        exact(q, k, v, mask).float(),
-        ErrorEstimator(validated_inputs(q, k, v, mask=mask), 0),
-    )
+    out, call = exact(q, k, v, mask).float(), validated_inputs(q, k, v, mask=mask)
     out[:, :, 15:] = 0
-    assert look.read(out).mean < 1e-5
+    assert judged(call, out)[:, 1].mean() < 1e-5
     out[:, :, 14] = 0
-    assert look.read(out).mean > 0.1
+    assert judged(call, out)[:, 1].mean() > 0.1
 
 
-def test_a_samples_stderr_is_the_scatter_between_samples():
+def test_a_result_stands_if_it_is_under_the_ceiling_by_the_scatter_between_samples():
     q, k, v = qkv(40_000, 100, 16, heads=3)
     out = exact(q, k, v).float() + torch.randn(q.shape) * torch.rand(40_000, 1) ** 4 * 0.05
-    readings = [ErrorEstimator(validated_inputs(q, k, v), turn).read(out) for turn in range(25)]
-    means, stderrs = torch.tensor([(each.mean, each.stderrs[0]) for each in readings]).T
-    assert stderrs.mean().item() == pytest.approx(means.std().item(), rel=0.3)
+    call = validated_inputs(q, k, v)
+    means = torch.stack([judged(call, out, turn)[:, 1].mean() for turn in range(25)])
+
+    def share_that_stands(stderrs):
+        limits = (Limits(mean.item(), 1) for mean in means + stderrs * means.std())
+        return sum(not judged(call, out, n, x)[:, 2].any() for n, x in enumerate(limits)) / 25
+
+    assert share_that_stands(0.7) < 0.5 < share_that_stands(1.3)
 
 
 @pytest.mark.gpu
@@ -314,4 +320,20 @@ def test_the_real_kernels_meet_the_ceiling(sparsity_pays, quality, layout):
         out = ap.attention(q, k, v, quality=quality, **options)
         assert_within(quality, out[:, :, ::20], q[:, :, ::20], k, v, scale=1 / 32)
     assert ("sparse x" in options["report"].summary()) == (quality != "high")
-    assert not options["report"].set_aside
+    assert not disabled(options["report"])
+
+
+@pytest.mark.defaults
+@pytest.mark.parametrize("seconds", [1e-6, 1.0])
+def test_no_stopwatch_decides_whether_a_call_is_sparse(fresh, monkeypatch, seconds):
+    timed_as(monkeypatch, {HOST: seconds, "PyTorch": seconds})
+    with ap.Session(quality="fast") as session:
+        session.attention(*on_a_ring(0.3, tokens=12_288), layer=0)
+    assert session.report["sparse_steps"] == [0]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_head_that_is_redone_costs_more_than_a_dense_one(engine):
+    wan = (12 * 128 * 32_760**2, 32_760)
+    assert engine.costs.pays(*wan, 0.2) and not engine.costs.pays(*wan, 0.2, recomputed=0.3)
+    assert not engine.costs.pays(24 * 128 * 4608**2, 4608, 0)

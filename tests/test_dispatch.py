@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from in_comfyui import attended
 from oracle import error, exact, qkv, random_blocks
 from stand_ins import KITCHEN, gpu, sage, sparge
 
@@ -12,12 +13,10 @@ import attention_pilot as ap
 from attention_pilot.backend_loader import loader
 from attention_pilot.backend_loader.backends.bundled import BUNDLED, Bundled, Triton
 from attention_pilot.backend_loader.backends.pytorch import Fused
-from attention_pilot.budget.attend import attend
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.core.problem import Kind, Problem
-from attention_pilot.dispatch.context import DispatchContext, Host
-from attention_pilot.dispatch.health import BackendHealth
+from attention_pilot.dispatch.context import Host
 from attention_pilot.dispatch.priority import priority_list
 from attention_pilot.kernels.engines.sm90 import Sm90Engine
 
@@ -41,10 +40,7 @@ def run(report, backend, quality="balanced", **options):
 
 def with_host(call, choice, report):
     host = Host("slow", lambda call: exact(call.q, call.k, call.v), is_exact=False)
-    context = DispatchContext(choice, report, BackendHealth(), host=host)
-    result = attend(call, context, ap.Memory(), may_sparsify=False)
-    report.count(result.label, result.fallbacks)
-    return result.out
+    return attended(call, choice, host, report)[0]
 
 
 def reasons(report):
@@ -199,3 +195,11 @@ def test_auto_offers_an_exact_call_to_nothing_that_quantises(arch, sparse):
     offered = priority_list(Choice.AUTO, gpu(arch), sparse, True, True, False)
     assert offered[-1].title == "PyTorch chunked"
     assert not any(backend.always_quantises for backend in offered)
+
+
+def test_float32_blocks_stay_float32_at_exact(report):
+    q, k, v = qkv(128, 256, heads=1)
+    blocks = torch.tensor([[[[True, False]]]])
+    out = ap.block_sparse_attention(q, k, v, blocks, backend="triton-sparse", report=report)
+    assert error(out, exact(q, k, v, blocks=blocks)) < 1e-5
+    assert "would round float32 to 16 bits" in report.summary()

@@ -133,7 +133,7 @@ def render(comfy_device):
             is_visual = layout is None or layout.tokens
             if "density" in advanced and is_visual and min(call.seqlen_q, call.seqlen_k) >= 384:
                 call, pattern = replace(call, layout=layout), Grouped(advanced["density"])
-                if choices[0] == "Sparge" or pattern.objection(call):
+                if choices[0] == "Sparge" or pattern.why_unsupported(call):
                     pattern = TopK(advanced["density"])
                 call = replace(call, pattern=pattern)
             if call.pattern is None:

@@ -140,8 +140,9 @@ def test_the_fused_helpers_equal_their_twins():
 @pytest.mark.parametrize("make", [clustered, qkv, lambda *a, **kw: [x * 0 for x in qkv(*a, **kw)]])
 def test_each_head_keeps_its_density_whatever_the_data(make):
     call = validated_inputs(*make(4000, 4000, 16, dtype=torch.float32, device="cpu"))
-    kept = replace(call, pattern=Grouped().by_head([0.05, 0.4])).arranged().blocks.kept[..., -125:]
-    assert kept.float().mean((0, 2, 3)).tolist() == pytest.approx([0.05, 0.4], abs=0.01)
+    for density in (0.05, 0.4):
+        kept = replace(call, pattern=Grouped(density)).arranged().blocks.kept[..., -125:]
+        assert kept.float().mean((0, 2, 3)).tolist() == pytest.approx([density] * 2, abs=0.01)
 
 
 def test_a_lone_query_finds_its_one_distant_key():
@@ -189,6 +190,7 @@ def test_a_long_call_repeats_exactly_and_never_waits_for_the_gpu(dim):
     q, k, v = clustered(9000, 9100, dim, dtype=torch.bfloat16)
     options = {"quality": "balanced", "pattern": Grouped(0.5), "report": ap.Report()}
     first = ap.attention(q, k, v, **options)
+    options["check"] = dim <= 128  # the 16-bit Triton kernel cannot repair itself
     torch.cuda.set_sync_debug_mode("error")
     try:
         second = ap.attention(q, k, v, **options)

@@ -7,12 +7,12 @@ import pytest
 import torch
 from in_comfyui import timed_as
 from oracle import error, exact, qkv, random_blocks
-from stand_ins import sage, sparge
+from stand_ins import disabled, sage, sparge
 
 import attention_pilot as ap
 from attention_pilot.backend_loader.backends.sparge import Sparge
+from attention_pilot.budget.sample import Sample
 from attention_pilot.core.inputs import AttentionInputs, validated_inputs
-from attention_pilot.kernels import reference
 
 Q, K, V = qkv(1200, 256, heads=6, dtype=torch.float16)
 EXPECTED = exact(Q, K, V)
@@ -70,7 +70,7 @@ def test_out_of_memory_is_retried_in_smaller_groups_and_bans_nothing(failing, ra
     for _ in range(2):
         assert error(with_sage(report), EXPECTED) < 0.001
     assert core.calls == [6, 3, 2, 2, 2, 2, 2, 2]
-    assert report.calls == {"Sage 2": 2} and not report.set_aside and not report.fallbacks
+    assert report.calls == {"Sage 2": 2} and not report.fallbacks
     assert "Sage was short of memory, and took 2 heads at a time." in report.events
 
 
@@ -149,7 +149,7 @@ def test_a_cancel_and_a_lost_context_pass_through(failing, raised, kind):
     failing(f"raise {raised}", first=1)
     with pytest.raises(kind):
         with_sage(report := ap.Report())
-    assert not report.set_aside
+    assert not disabled(report)
 
 
 @pytest.mark.parametrize("spoiled", range(3))
@@ -161,7 +161,7 @@ def test_bad_inputs_are_not_blamed_on_the_backend(failing, spoiled, value):
     out = with_sage(report, *tensors)
     assert error(out[:, 2:], EXPECTED[:, 2:]) < 0.001
     with_sage(report)
-    assert report.calls["Sage 2"] == 1 and not report.set_aside
+    assert report.calls["Sage 2"] == 2 and not disabled(report)
     assert "NaN or infinity arrived in q, k or v" in report.summary()
 
 
@@ -190,10 +190,12 @@ def test_a_patterns_own_error_is_told_from_drift(pretend, site, monkeypatch, bro
     ],
 )
 def test_sampled_rows_under_a_pattern_equal_those_of_the_whole_result(pattern, options):
-    tensors, rows = qkv(700, 700, heads=4, kv_heads=2, batch=2), torch.arange(6, 700, 11)
+    tensors = qkv(700, 700, heads=4, kv_heads=2, batch=2)
     call = replace(validated_inputs(*tensors, **options), pattern=pattern)
     whole = ap.attention(*tensors, pattern=pattern, backend="pytorch", **options)
-    assert error(reference.attend_rows(call, rows), whole[:, :, rows]) < 1e-5
+    work = call.arranged().as_call()
+    wrong, right = Sample.even(work, 0).compare(work, whole).sum(3)
+    assert (wrong / right).sqrt().max() < 1e-5
     assert error(whole, ap.attention(*tensors, **options)) > 0.05
 
 

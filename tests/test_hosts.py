@@ -13,8 +13,8 @@ from host_doubles import FlashVSRPipeline, RayActor, WrapperWanModel, wrapper_sa
 from in_comfyui import counts, timed_as
 from oracle import distance
 
-from attention_pilot.dispatch.context import HOST
 from attention_pilot.integrations import flash_vsr
+from attention_pilot.report.records import HOST
 
 pytestmark = pytest.mark.xdist_group("comfyui")
 SPARSE = {"backend": "PyTorch", "quality": "balanced", "density": 0.3, "min_tokens": 0}

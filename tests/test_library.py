@@ -6,6 +6,7 @@ import pytest
 import stand_ins
 import torch
 from oracle import DEVICE, error, exact, qkv, random_blocks
+from stand_ins import disabled
 from torch.utils.checkpoint import checkpoint
 
 import attention_pilot as ap
@@ -125,7 +126,7 @@ def test_both_passes_of_gradient_checkpointing_are_exact(way, reentrant):
     out.sum().backward()
     (expected,) = torch.autograd.grad(exact(q, k, v).sum(), q)
     assert error(out, exact(q, k, v)) < ROUNDING and error(q.grad, expected) < 3 * ROUNDING
-    assert not report.set_aside and not report.events
+    assert not disabled(report) and not report.events
 
 
 ALL_BLOCKS = torch.ones(1, 1, 2, 2, dtype=torch.bool)

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from in_comfyui import attended
 from oracle import error, exact, qkv
 from pack_plugin import ROOT
 from stand_ins import KITCHEN, gpu, sage
@@ -24,13 +25,12 @@ from attention_pilot.backend_loader.backends.kitchen import Kitchen
 from attention_pilot.backend_loader.backends.pytorch import Cudnn, Fused
 from attention_pilot.backend_loader.backends.sage import Sage
 from attention_pilot.backend_loader.backends.sparge import Sparge
-from attention_pilot.budget.attend import attend
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.core.problem import Kind, Problem
-from attention_pilot.dispatch.context import HOST, DispatchContext, Host
-from attention_pilot.dispatch.health import BackendHealth
+from attention_pilot.dispatch.context import Host
 from attention_pilot.dispatch.priority import priority_list
+from attention_pilot.report.records import HOST
 
 OPTIONAL = (Triton, Sparge, Sage, Flash4, Flash2, Kitchen)
 TENSORS = qkv(130, 260, dtype=torch.bfloat16)
@@ -46,12 +46,9 @@ def in_comfyui(choice):
     """What computed the call, and the report."""
     host = Host("slow", lambda call: exact(call.q, call.k, call.v), is_exact=False)
     call, report = validated_inputs(*TENSORS, quality=Quality.FAST), ap.Report()
-    result = attend(
-        call, DispatchContext(choice, report, BackendHealth(), host=host), ap.Memory(), False
-    )
-    assert result.out is None or error(result.out, exact(*TENSORS)) < 0.005
-    report.count(result.label, result.fallbacks)
-    return result.label, report
+    out, outcome = attended(call, choice, host, report)
+    assert out is None or error(out, exact(*TENSORS)) < 0.005
+    return outcome.label, report
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import pytest
 import torch
 from oracle import DEVICE
 
-from attention_pilot import api
 from attention_pilot.benchmarks import contenders, method_peers, methods
 from attention_pilot.benchmarks.timing import Result
+from attention_pilot.library import api
 
 
 @pytest.fixture(autouse=True)

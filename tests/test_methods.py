@@ -138,7 +138,6 @@ def test_heads_whose_windows_cover_the_same_tiles_share_a_mask():
         (ChunkAware(128, 12, 1.0, 1.0, keep_frames=3), 256, 1536),  # 5 of 12 frames are eligible
         (SparseLinear(0.3), 300, 300),
         (TopK(0.1), 300, 300),
-        (TopK().by_head([0.1, 0.5]), 300, 300),
     ],
 )
 def test_the_density_reported_is_the_one_reached(pattern, queries, keys):

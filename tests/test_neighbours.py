@@ -12,13 +12,14 @@ from in_comfyui import (
     timed_as,
 )
 from oracle import error, exact, qkv
+from stand_ins import disabled
 
 from attention_pilot.backend_loader.backends.pytorch import Fused
 from attention_pilot.dispatch import timings
-from attention_pilot.dispatch.context import HOST
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.wrappers import METHOD_KEY, set_wrapper
 from attention_pilot.patterns import TopK
+from attention_pilot.report.records import HOST
 
 pytestmark = pytest.mark.xdist_group("comfyui")
 SPARSE = {"density": 0.3, "min_tokens": 384}
@@ -166,9 +167,7 @@ def test_a_replaced_sdpa_is_reported_and_not_taken_for_exact(
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", coarse)
     attention = comfy.ldm.modules.attention.attention_pytorch
     monkeypatch.setattr(comfy.ldm.wan.model, "optimized_attention", attention)
-    monkeypatch.setattr(
-        timings, "rates", lambda _, call, *rest: {HOST: 1e-3 / call.work, "PyTorch": 1 / call.work}
-    )
+    timed_as(monkeypatch, {HOST: 1e-3, "PyTorch": 1})
     out, summary = sample(node(backend="Auto", quality="exact"))
     torch.testing.assert_close(out, expected, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(sample(wan)[0], expected, atol=1e-3)
@@ -243,4 +242,4 @@ def test_a_call_runs_on_its_own_gpu_whichever_is_current(node, stock, backend):
         tensors = qkv(2100, 2100, 128, dtype=torch.float16, device=device)
         assert error(override(stock, *tensors, **HEADS_APART), exact(*tensors)) < 0.05
         assert torch.cuda.current_device() == 0
-    assert not override.session.statistics.set_aside
+    assert not disabled(override.session.statistics)

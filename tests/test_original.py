@@ -14,8 +14,8 @@ from oracle import error, exact, qkv
 
 from attention_pilot.backend_loader.backends.pytorch import Fused
 from attention_pilot.dispatch import timings
-from attention_pilot.dispatch.context import HOST
 from attention_pilot.nodes.patch import patch
+from attention_pilot.report.records import HOST
 from attention_pilot.session.settings import Settings
 
 pytestmark = pytest.mark.xdist_group("comfyui")
@@ -74,11 +74,9 @@ def chosen(stock, monkeypatch):
 
 
 def host_seconds(monkeypatch, of_int8):
-    def rates(purpose, call, *rest):
-        host = of_int8 if "int8" in purpose else 1.0
-        return {HOST: host / call.work, "PyTorch": 0.5 / call.work}
-
-    monkeypatch.setattr(timings, "rates", rates)
+    timed_as(
+        monkeypatch, lambda _, host: {HOST: of_int8 if "int8" in host.name else 1, "PyTorch": 0.5}
+    )
 
 
 def test_a_checkpoints_choice_runs_in_its_layer_if_it_is_the_fastest(
@@ -109,7 +107,7 @@ def test_a_checkpoints_choice_is_the_fallback(chosen, render, sample, monkeypatc
 
 
 @pytest.mark.parametrize(("seconds", "ran"), [(0.1, "the Patch Sage node"), (0.8, "PyTorch")])
-def test_an_earlier_node_is_autos_rival_and_the_baseline(
+def test_an_earlier_node_is_autos_candidate_and_the_baseline(
     wan, stock, render, sample, monkeypatch, seconds, ran
 ):
     timed_as(monkeypatch, {HOST: seconds, "PyTorch": 0.5})
@@ -120,12 +118,15 @@ def test_an_earlier_node_is_autos_rival_and_the_baseline(
     assert ("(the Patch Sage node) gets only the calls" in report["summary"]) == (ran == "PyTorch")
 
 
-def test_an_earlier_node_is_timed_itself_once_for_each_of_its_settings(wan, stock, render):
-    def measuring(step):
-        earlier = PatchSage().patch(wan, stock, step)
-        return render("Auto", "high", model=earlier)[1]["time"]["measuring_seconds"] > 0
+def test_an_earlier_node_is_timed_itself_once_for_each_of_its_settings(
+    wan, stock, render, caplog, monkeypatch
+):
+    def is_timed(step):
+        render("Auto", "high", model=PatchSage().patch(wan, stock, step))
+        return any("timing the Patch Sage node" in line for line in caplog.messages)
 
-    assert [measuring(step) for step in (0.05, 0.05, 0.1)] == [True, False, True]
+    monkeypatch.setattr(timings, "THROTTLED", 100)  # or a busy machine would have it timed again
+    assert [is_timed(step) for step in (0.05, 0.05, 0.1)] == [True, False, True]
 
 
 @pytest.mark.parametrize("earlier", [None, "with containers", "without"])

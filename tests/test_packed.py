@@ -10,7 +10,7 @@ from oracle import error, exact, qkv, random_blocks
 from stand_ins import ATTEND, gpu
 
 import attention_pilot as ap
-from attention_pilot import packed
+from attention_pilot.library import packed
 from attention_pilot.patterns import SlidingTile
 
 QUERIES, KEYS = [70, 70, 0, 131, 5, 90, 64], [70, 70, 9, 40, 0, 200, 64]

@@ -1,27 +1,33 @@
 """The planner: what it foretells from sampled rows, and its fused twins."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from oracle import DEVICE, head_errors, on_a_ring
 
 import attention_pilot as ap
+from attention_pilot.backend_loader.backends.pytorch import Chunked
+from attention_pilot.budget import planner as planner_module
+from attention_pilot.budget.planner import Planner
+from attention_pilot.core.device import describe
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.kernels import reference
 from attention_pilot.kernels.reference import grouping, ordering
 from attention_pilot.kernels.reference import planning as twin
 from attention_pilot.patterns import Grouped, TopK
-from attention_pilot.patterns.planner import Planner
 
 pytest.importorskip("triton")
 from attention_pilot.kernels.ops import planning
 
 
 def planned(tensors, aim, pattern=Grouped, **options):
-    call = validated_inputs(*tensors, **options)
-    planner = Planner.of(call, aim, 2 * aim, seed=1)
-    out = reference.attend(replace(call, pattern=pattern(planner=planner)))
+    call = replace(validated_inputs(*tensors, **options), pattern=pattern())
+    with mock.patch.multiple(planner_module, _AIM=1, _HEAD_AIM=2):
+        planner = Planner(call, Chunked(describe(call.q.device), torch), aim, seed=1)
+    ((*_, work),) = planner.plan(call.heads)
+    out = reference.attend(work)
     options.pop("layout", None)
     return out, planner, head_errors(out, *tensors, **options)
 
@@ -66,13 +72,13 @@ def test_the_weight_of_always_dense_keys_is_part_of_the_plan(any_price):
 def test_rows_are_drawn_where_the_risk_is_and_weighed_to_make_up_for_it(helpers):
     distances = torch.rand(1, 2, 20_000, device=DEVICE) + 0.5
     distances[..., ::1000] = 20
-    rows, weights = helpers.pick_rows(distances, 256, 7)
+    rows, weights = helpers.pick_rows(distances, 256, 7, 0)
     assert (weights.sum(3) / 20_000 - 1).abs().max() < 0.1
     for each in rows.flatten(0, 2).tolist():
         assert len(set(each) & set(range(0, 20_000, 1000))) == 20
     others = [{row for row in each if row % 1000} for each in rows[:, 0, 0].tolist()]
     assert len(others[0] & others[1]) < 15  # the second sample is fresh
-    assert not torch.equal(rows, helpers.pick_rows(distances, 256, 8)[0])
+    assert not torch.equal(rows, helpers.pick_rows(distances, 256, 8, 0)[0])
 
 
 @pytest.mark.parametrize("kind", ["summaries", "always-dense keys", "dropped"])
@@ -93,9 +99,9 @@ def test_the_fused_curves_equal_their_twins(kind, dim):
         k, v = keys.k[:, :, 128:], keys.v[:, :, 128:]
         evidence = replace(evidence, k=k, v=v, ranking=replace(ranking, bias=None))
 
-    sketch, same = (helpers.sketch_of(evidence.v) for helpers in (planning, twin))
+    sketch, same = (helpers.sketch_of(evidence.v, 3) for helpers in (planning, twin))
     torch.testing.assert_close(vars(sketch), vars(same), atol=1e-5, rtol=1e-4)
-    rows, weights = (x[0] for x in twin.pick_rows(queries.distances, 12, 0))
+    rows, weights = (x[0] for x in twin.pick_rows(queries.distances, 12, 0, 0))
     curves, expected = (x.error_curves(evidence, sketch, rows, weights) for x in (planning, twin))
     errors, expected_errors = ((x / x[..., :1]).sqrt() for x in (curves, expected))
     torch.testing.assert_close(curves[..., 0], expected[..., 0], atol=0, rtol=0.01)
@@ -129,3 +135,12 @@ def test_an_allocation_spends_each_items_budget_and_no_more(helpers):
     assert 0.05 < errors[1, :2].min() <= errors[1, :2].max() <= 0.06
     assert thresholds[1, 2:].tolist() == [0, 0]  # too hard to gain, and not a number
     torch.testing.assert_close(densities, 1 - thresholds / 64)
+
+
+@pytest.mark.parametrize("helpers", [planning, twin])
+def test_a_heads_rows_depend_on_its_number_alone(helpers):
+    distances = (torch.rand(1, 3, 900, device=DEVICE) + 0.5).repeat(2, 1, 1)
+    rows, _ = helpers.pick_rows(distances, 64, 7, 0)
+    alone, _ = helpers.pick_rows(distances[:1, 2:].contiguous(), 64, 7, 2)
+    assert torch.equal(rows[:, 0], rows[:, 1]) and torch.equal(rows[:, :1, 2:], alone)
+    assert (rows == twin.pick_rows(distances, 64, 7, 0)[0]).float().mean() > 0.9

@@ -6,6 +6,7 @@ from statistics import fmean
 import pytest
 import torch
 from oracle import error, exact, qkv, random_blocks
+from stand_ins import disabled
 
 import attention_pilot as ap
 from attention_pilot.backend_loader import loader
@@ -151,7 +152,8 @@ def test_a_warm_call_never_waits_for_the_gpu():
         ap.attention(q, k, v, **options)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert options["report"].summary().endswith("8-bit at 21.1% density x2. No fallbacks.")
+    assert "8-bit at 21.1% density x2. No fallbacks." in options["report"].summary()
+    assert options["report"].errors.checked_calls == 2
 
 
 def inputs(queries=256, keys=256):
@@ -192,7 +194,7 @@ def test_outlier_channels_stay_within_the_ceiling(backend, gain, offset):
     out = chosen(backend, q, k, v, report=(report := ap.Report()))
     heads = zip(out.split(1, 1), exact(q, k, v).split(1, 1), strict=True)
     assert fmean(error(*head) for head in heads) < 0.05
-    assert not report.set_aside, report.summary()
+    assert not disabled(report), report.summary()
 
 
 @only(*CHOSEN)
@@ -206,7 +208,7 @@ def test_a_cuda_graph_replays_on_new_inputs(backend):
         x.normal_()
     graph.replay()
     assert error(out, exact(*tensors)) < 0.02, report.summary()
-    assert not report.set_aside, report.summary()
+    assert not disabled(report), report.summary()
 
 
 @only("Sparge", "Sage", "Kitchen")

@@ -1,23 +1,27 @@
 """A result is judged and repaired on the device: the GPU, or Triton's interpreter."""
 
 import itertools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 from in_comfyui import counts, timed_as
 from oracle import DEVICE, error, exact, head_errors, on_a_ring, qkv
-from stand_ins import gpu, sage
+from stand_ins import gpu
 
 import attention_pilot as ap
 from attention_pilot.backend_loader.backends.bundled import BUNDLED, Triton
+from attention_pilot.budget.guard import Guard
+from attention_pilot.budget.sample import Sample
 from attention_pilot.core.device import local_devices
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.dispatch import autotune
-from attention_pilot.dispatch.context import HOST
-from attention_pilot.dispatch.estimator import ErrorEstimator
 from attention_pilot.kernels import reference
 from attention_pilot.kernels.engines import TritonEngine
+from attention_pilot.kernels.reference import judging as twin
+from attention_pilot.kernels.reference.judging import Limits
+from attention_pilot.report.records import HOST
 
 pytest.importorskip("triton")
 from attention_pilot.kernels.ops.judging import judge
@@ -26,9 +30,11 @@ ON_GPU = torch.cuda.is_available()
 
 
 def marked(squares, ceiling, unseen=0.0, head_limit=9, visual=None):
-    """The marked heads of the last batch item."""
+    """The marked heads of the last batch item, on which the fused judge and its twin agree."""
     squares, visual = squares.to(DEVICE, torch.float64), visual or range(squares.shape[3])
-    figures = judge(squares, visual, unseen, ceiling, head_limit, (0.5, 1.5))
+    limits = Limits(ceiling, head_limit)
+    figures = judge(squares, visual, unseen, limits)
+    torch.testing.assert_close(figures, twin.judge(squares, visual, unseen, limits))
     return figures[-1, 2].nonzero().flatten().tolist()
 
 
@@ -59,13 +65,11 @@ def test_each_batch_item_and_the_visual_rows_are_judged_alone():
     assert marked(torch.cat([loud, hard], 3), 0.05, visual=range(70, 140)) == [1]
 
 
-def test_the_device_has_the_same_stderr_as_the_cpu():
-    q, k, v = qkv(700, 40, 16, heads=3)
-    out = exact(q, k, v).float() + 0.02 * torch.randn(q.shape) * torch.randn(700, 1) ** 2
-    sample = ErrorEstimator(validated_inputs(q, k, v), 0)
-    reading, squares = sample.read(out), sample.measure(out)
-    assert marked(squares, reading.mean + 0.51 * reading.stderrs[0], sample.unseen) == []
-    assert marked(squares, reading.mean + 0.49 * reading.stderrs[0], sample.unseen) != []
+def test_the_fused_judge_equals_its_twin_at_every_ceiling():
+    squares = torch.rand(2, 2, 9, 90) ** torch.tensor([9, 1]).view(2, 1, 1, 1)
+    ceilings = torch.linspace(0.3, 0.6, 16).tolist()
+    counts = [len(marked(squares, each, 0.9, visual=range(10, 80))) for each in ceilings]
+    assert counts == sorted(counts, reverse=True) and len(set(counts)) > 3 and counts[-1] == 0
 
 
 @pytest.fixture
@@ -87,34 +91,47 @@ def test_only_the_marked_heads_are_redone(repairer, dim, dtype):
     options = {"mask": torch.arange(150, device=DEVICE) < 140, "scale": -0.1}
     before = torch.randn_like(q.transpose(1, 2).contiguous()).transpose(1, 2)
     marks = torch.tensor([[0, 1, 1, 0], [0, 0, 3, 0.0]], device=DEVICE)
-    out = repairer.recompute(validated_inputs(q, k, v, **options), marks, before.clone())
+    repairer.recompute(validated_inputs(q, k, v, **options), marks, out := before.clone())
     assert out.dtype == dtype and torch.equal(out[marks == 0], before[marks == 0])
     assert error(out[None, marks > 0], exact(q, k, v, **options)[None, marks > 0]) < 0.006
 
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(
-    ("keys", "dim"), [(40, 20), (1100, 64), pytest.param(9000, 256, marks=pytest.mark.gpu)]
+    ("keys", "dim", "pattern"),
+    [
+        (40, 24, None),
+        (1100, 64, None),
+        (700, 64, ap.patterns.TopK(0.4)),
+        (700, 64, ap.patterns.TopK(0.4, (64, 32))),
+        (300, 64, ap.patterns.Grouped(0.3)),
+        pytest.param(9000, 256, None, marks=pytest.mark.gpu),
+        pytest.param(9000, 128, ap.patterns.Grouped(0.3), marks=pytest.mark.gpu),
+    ],
 )
-def test_the_fused_comparison_equals_pytorchs(repairer, keys, dim, masked):
-    q, k, v = qkv(300, keys, dim, heads=2, kv_heads=1, dtype=torch.float16, device=DEVICE)
+def test_the_fused_comparison_equals_pytorchs(repairer, keys, dim, pattern, masked):
+    is_grouped = isinstance(pattern, ap.patterns.Grouped)
+    queries, layout = (keys, ap.Layout(20, keys)) if is_grouped and masked else (300, None)
+    q, k, v = qkv(queries, keys, dim, heads=2, kv_heads=1, dtype=torch.float16, device=DEVICE)
     mask = torch.arange(keys, device=DEVICE) > 8 if masked else None
-    out = (exact(q, k, v, mask) + 0.02 * torch.randn(q.shape, device=DEVICE)).half()
-    sample = ErrorEstimator(validated_inputs(q, k, v, mask=mask), 0)
-    torch.testing.assert_close(
-        sample.measure(out, repairer), sample.measure(out), atol=0, rtol=0.02
-    )
+    call = replace(validated_inputs(q, k, v, mask=mask, layout=layout), pattern=pattern)
+    call = call.arranged().as_call()
+    out = (reference.attend(call) + 0.02 * torch.randn(q.shape, device=DEVICE)).half()
+    sample = Sample.even(call, 0)
+    fused, plain = sample.compare(call, out, repairer), sample.compare(call, out)
+    torch.testing.assert_close(fused, plain, atol=0, rtol=0.02)
+    assert plain[0].mean().item() == pytest.approx(dim * 0.02**2, rel=0.1)
     out[0, 1, 0, 0] = torch.inf  # in no sampled row
-    assert sample.measure(out, repairer)[0, 0].isfinite().all(1).tolist() == [True, False]
+    assert sample.compare(call, out, repairer)[0, 0].isfinite().all(1).tolist() == [True, False]
 
 
 @pytest.fixture
-def session(request, monkeypatch):
+def session(request, monkeypatch, sparsity_pays):
     """On the CPU, Triton's interpreter repairs what stand-ins and the references compute."""
-    monkeypatch.setattr(autotune, "break_even", lambda *_: 0.8)
     if not ON_GPU:
         request.getfixturevalue("pretend")("sm89")
         timed_as(monkeypatch, {})
+        monkeypatch.setattr(Triton, "has_triton", False)  # to choose blocks, it would be slow
         monkeypatch.setattr(Triton, "run", lambda self, call: reference.attend(call))
         monkeypatch.setattr(Triton, "label", lambda self, call: "Triton-sparse 8-bit")
     short = {"steps": 1, "sparse_start": 0, "min_tokens": 0}
@@ -122,9 +139,9 @@ def session(request, monkeypatch):
 
 
 def errors_of(session, tensors, waits=True):
-    """Each head's, for one call of layer 0. Without `waits`, the CPU must not read the result."""
+    """Each head's, for one call of layer 0. Without `waits`, the CPU must not look into a miss."""
     tensors = [x.repeat(1, 1, 1, 4).to(DEVICE, torch.float16) for x in tensors]
-    with mock.patch.object(ErrorEstimator, "read", ErrorEstimator.read if waits else None):
+    with mock.patch.object(Guard, "_blame", Guard._blame if waits else None):
         out = session.attention(*tensors, layer=0, scale=1 / 16)
     return head_errors(out, *tensors, scale=1 / 16)
 
@@ -196,48 +213,94 @@ def test_a_lasting_fault_disables_the_backend_at_the_layers_next_call(session, m
     ]
 
 
-def test_under_a_fixed_density_only_nan_is_repaired(session, monkeypatch):
+@pytest.mark.parametrize("how", [one_nan, lambda out: out[:, 0].mul_(1.28)])
+def test_under_a_density_a_head_is_repaired_on_the_same_blocks(session, monkeypatch, how):
     tensors = on_a_ring(1.0, 1.0, tokens=600)
     with session("Triton-sparse", "high", density=0.05) as run:
-        first = errors_of(run, tensors)
-        assert torch.equal(errors_of(run, tensors, waits=False), first) and first.min() > 0.02
-        spoil(monkeypatch, one_nan)
+        first = errors_of(run, tensors, waits=False)
+        spoil(monkeypatch, how)
         errors = errors_of(run, tensors, waits=False)
-    assert errors[0] < 0.005 and errors[1] == first[1] and not run.report["fallbacks"]
+    assert first.min() > 0.02 and errors.tolist() == pytest.approx(first.tolist(), abs=0.005)
+    assert run.report["recomputed_calls"] == 1 and not run.report["fallbacks"]
+    assert run.report["error"]["mean"] == pytest.approx(first.mean().item(), rel=0.3)
 
 
-def verified_steps(run, monkeypatch, host_seconds):
-    """Of ten, for each of two layers."""
-    monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", 5e-4)
-    timed_as(monkeypatch, {HOST: host_seconds})
-    tensors = qkv(128, 128, heads=1, dtype=torch.float16, device=DEVICE)
-    for step, layer in itertools.product(range(10), range(2)):
-        run.attention(*tensors, layer=layer, step=step)
-    verified = [cell for cell in run.report["cells"] if cell["error"] is not None]
-    return [[cell["step"] for cell in verified if cell["layer"] == layer] for layer in range(2)]
-
-
-@pytest.mark.parametrize(
-    ("host_seconds", "steps"), [(1e-3, [[0, 7], [0, 6]]), (2e-3, [[*range(10)]] * 2)]
-)
-def test_short_calls_of_the_bundled_kernels_are_verified_in_turn(
-    session, monkeypatch, host_seconds, steps
+@pytest.mark.defaults
+@pytest.mark.parametrize("quality", ["exact", "high", "fastest"])
+@pytest.mark.parametrize("in_a_session", [False, True])
+def test_a_kernel_that_is_wrong_in_every_call_does_not_hide_behind_a_pattern(
+    session, monkeypatch, quality, in_a_session
 ):
-    run = session("Triton-sparse", "balanced", steps=10, density=1)
-    assert verified_steps(run, monkeypatch, host_seconds) == steps
+    tensors, pattern = qkv(256, 512, dtype=torch.float16, device=DEVICE), ap.patterns.TopK(0.5)
+    expected = ap.attention(*tensors, pattern=pattern, backend="pytorch")
+    spoil(monkeypatch, lambda out: out.mul_(1.28), times=99)
+    run, report = session("Triton-sparse", quality, pattern=pattern), ap.Report()
+    options = {"backend": "triton-sparse", "quality": quality, "report": report}
+    for _ in range(3):
+        if in_a_session:
+            out = run.attention(*tensors, layer=0)
+        else:
+            out = ap.attention(*tensors, pattern=pattern, **options)
+        assert error(out, expected) < 0.03
+    if in_a_session:
+        (fallback,) = run.report["fallbacks"]
+        assert "drifted" in fallback["reason"] and fallback["count"] >= 2
+    else:
+        assert report.events
 
 
-def test_short_calls_near_the_ceiling_are_all_verified(session, monkeypatch):
-    spoil(monkeypatch, lambda out: out.mul_(1.03), times=20)
-    run = session("Triton-sparse", "balanced", steps=10, density=1)
-    assert verified_steps(run, monkeypatch, 1e-3) == [[*range(10)]] * 2
+@pytest.mark.defaults
+@pytest.mark.parametrize("how", [one_nan, lambda out: out.mul_(1.58)])
+def test_every_short_call_is_checked(session, monkeypatch, how):
+    timed_as(monkeypatch, {HOST: 1.1 * autotune.SHORT_CALL_SECONDS})
+    tensors = qkv(128, 128, heads=1, dtype=torch.float16, device=DEVICE)
+    with session("Triton-sparse", "balanced", steps=6, density=1) as run:
+        for step, layer in itertools.product(range(6), range(2)):
+            if (step, layer) == (3, 0):
+                spoil(monkeypatch, how)
+            assert error(run.attention(*tensors, layer=layer, step=step), exact(*tensors)) < 0.02
+    assert list(counts(run.report).values()) == [12]
+    assert run.report["error"]["checked_calls"] == 12 and run.report["recomputed_calls"] == 1
 
 
-def test_short_calls_of_an_optional_package_are_all_verified(pretend, session, site, monkeypatch):
-    site.add("sageattention", sage())
-    run = session("Sage", "balanced", steps=10)
-    assert verified_steps(run, monkeypatch, 1e-3) == [[*range(10)]] * 2
-    assert counts(run.report) == {"Sage 2": 20}
+@pytest.mark.gpu
+@pytest.mark.defaults
+@pytest.mark.parametrize("case", ["values near the limit", "outlying keys"])
+def test_a_hard_short_call_in_mid_run_is_right(monkeypatch, case):
+    timed_as(monkeypatch, {HOST: 1.1 * autotune.SHORT_CALL_SECONDS})
+    q, k, v = qkv(4608, 4608, 128, heads=4, dtype=torch.float16, device=DEVICE)
+    hard = (q, k, v.sign() * 65_504)
+    if case == "outlying keys":
+        hard = (q, k.clone(), v)
+        hard[1][:, :, ::64] *= 40
+    with ap.Session("Triton-sparse", "high") as run:
+        for tensors in [(q, k, v)] * 3 + [hard]:
+            assert head_errors(run.attention(*tensors, layer=0), *tensors).mean() <= 0.02
+
+
+def test_one_hard_head_is_redone_in_16_bits_and_stalls_its_layer_once(session, monkeypatch):
+    def coarse(out):
+        if out.shape[1] == 4:  # not on the noise that tells a hard head from a fault
+            out[:, 2] *= 1.1
+
+    tensors = on_a_ring(0.3, 0.3, 0.3, 0.3, tokens=256)
+    spoil(monkeypatch, coarse, times=99)
+    with session("Triton-sparse", "high") as run:
+        for call in range(5):
+            errors = errors_of(run, tensors, waits=call == 1)
+            assert errors[2] < 0.002 and errors.max() < 0.02
+    assert list(counts(run.report).values()) == [5] and not run.report["fallbacks"]
+    assert run.report["recomputed_calls"] == 5
+
+
+def test_a_layer_of_mostly_hard_heads_goes_to_16_bits(pretend):
+    pretend("sm89")
+    q, k, v = qkv(128, 256, dtype=torch.float16)
+    options = {"backend": "triton-sparse", "quality": "high", "memory": ap.Memory()}
+    for _ in range(3):
+        out = ap.attention(q * 12, k, v, report=(report := ap.Report()), **options)
+        assert head_errors(out, q * 12, k, v).max() < 0.02
+    assert report.calls == {"Triton-sparse 16-bit": 1} and not report.fallbacks
 
 
 def test_nan_in_the_inputs_stays_in_its_rows_and_is_blamed_on_no_backend(session):

@@ -18,12 +18,12 @@ import attention_pilot as ap
 from attention_pilot.backend_loader import constraints
 from attention_pilot.backend_loader.backends.flash import Flash2
 from attention_pilot.backend_loader.backends.sage import Sage
-from attention_pilot.core.choices import Choice, Quality
+from attention_pilot.core.choices import Choice, Precision
 from attention_pilot.dispatch import autotune, timings
 from attention_pilot.dispatch.autotune import SHORT_CALL_SECONDS
-from attention_pilot.dispatch.context import HOST
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.patch import patch
+from attention_pilot.report.records import HOST
 from attention_pilot.session.settings import Settings
 
 pytestmark = pytest.mark.xdist_group("comfyui")
@@ -68,15 +68,15 @@ def test_the_report_warns_when_the_patch_was_never_called(wan, sample):
     assert reports[0]["calls"] == [] and "never called" in reports[0]["warnings"][0]
 
 
-def test_auto_measures_once_and_the_same_seed_gives_the_same_result(render, monkeypatch):
-    for limit in ("_BACKEND_LIMIT", "_SPARSITY_LIMIT"):  # or a busy machine would cut them short
-        monkeypatch.setattr(autotune, limit, 60)
+def test_auto_measures_once_and_the_same_seed_gives_the_same_result(render, monkeypatch, caplog):
+    monkeypatch.setattr(timings, "LIMIT", 60)  # or a busy machine would cut it short
+    monkeypatch.setattr(timings, "THROTTLED", 100)  # or make the next run time again
     first, report = render("Auto", min_tokens=384)
     assert report["time"]["measuring_seconds"] > 0 and sum(counts(report).values()) == 30
     monkeypatch.setattr(timings, "_known", {})  # a restart
     second, again = render("Auto", min_tokens=384)
     assert torch.equal(first, second) and counts(again) == counts(report)
-    assert again["time"]["measuring_seconds"] == 0
+    assert not any("Pilot: timing" in line for line in caplog.messages)
 
 
 @pytest.fixture
@@ -91,12 +91,11 @@ def overridden(wan):
         yield seen
 
 
-def test_where_comfyui_is_fastest_auto_takes_its_override_off(
-    wan, render, sample, overridden, monkeypatch
-):
+def test_where_comfyui_is_fastest_auto_only_counts_the_calls(wan, render, sample, monkeypatch):
     timed_as(monkeypatch, {HOST: 1e-3, "PyTorch": 2e-3})
-    out, report = render("Auto")
-    assert overridden == [True, False, False, False, False]
+    with mock.patch.object(ap.Session, "run", autospec=True, side_effect=ap.Session.run) as run:
+        out, report = render("Auto")
+    assert run.call_count == 6  # those of the first step
     assert torch.equal(out, sample(wan)[0]) and counts(report) == {HOST: 30}
     assert report["time"]["saved_seconds"] == 0
 
@@ -122,13 +121,29 @@ def test_short_calls_stay_exact_if_comfyuis_function_may_not_be(wan, render, mon
     assert counts(render("Auto", "high", model=model)[1]) == {"code in test_run": 30}
 
 
-def test_the_override_stays_while_some_calls_gain(render, overridden, monkeypatch):
-    def rates(_, call, *rest):
-        return {HOST: (1e-2 if call.seqlen_k > 100 else 1e-4) / call.work, "PyTorch": 1e-12}
+@pytest.mark.defaults
+def test_short_calls_go_to_comfyui_while_others_gain(render, monkeypatch):
+    timed_as(monkeypatch, lambda x, _: {HOST: 1e-2 if x.seqlen_k > 100 else 1e-4, "PyTorch": 1e-5})
+    assert counts(render("Auto")[1]) == {"PyTorch": 15, HOST: 15}
 
-    monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", SHORT_CALL_SECONDS)
-    monkeypatch.setattr(timings, "rates", rates)
-    assert counts(render("Auto")[1]) == {"PyTorch": 15, HOST: 15} and all(overridden)
+
+@pytest.mark.defaults
+def test_long_calls_that_begin_after_steps_of_only_short_ones_are_sparse(wan, render, monkeypatch):
+    """As under Deep Shrink, which changes the calls and not the latent."""
+
+    def shrunk(apply, given):
+        x, scale = given["input"], 2 if given["timestep"] > 0.95 else 1
+        out = apply(x[..., ::scale, ::scale], given["timestep"], **given["c"])
+        return out.repeat_interleave(scale, -1).repeat_interleave(scale, -2)
+
+    timed_as(monkeypatch, {HOST: 1e-6})
+    model = wan.clone()
+    model.set_model_unet_function_wrapper(shrunk)
+    _, report = render("Auto", density=0.3, min_tokens=384, model=model)
+    assert report["sparse_steps"] == [2, 3, 4] and sum(counts(report).values()) == 30
+    assert {(cell["step"], cell["layer"]) for cell in report["cells"]} == {
+        (step, layer) for step in (2, 3, 4) for layer in range(3)
+    }
 
 
 def test_timing_shows_progress_and_can_be_cancelled(comfy, render, monkeypatch):
@@ -143,16 +158,14 @@ def test_timing_shows_progress_and_can_be_cancelled(comfy, render, monkeypatch):
     assert seen == [(0, 2)] and not timings._known
 
 
-def test_random_weights_soon_run_dense_and_say_why(render, monkeypatch):
-    monkeypatch.setattr(autotune, "break_even", lambda *_: 0.5)
+def test_random_weights_soon_run_dense_and_say_why(render, sparsity_pays):
     _, report = render("Auto", min_tokens=384)
     kept_dense = {each["reason"]: each["count"] for each in report["kept_dense"]}
     assert kept_dense["sparsity would not pay"] >= 11  # of 12: a plan that is made is also used
     assert report["error"]["worst_call"] <= 0.05
 
 
-def test_each_layer_of_an_unknown_family_gets_its_own_budget(wan, stock, fresh, monkeypatch):
-    monkeypatch.setattr(autotune, "break_even", lambda *_: 0.8)
+def test_each_layer_of_an_unknown_family_gets_its_own_budget(wan, stock, fresh, sparsity_pays):
     override = options_of(patch(wan, Settings("Auto", "fast", min_tokens=0)))[SLOT]
     layout = {"skip_reshape": True, "skip_output_reshape": True}
     for _ in range(3):
@@ -230,7 +243,7 @@ def test_every_call_of_a_backend_is_verified(render, flaky):
 def test_a_call_that_must_be_exact_gets_no_8_bit_backend(wan, stock, flaky, monkeypatch):
     flaky("True", "out *= 1.01")
     monkeypatch.setattr(
-        Sage, "not_supported_reasons", lambda _, call: constraints.accuracy(call, Quality.HIGH)
+        Sage, "not_supported_reasons", lambda _, call: constraints.accuracy(call, Precision.INT8)
     )
     override, tensors = options_of(patch(wan, Settings("Sage")))[SLOT], qkv(64, 64, heads=1)
     layout = {"skip_reshape": True, "skip_output_reshape": True}
@@ -246,8 +259,7 @@ def test_a_call_that_needs_gradients_reaches_comfyui_untouched(wan):
     assert "Calls that need gradients went to" in override.session.report["summary"]
 
 
-def test_a_new_function_at_each_call_keeps_the_layers_history(wan, stock, fresh, monkeypatch):
-    monkeypatch.setattr(autotune, "break_even", lambda *_: 0.8)
+def test_a_new_function_at_each_call_keeps_the_layers_history(wan, stock, fresh, sparsity_pays):
     override = options_of(patch(wan, Settings("Auto", "fast", min_tokens=0)))[SLOT]
     tensors = qkv(1024, 1024, 32)
     for _ in range(5):
@@ -266,7 +278,9 @@ def test_a_density_gets_grouped_blocks(wan, stock):
 def test_a_pattern_that_gives_way_is_no_fallback_of_its_namesake(render, flaky, site):
     class OffTheGrid(Method):
         def pattern(self, call, place):
-            return type("FlashVSR", (ap.patterns.TopK,), {"objection": lambda *_: "does not fit"})()
+            return type(
+                "FlashVSR", (ap.patterns.TopK,), {"why_unsupported": lambda *_: "does not fit"}
+            )()
 
     site.add("flash_attn", flash("dropout_p"))
     with mock.patch.object(Flash2, "not_supported_reasons", lambda *_: iter(())):

@@ -1,24 +1,24 @@
 """`ap.Session`, as a host other than ComfyUI uses it."""
 
 import gc
+import itertools
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from in_comfyui import counts, timed_as
 from oracle import error, exact, head_errors, on_a_ring, qkv
 
 import attention_pilot as ap
-from attention_pilot.backend_loader.backends.pytorch import Fused
+from attention_pilot.backend_loader.backends.pytorch import Chunked, Fused
 from attention_pilot.core import clock
 from attention_pilot.dispatch import autotune
-from attention_pilot.dispatch.context import HOST
+from attention_pilot.kernels import reference
+from attention_pilot.report.records import HOST
 
-
-@pytest.fixture(autouse=True)
-def _sparsity_pays(monkeypatch, fresh):
-    monkeypatch.setattr(autotune, "break_even", lambda *_: 0.8)
+pytestmark = pytest.mark.usefixtures("fresh", "sparsity_pays")
 
 
 def test_a_run_holds_the_ceiling_with_a_density_for_each_layer():
@@ -59,7 +59,7 @@ def test_compiling_is_a_cost_of_this_run_and_no_part_of_attention(monkeypatch):
     monkeypatch.setattr(autotune, "route", lambda *_: autotune.Route((Fused,), (Fused,), 4.0))
 
     def compile_for(seconds):
-        with clock.compiling():
+        with clock.setting_up():
             now[0] += seconds
 
     def run(backend, call):
@@ -140,6 +140,14 @@ def test_a_session_keeps_no_tensor_and_is_closed_by_an_error_too():
         ({"min_tokens": -5}, {}, "min_tokens must be"),
         ({"dense_layers": 3}, {}, "dense_layers must be text"),
         ({"dense_layers": "-1"}, {}, "number of layers is unknown"),
+        ({"sparse_steps": 5}, {}, "sparse_steps must be"),
+        ({"sparse_steps": "2-4"}, {}, "sparse_steps must be"),
+        ({"sparse_steps": [0.2, 1.0]}, {}, "sparse_steps must be"),
+        ({"steps": 4, "sampled_steps": range(2, 9)}, {}, "sampled_steps must be"),
+        ({"free_memory": 8e9}, {}, "free_memory must be"),
+        ({"sparse_start": 0.5}, {}, "sparse_start is a share of the steps"),
+        ({"sparse_end": 0.5}, {}, "sparse_end is a share of the steps"),
+        ({"dense_layers": "0"}, {}, "dense_layers needs to know each call's layer"),
         ({"layers": 0}, {}, "layers must be"),
         ({"pattern": 0.2}, {}, "pattern must be"),
         ({"steps": 4}, {"step": 4}, "step must be"),
@@ -150,3 +158,60 @@ def test_a_session_keeps_no_tensor_and_is_closed_by_an_error_too():
 def test_bad_arguments_are_named(settings, call, message):
     with pytest.raises(ValueError, match=message):
         ap.Session(**settings).attention(*qkv(), **call)
+
+
+def test_numpy_numbers_work_and_leave_the_report_fit_for_json():
+    numbers = {"steps": np.int64(2), "layers": np.int32(2), "min_tokens": np.int64(0)}
+    options = {"density": np.float32(0.2), "sparse_steps": np.arange(1, 2), "dense_layers": "-1"}
+    with ap.Session(**numbers, **options) as session:
+        for step in np.arange(2):
+            layout = ap.Layout(np.int64(0), np.int64(300))
+            session.attention(*qkv(300, 300), layer=np.int64(0), step=step, layout=layout)
+    report = json.loads(json.dumps(session.report, allow_nan=False))
+    assert (report["sparse_steps"], report["density"]) == ([1], 0.2)
+
+
+def planned(*items, **options):
+    with ap.Session(quality="fast", min_tokens=0, **options) as session:
+        out = session.attention(*map(torch.cat, zip(*items, strict=True)), layer=0)
+    assert session.report["sparse_steps"] == [0]
+    return out
+
+
+def test_a_result_depends_neither_on_the_batch_nor_on_memory(monkeypatch):
+    one, other = (on_a_ring(0.3, 0.6, 0.9, 1.2, tokens=1024) for _ in range(2))
+    alone = planned(one)[0]
+    results = [planned(one, other)[0], planned(other, one)[1]]
+    monkeypatch.setattr(Chunked, "scratch", 2)
+    results.append(planned(one, free_memory=lambda device: 0)[0])
+
+    def cramped(self, call):
+        if call.heads > 2:
+            raise torch.OutOfMemoryError
+        return reference.attend(call)
+
+    monkeypatch.setattr(Chunked, "run", cramped)
+    for result in (*results, planned(one)[0]):
+        torch.testing.assert_close(result, alone, atol=1e-5, rtol=1e-5)
+
+
+def test_a_result_does_not_depend_on_the_order_in_which_branches_arrive():
+    given = {"cond": on_a_ring(0.6, tokens=1024), "uncond": qkv(1024, 1024, 16, heads=1)}
+
+    def conds(*order):
+        with ap.Session(quality="fast", min_tokens=0) as session:
+            calls = itertools.product(order, range(3))
+            outs = {(x, n): session.attention(*given[x], layer=n, branch=x) for x, n in calls}
+        return torch.cat([outs["cond", layer] for layer in range(3)])
+
+    assert torch.equal(conds("cond", "uncond"), conds("uncond", "cond"))
+
+
+def test_a_failure_on_the_sparse_path_is_told_as_that(monkeypatch):
+    monkeypatch.setattr(Chunked, "run", lambda self, call: 1 / 0)
+    with ap.Session(quality="fast", min_tokens=0) as session:
+        for layer in range(3):
+            session.attention(*on_a_ring(0.3, tokens=512), layer=layer)
+    assert session.report["kept_dense"] == [{"reason": "the sparse path failed", "count": 3}]
+    told = str(session.report["verdict"])
+    assert "ZeroDivisionError" in told and "would save no time" not in told

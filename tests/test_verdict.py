@@ -9,11 +9,11 @@ from in_comfyui import timed_as, with_override
 from oracle import qkv
 
 import attention_pilot as ap
-from attention_pilot.dispatch import timings
-from attention_pilot.dispatch.context import HOST
 from attention_pilot.nodes.patch import patch
+from attention_pilot.report.records import HOST
+from attention_pilot.report.wording import verdict, worded
 from attention_pilot.session.settings import Settings
-from attention_pilot.session.verdict import Subject, announce, verdict
+from attention_pilot.session.verdict import Subject, announce
 
 pytestmark = pytest.mark.xdist_group("comfyui")
 SPARSE = {"density": 0.3, "min_tokens": 384}
@@ -115,16 +115,13 @@ def test_the_error_stands_beside_its_ceiling(render, flaky):
 def test_cross_attention_is_no_news(render, flaky, monkeypatch):
     from attention_pilot.backend_loader.backends.sage import Sage
 
-    def rates(_, call, *rest):
-        return {HOST: 1 / call.work}
-
     flaky("False")
-    monkeypatch.setattr(timings, "rates", rates)
+    timed_as(monkeypatch, {HOST: 1})
     monkeypatch.setattr(
         Sage, "not_supported_reasons", lambda _, call: iter(["too few keys"] * (call.seqlen_k < 99))
     )
     _, report = render("Sage", **TWO_STEPS)
-    assert "too few keys" in report["summary"] and "too few keys" not in str(report["verdict"])
+    assert "too few keys" in report["summary"] and "too few keys" not in str(lines(report))
     assert report["verdict"]["tone"] == "good" and "Ran on Sage 2." in lines(report)
 
 
@@ -210,7 +207,7 @@ def test_a_neighbour_that_takes_the_calls_is_the_verdict(wan, render, slow_host)
     model.unpatch_model()
     (warning,) = report["warnings"]
     assert_takes_no_credit(report, warning)
-    assert "self-attention is taken by" in warning and "min_tokens" not in str(report["verdict"])
+    assert "self-attention is taken by" in warning and "min_tokens" not in str(lines(report))
 
 
 @pytest.mark.parametrize(
@@ -228,3 +225,11 @@ def test_another_host_needs_neither_times_nor_a_model(fresh, caplog, settings, h
     assert caplog.messages[-1].startswith(f"My node: {headline}")
     assert not re.search("ComfyUI|None", caplog.messages[-1])
     assert passed[0]["subject"] == {"node": "My node", "model": None} and not passed[0]["time"]
+
+
+def test_a_run_has_one_account_of_its_time(render):
+    _, report = render("PyTorch", "exact", sampling={"steps": 1})
+    report["time"] |= {"saved_seconds": -0.1, "measuring_seconds": 1.0, "step_speedup": 0.9}
+    report = worded(report)
+    told = f"{report['verdict']['headline']} {report['summary']}"
+    assert re.findall(r"[\d.]+ s lost", told) == ["1.1 s lost"] * 2

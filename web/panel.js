@@ -8,7 +8,7 @@ import { isOfOpenWorkflow } from "./graph.js";
 import { heatmaps } from "./heatmap.js";
 import { runView } from "./run_view.js";
 import { check, checkOnce, loadStatus, store, subscribe, ticket } from "./store.js";
-import { askedFor, clock, details, ownSteps } from "./wording.js";
+import { askedFor, clock, ownSteps } from "./wording.js";
 
 const ID = "attention-pilot";
 const parts = {};
@@ -141,7 +141,7 @@ function drawRun() {
     return [
       element("select", { ariaLabel: "Run", onchange }, options),
       runView(run),
-      facts(details(run.report)),
+      facts([["Asked for", askedFor(run.report)], ...run.report.verdict.details]),
       ...heatmaps(run.report),
     ];
   });

@@ -10,11 +10,12 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from ...core.choices import Choice, Quality
+from ...core.choices import Choice, Precision
 from ...core.device import Device
 from ...core.inputs import AttentionInputs
 from ...core.problem import Kind, Unusable
 from ...kernels.engines import ENGINES, Engine, TritonEngine
+from ...kernels.engines.base import launchable
 from ...kernels.jit import private_triton
 from .. import constraints
 from ..base import Backend
@@ -37,7 +38,7 @@ class Bundled(Backend):
         if sys.platform == "win32"
         else "https://pytorch.org/get-started/locally/"
     )
-    skips_blocks = True
+    skips_blocks = has_triton = True
     probe_tolerance = 0.03
     priority = 100
 
@@ -98,29 +99,38 @@ class Bundled(Backend):
         engine, dtypes = self.engine, (*constraints.HALF, torch.float32)
         yield from constraints.dims_and_dtypes(call, range(engine.max_head_dim + 1), dtypes)
         yield from constraints.block_multiples(call, engine.block_multiples)
-        if engine.always_quantises:
-            yield from constraints.accuracy(call, Quality.HIGH)
+        yield from constraints.accuracy(call, self.precision(call))
         if not engine.general_masks:
             yield from constraints.no_causal(call)
             if not call.masks_keys_only:
                 yield from constraints.no_masks(call)
-        if call.q.dtype == torch.float32 and call.quality is Quality.EXACT and not call.pattern:
-            yield "would round float32 to 16 bits, and the call must be exact"
 
     def run(self, call: AttentionInputs) -> Tensor:
         return self.engine.attend(call)
+
+    def run_into(self, call: AttentionInputs, out: Tensor) -> None:
+        self.engine.attend(call, out)
+
+    def operands(self, call: AttentionInputs) -> AttentionInputs:
+        return launchable(call)
+
+    def precision(self, call: AttentionInputs) -> Precision:
+        return self.engine.precision(call)
+
+    def heads_at_once(self, call: AttentionInputs) -> int:
+        return self.engine.heads_at_once(call)
 
     def scratch_bytes(self, call: AttentionInputs) -> float:
         return self.engine.scratch_bytes(call)
 
     def label(self, call: AttentionInputs) -> str:
-        return f"{self.title} {8 if self.engine.uses_int8(call) else 16}-bit"
+        return f"{self.title} {8 if self.precision(call) is Precision.INT8 else 16}-bit"
 
 
 def _backend_for(engine: type[Engine]) -> type[Bundled]:
     class EngineBackend(Bundled):
         engine_type, title, hardware = engine, engine.title, engine.hardware
-        always_quantises = engine.always_quantises
+        always_quantises, costs = engine.always_quantises, engine.costs
         listed_everywhere = engine is TritonEngine
 
     return EngineBackend

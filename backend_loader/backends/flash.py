@@ -47,6 +47,9 @@ class FlashBackend(Backend):
         out: Tensor = result[0] if isinstance(result, tuple) else result
         return out.transpose(1, 2)
 
+    def label(self, call: AttentionInputs) -> str:
+        return f"{self.title} with a window" if call.window else self.title
+
 
 class Flash2(FlashBackend):
     title = "Flash 2"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from ...core.choices import Choice, Quality
+from ...core.choices import Choice, Precision
 from ...core.device import Device
 from ...core.inputs import AttentionInputs
 from ...core.problem import Kind, Unusable
@@ -28,7 +28,7 @@ class Kitchen(Backend):
     hardware = "an NVIDIA GPU from the RTX 20 series on, or an AMD one from RDNA3 on"
     always_quantises = True
     scratch = 1.5
-    skips_blocks = True
+    skips_blocks, takes_blocks = True, False
     priority = 30
 
     def __init__(self, device: Device, package: ModuleType) -> None:
@@ -57,7 +57,7 @@ class Kitchen(Backend):
         return not device.prefers_cudnn
 
     def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
-        yield from constraints.accuracy(call, Quality.HIGH)
+        yield from constraints.accuracy(call, self.precision(call))
         yield from constraints.no_causal(call)
         yield from constraints.positive_scale(call)
         yield from int32_limits.not_supported_reasons(call)
@@ -103,6 +103,9 @@ class Kitchen(Backend):
             sink_blocks=sinks, sink_q=sinks,
         )  # fmt: skip
         return (out.roll(-shift, 1) if shift else out).transpose(1, 2)
+
+    def precision(self, call: AttentionInputs) -> Precision:
+        return Precision.INT8
 
     def label(self, call: AttentionInputs) -> str:
         return "Kitchen INT8" if call.pattern is None else "Kitchen Sol"

@@ -12,6 +12,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...core.choices import Choice
+from ...core.costs import Costs
 from ...core.device import Device, without_autocast
 from ...core.inputs import AttentionInputs
 from ...kernels import reference
@@ -40,6 +41,7 @@ class _Torch(Backend):
     distributions = ("torch",)
     instructions = "https://pytorch.org/get-started/locally/"
     probe_tolerance: ClassVar[float | None] = None
+    is_reference = True
 
     @classmethod
     def supports(cls, device: Device) -> bool:
@@ -113,7 +115,7 @@ class Cudnn(Fused):
     title = "PyTorch cuDNN"
     kernels = (SDPBackend.CUDNN_ATTENTION,)
     probe_tolerance = 0.01
-    listed_everywhere = False
+    is_reference = listed_everywhere = False
 
     @classmethod
     def supports(cls, device: Device) -> bool:
@@ -123,6 +125,7 @@ class Cudnn(Fused):
 class Chunked(_Torch):
     title = "PyTorch chunked"
     skips_blocks = True
+    costs = Costs(blocks=2.0, planning=0.15, streaming_keys=4000, redo=1.0)  # on a CPU
 
     def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         # A GPU spends longer gathering the kept blocks than it saves on the others.

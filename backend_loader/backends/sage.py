@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from ...core.choices import Choice, Quality
+from ...core.choices import Choice, Precision
 from ...core.device import Device
 from ...core.inputs import AttentionInputs
 from ...core.problem import Kind, Unusable
@@ -84,7 +84,7 @@ class Sage(Backend):
         return True
 
     def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
-        yield from constraints.accuracy(call, Quality.BALANCED if self._fp8 else Quality.HIGH)
+        yield from constraints.accuracy(call, self.precision(call))
         yield from constraints.no_graph_capture(call)
         dims: Container[int] = (64, 96, 128)
         if self._version == 2:
@@ -114,6 +114,9 @@ class Sage(Backend):
             return out
         return with_rescaled_v(v, lambda v: self._attend(q, k, v, **options))
 
+    def precision(self, call: AttentionInputs) -> Precision:
+        return Precision.FP8 if self._fp8 else Precision.INT8
+
     def label(self, call: AttentionInputs) -> str:
         return f"Sage {self._version}"
 
@@ -138,13 +141,16 @@ class Sage3(Backend):
         return device.sm in (120, 121)
 
     def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
-        yield from constraints.accuracy(call, Quality.FAST)
+        yield from constraints.accuracy(call, self.precision(call))
         yield from constraints.dims_and_dtypes(call, (64, 128))
         yield from constraints.no_masks(call)
         yield from constraints.no_patterns(call)
         yield from constraints.square_causal(call)
         yield from constraints.no_graph_capture(call)
         yield from int32_limits.not_supported_reasons(call, self._corrections(call))
+
+    def precision(self, call: AttentionInputs) -> Precision:
+        return Precision.FP4
 
     @staticmethod
     def _corrections(call: AttentionInputs) -> int:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from ...core.choices import Choice, Quality
+from ...core.choices import Choice, Precision
+from ...core.costs import Costs
 from ...core.device import Device
 from ...core.inputs import AttentionInputs
 from ...core.problem import Kind, Unusable
@@ -37,6 +38,7 @@ class Sparge(Backend):
     always_quantises = True
     scratch = 3.7
     skips_blocks = True
+    costs = Costs(blocks=1.05, planning=0.05, streaming_keys=4500, redo=2.0, launch_work=2e11)
     priority = 40
 
     def __init__(self, device: Device, package: ModuleType) -> None:
@@ -51,7 +53,8 @@ class Sparge(Backend):
         if not present:
             raise Unusable(Kind.NO_KERNEL, f"this build lacks the sm{kernel} kernel for {device}")
         self._block_size = (64, 128) if kernel == 90 else (128, 64)
-        self._quality = Quality.HIGH if kernel == 80 else Quality.BALANCED  # fp16 or FP8 values
+        self._precision = Precision.INT8 if kernel == 80 else Precision.FP8  # of the values
+        self.has_triton = device.where != "cpu"  # Sparge needs it
 
     @classmethod
     def supports(cls, device: Device) -> bool:
@@ -59,7 +62,7 @@ class Sparge(Backend):
 
     def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         # A pattern's own error dwarfs that of FP8, so there quality only has to allow 8 bits.
-        yield from constraints.accuracy(call, Quality.HIGH if call.pattern else self._quality)
+        yield from constraints.accuracy(call, Precision.INT8 if call.pattern else self._precision)
         yield from constraints.dims_and_dtypes(call, (64, 128))
         yield from constraints.no_masks(call)
         yield from constraints.no_causal(call)
@@ -71,6 +74,9 @@ class Sparge(Backend):
         yield from constraints.no_reordering(call)
         yield from constraints.block_multiples(call, self._block_size)
 
+    def precision(self, call: AttentionInputs) -> Precision:
+        return self._precision
+
     def run(self, call: AttentionInputs) -> Tensor:
         return int32_limits.run(call, self._run)
 
@@ -78,7 +84,7 @@ class Sparge(Backend):
         block_q, block_k = self._block_size
         shape = (*call.q.shape[:2], cdiv(call.seqlen_q, block_q), cdiv(call.seqlen_k, block_k))
         kept = call.q.new_ones(shape, dtype=torch.bool)
-        blocks = call.arranged(fused=call.q.is_cuda).blocks  # Sparge needs Triton, so Triton works
+        blocks = call.arranged(fused=self.has_triton).blocks
         if blocks is not None:
             kept &= blocks.split(self._block_size, call.seqlen_q, call.seqlen_k)
         empty = ~kept.any(3)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ...core.blocks import cdiv
+from ...core.choices import Precision
+from ...core.costs import Costs
 from ...core.device import Device
 from ...core.inputs import PreparedInputs
 from ..jit import dry_run
@@ -38,13 +40,14 @@ class Sm80Engine(Engine):
     hardware = "an RTX 30, 40 or 50 series card, or an A100"
     max_head_dim = 128
     block_multiples = (64, _RUN)
+    costs = Costs(blocks=0.95, planning=0.11, streaming_keys=4500, redo=3.5, launch_work=1.5e11)
     always_quantises = True
 
     @classmethod
     def supports(cls, device: Device) -> bool:
         return device.sm in (80, 86, 87, 89, 120, 121)
 
-    def launch(self, work: PreparedInputs, int8: bool, out: Tensor) -> None:
+    def launch(self, work: PreparedInputs, precision: Precision, out: Tensor) -> None:
         call = work.call
         block_q, block_k = work.blocks.block_size if work.blocks else (128, _RUN)
         block_m, listed = math.gcd(block_q, 128), math.gcd(block_k, 128)

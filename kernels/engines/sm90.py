@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from ...core.blocks import cdiv
+from ...core.choices import Precision
+from ...core.costs import Costs
 from ...core.device import Device
 from ...core.inputs import PreparedInputs
 from ..jit import dry_run
@@ -31,13 +33,15 @@ class Sm90Engine(Engine):
     hardware = "an H100 or H200"
     max_head_dim = 128
     block_multiples = (_BLOCK, _RUN)
+    costs = Costs(blocks=1.0, planning=0.12, streaming_keys=5500, redo=2.0, launch_work=2e11)
 
     @classmethod
     def supports(cls, device: Device) -> bool:
         return device.sm == 90
 
-    def launch(self, work: PreparedInputs, int8: bool, out: Tensor) -> None:
+    def launch(self, work: PreparedInputs, precision: Precision, out: Tensor) -> None:
         call, head_dim = work.call, padded_dim(work.call.head_dim)
+        int8 = precision is Precision.INT8
         tile_counter = call.q.new_zeros(1, dtype=torch.int32)
         run = _RUN if work.blocks and work.blocks.block_size[1] % _BLOCK else _BLOCK
         runs = _BLOCK // run

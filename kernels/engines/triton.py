@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from ...core.choices import Precision
+from ...core.costs import Costs
 from ...core.device import Device
 from ...core.inputs import AttentionInputs, PreparedInputs
 from ..jit.private_triton import import_triton
@@ -15,6 +17,7 @@ class TritonEngine(Engine):
     hardware = "an NVIDIA GPU from the RTX 30 series on, or an AMD one from RDNA3 or MI200 on"
     max_head_dim = 256
     block_multiples = (MIN_BLOCK_M, MIN_BLOCK_N)
+    costs = Costs(blocks=2.1, planning=0.08, streaming_keys=3500, redo=1.5, launch_work=1e11)
     general_masks = True
 
     def __init__(self, device: Device) -> None:
@@ -32,21 +35,21 @@ class TritonEngine(Engine):
         configs = configs_for(device.arch)
         return bool(configs and configs.int8) and not exact and device.sm != 90  # cuDNN is faster
 
-    def uses_int8(self, call: AttentionInputs) -> bool:
+    def has_int8_for(self, call: AttentionInputs) -> bool:
         tile = self.configs.int8.get(padded_dim(call.head_dim))
         # The INT8 kernel has no registers left for a mask with an entry for every score.
         if tile is None or not (call.mask is None or call.masks_keys_only):
             return False
         narrow = call.pattern is not None and call.pattern.block_size[1] % tile.block_n
-        return super().uses_int8(call) and (self.configs.narrow_int8 or not narrow)
+        return self.configs.narrow_int8 or not narrow
 
     def launch(
-        self, work: PreparedInputs, int8: bool, out: Tensor, wanted: Tensor | None = None
+        self, work: PreparedInputs, precision: Precision, out: Tensor, wanted: Tensor | None = None
     ) -> None:
         """A kernel that needs more shared memory than this card has is retried with less."""
         from ..ops.attention import attend
 
-        configs = self.configs
+        configs, int8 = self.configs, precision is Precision.INT8
         while True:
             try:
                 attend(work, configs, int8, out, wanted)
@@ -65,10 +68,10 @@ class TritonEngine(Engine):
         from ..ops.judging import compare
 
         tile = self.configs.half[padded_dim(call.head_dim)]
-        return compare(launchable(call), rows, weights, aligned(out), tile)
+        return compare(launchable(call).arranged(), rows, weights, aligned(out), tile)
 
-    def recompute(self, call: AttentionInputs, marks: Tensor, out: Tensor) -> Tensor:
-        """`out`, with the heads that `marks` names on the device computed dense and in 16 bits."""
-        out = aligned(out)
-        self.launch(PreparedInputs(launchable(call), None), False, out, marks)
-        return out[..., : call.head_dim]
+    def recompute(self, call: AttentionInputs, marks: Tensor, out: Tensor) -> None:
+        """Overwrite the heads that `marks` names on the device, computing them in 16 bits."""
+        self.launch(launchable(call).arranged(), Precision.FULL, padded := aligned(out), marks)
+        if padded is not out:
+            out.copy_(padded[..., : out.shape[3]])

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.torch_private import raw_stream
+
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _MAX_SHARED_BYTES_OPT_IN = 97  # CUdevice_attribute
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # CU_LAUNCH_PARAM_*, the keys of a launch's `extra`
@@ -68,7 +70,7 @@ class Kernel:
         if not blocks:
             return
         _call("cuCtxSetCurrent", self._context)  # a new thread has none until torch launches
-        stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._index))
+        stream = c_void_p(raw_stream(self._index))
         _call(
             "cuLaunchKernel", self._function, blocks, 1, 1, self._threads, 1, 1,
             self._shared_bytes, stream, pointers, extra,

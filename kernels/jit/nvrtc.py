@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ...core import cache
-from ...core.clock import compiling
+from ...core.clock import setting_up
 
 _SOURCES = Path(__file__).parents[1] / "csrc"
 
@@ -34,7 +34,7 @@ def cubin(folder: str, sm: int, defines: dict[str, int]) -> bytes:
     key = repr((sm, defines, torch.version.cuda, sources(folder)))
     image = cache.read("cubin", key)
     if image is None:
-        with compiling():
+        with setting_up():
             image, _ = build(folder, sm, defines)
         cache.write("cubin", key, image)
     return image

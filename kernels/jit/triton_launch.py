@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from ...core import cache
-from ...core.clock import compiling
+from ...core.clock import setting_up
 from ...core.device import describe
 from . import driver, dry_run
 
@@ -123,7 +123,7 @@ class Specialisation:
         settings = (self.signature, self.constants, self.aligned, self.options)
         key = repr((compiler, _source_digest(), self.kernel.__name__, settings))
         if (stored := cache.read("cubin", key)) is None:
-            with compiling():
+            with setting_up():
                 compiled = self.compile(GPUTarget("cuda", sm, 32))
             metadata = compiled.metadata
             entry = re.search(r"\.entry[^(]*\(([^)]*)\)", compiled.asm["ptx"])

@@ -1,4 +1,7 @@
-"""Verify a sample of a result on the device, so that the CPU need not wait for it."""
+"""Verify a sample of a result on the device, so that the CPU need not wait for it.
+
+Fused twins of the functions in `reference.judging`.
+"""
 
 import torch
 import triton
@@ -6,9 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from ...core.inputs import AttentionInputs
+from ...core.inputs import PreparedInputs
 from ..jit.triton_launch import launch
-from ..operands import optional, padded_dim, row_arguments
+from ..operands import bias_arguments, optional, padded_dim, row_arguments
+from ..reference import judging as twin
+from ..reference.judging import Limits, Mark
 from ..tile_configs import Tile
 from .attention import tile_16bit
 from .common import LOG2_E, LOWEST, kernel, load_rows
@@ -17,15 +22,19 @@ from .tile_lists import key_bias
 #: A sample has too few rows to fill a GPU, so the keys are split to make about this many programs.
 _PROGRAMS = 256
 _ROWS_AT_ONCE, _SQUARES_AT_ONCE = 4, 1024
-#: Why a head is marked.
-TOO_FAR, NOT_FINITE, EXACT_NOT_FINITE = (tl.constexpr(number) for number in (1, 2, 3))
+_TOO_FAR, _NOT_FINITE, _EXACT_NOT_FINITE = (tl.constexpr(mark.value) for mark in Mark)
+_TO_STAND, _AFTER_A_REDO = map(tl.constexpr, twin.MARGINS)
 
 
 def compare(
-    call: AttentionInputs, rows: Tensor | range, weights: Tensor | None, out: Tensor, tile: Tile
+    work: PreparedInputs, rows: Tensor | range, weights: Tensor | None, out: Tensor, tile: Tile
 ) -> Tensor:
-    """`ErrorEstimator.measure` in two launches. The call is `launchable`, and has no causality and
-    no mask but one of keys. Tensors of rows and weights are contiguous [batch, heads, n]."""
+    """In two launches. The call is `launchable`, and has no causality and no mask but one of keys.
+    Tensors of rows and weights are contiguous, and under blocks the rows are a range."""
+    call, blocks = work.call, work.blocks
+    tile = tile.within((tile.block_m, blocks.block_size[1]) if blocks else None)
+    kept, block_bias = (blocks.kept, blocks.bias) if blocks else (None, None)
+    bias = key_bias(call, blocks, tile.block_n) if block_bias is None else None
     batch, heads, _, dim = call.q.shape
     pairs, count = batch * heads, len(rows) if isinstance(rows, range) else rows.shape[2]
     picking = (None, rows.start, rows.step) if isinstance(rows, range) else (rows, 0, 0)
@@ -38,7 +47,8 @@ def compare(
     launch(
         attend_sampled_rows, row_tiles * splits,
         *row_arguments(call.q), *row_arguments(call.k), *row_arguments(call.v), *picking,
-        *optional(key_bias(call, None, tile.block_n), 2), partials, heads, call.gqa_ratio, count,
+        *optional(bias, 2), *optional(kept, 4), *bias_arguments(block_bias),
+        *(blocks.block_size if blocks else (1, 1)), partials, heads, call.gqa_ratio, count,
         call.seqlen_k, splits, each * tile.block_n, call.scale * LOG2_E.value,
         ACTUAL_DIM=dim, HEAD_DIM=head_dim, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
         num_warps=tile.warps, num_stages=tile.stages,
@@ -47,35 +57,20 @@ def compare(
     squares = squares.view(2, batch, heads, count)
     launch(
         compare_rows, pairs * cdiv(count, _ROWS_AT_ONCE),
-        *row_arguments(out), *picking, weights, partials, squares,
+        *row_arguments(out), *picking, *optional(work.order, 2), weights, partials, squares,
         pairs, heads, count, call.seqlen_q, splits,
         ACTUAL_DIM=dim, HEAD_DIM=head_dim, ROWS=_ROWS_AT_ONCE,
     )  # fmt: skip
-    return squares
+    return twin.without_moot_rows(squares, call.mask)
 
 
-def judge(
-    squares: Tensor,
-    visual: range,
-    unseen: float,
-    ceiling: float,
-    head_limit: float,
-    margins: tuple[float, float],
-) -> Tensor:
-    """fp32 [batch, 3, heads]: each head's error on the `visual` part of the sample, that on all of
-    it, and a mark that is zero unless it must be recomputed.
-
-    Marked are the heads that are not finite or are above `head_limit`, and the fewest others that
-    bring each batch item's mean errors under the ceiling. A mean stands if it is under by the first
-    margin, in standard errors, and else is brought under by the second. The sample leaves out the
-    share `unseen` of the rows.
-    """
+def judge(squares: Tensor, visual: range, unseen: float, limits: Limits) -> Tensor:
     _, batch, heads, rows = squares.shape
     figures = squares.new_empty((batch, 3, heads), dtype=torch.float32)
     room = max(32, 1 << (heads - 1).bit_length())
     launch(
         mark_heads, batch, squares, figures, batch, heads, rows, visual.start, visual.stop,
-        *map(float, (unseen, ceiling, head_limit, *margins)),
+        *map(float, (unseen, *limits)),
         HEADS=room, STEP=max(1, _SQUARES_AT_ONCE // room), num_warps=8,
     )  # fmt: skip
     return figures
@@ -100,19 +95,25 @@ def attend_sampled_rows(
     k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
     v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
     rows: tl.tensor, first_row: tl.int32, row_step: tl.int32,
-    bias: tl.tensor, bias_batch: tl.int64, bias_head: tl.int64, partials: tl.tensor,
+    bias: tl.tensor, bias_batch: tl.int64, bias_head: tl.int64,
+    kept: tl.tensor, kept_batch: tl.int64, kept_head: tl.int64, kept_row: tl.int64,
+    kept_key: tl.int64, lifts: tl.tensor, lifts_batch: tl.int64, lifts_head: tl.int64,
+    lifts_row: tl.int64, lifted: tl.int32, block_q: tl.int32, block_k: tl.int32,
+    partials: tl.tensor,
     heads: tl.int32, gqa_ratio: tl.int32, count: tl.int32, seqlen_k: tl.int32, splits: tl.int32,
     keys_a_split: tl.int32, qk_scale: tl.float32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Split-KV attention, as in Flash-Decoding. A partial is the weighted values, their weight and
-    the score that both are relative to."""
+    the score that both are relative to. `kept` and `lifts` are a `BlockMask`'s blocks and bias, and
+    a tile of keys lies within one block."""
     tiles = tl.cdiv(count, BLOCK_M)
     pair, split = tl.program_id(0) // tiles // splits, tl.program_id(0) // tiles % splits
     batch, head = pair // heads, pair % heads
     samples = tl.program_id(0) % tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    offsets = _picked(rows, first_row, row_step, pair, count, samples) * q_row
-    x = load_rows(q, batch * q_batch + head * q_head + offsets, samples >= 0, ACTUAL_DIM, HEAD_DIM)
+    picked = _picked(rows, first_row, row_step, pair, count, samples)
+    offsets = batch * q_batch + head * q_head + picked * q_row
+    x = load_rows(q, offsets, samples >= 0, ACTUAL_DIM, HEAD_DIM)
     k += (batch * k_batch + head // gqa_ratio * k_head) * 8
     v += (batch * v_batch + head // gqa_ratio * v_head) * 8
     if bias is not None:
@@ -122,21 +123,35 @@ def attend_sampled_rows(
         tl.zeros((BLOCK_M,), tl.float32),
         tl.full((BLOCK_M,), LOWEST, tl.float32),
     )
-    limits = (tl.full((BLOCK_M,), -1, tl.int32) + seqlen_k, seqlen_k, samples, seqlen_k)
+    last_seen = tl.full((BLOCK_M,), -1, tl.int32) + seqlen_k
     start = split * keys_a_split
     stop, within = tl.minimum(start + keys_a_split, seqlen_k), tl.arange(0, BLOCK_N)
     operands = (k, k_row, v, v_row)
-    if bias is None:
+    if kept is not None:
+        kept += batch * kept_batch + head * kept_head + picked // block_q * kept_row
+    if lifts is not None:
+        lines = batch * lifts_batch + head * lifts_head + picked // block_q * lifts_row
+        for first in tl.range(start, tl.minimum(stop, lifted), BLOCK_N, num_stages=1):
+            seen = tl.where(tl.load(kept + first // block_k * kept_key) != 0, last_seen, -1)
+            state = tile_16bit(state, x, qk_scale, first, within, operands,
+                               (seen, seqlen_k, lines, 1), None, lifts, ACTUAL_DIM, True,
+                               True)  # fmt: skip
+        start = tl.maximum(start, lifted)
+    if bias is None and kept is None:
         for first in range(start, stop - BLOCK_N + 1, BLOCK_N):
-            state = tile_16bit(state, x, qk_scale, first, within, operands, limits, None, None,
-                               ACTUAL_DIM, False, False)  # fmt: skip
+            state = tile_16bit(state, x, qk_scale, first, within, operands,
+                               (last_seen, seqlen_k, samples, 0), None, None, ACTUAL_DIM, False,
+                               False)  # fmt: skip
         start = stop - stop % BLOCK_N
-    for first in tl.range(start, stop, BLOCK_N, num_stages=1):
-        shown = within
+    for first in tl.range(start, stop, BLOCK_N, num_stages=1 if kept is None else None):
+        shown, seen = within, last_seen
         if bias is not None:  # padding may hold anything
             shown = tl.where(tl.load(bias + first + within) == -float("inf"), seqlen_k, within)
-        state = tile_16bit(state, x, qk_scale, first, shown, operands, limits, bias, None,
-                           ACTUAL_DIM, True, True)  # fmt: skip
+        if kept is not None:
+            seen = tl.where(tl.load(kept + first // block_k * kept_key) != 0, last_seen, -1)
+        state = tile_16bit(state, x, qk_scale, first, shown, operands,
+                           (seen, seqlen_k, samples, 0), bias, None, ACTUAL_DIM, True,
+                           True)  # fmt: skip
     partials += ((pair.to(tl.int64) * count + samples) * splits + split) * (HEAD_DIM + 4)
     live = samples < count
     tl.store(partials[:, None] + tl.arange(0, HEAD_DIM)[None, :], state[0], live[:, None])
@@ -147,7 +162,8 @@ def attend_sampled_rows(
 @kernel
 def compare_rows(
     out: tl.tensor, out_batch: tl.int64, out_head: tl.int64, out_row: tl.int64,
-    rows: tl.tensor, first_row: tl.int32, row_step: tl.int32, weights: tl.tensor,
+    rows: tl.tensor, first_row: tl.int32, row_step: tl.int32,
+    order: tl.tensor, order_batch: tl.int64, order_head: tl.int64, weights: tl.tensor,
     partials: tl.tensor, squares: tl.tensor,
     pairs: tl.int64, heads: tl.int32, count: tl.int32, seqlen_q: tl.int32, splits: tl.int32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, ROWS: tl.constexpr,
@@ -178,7 +194,10 @@ def compare_rows(
         exact = exact * decay[:, None] + values * share[:, None]
         total, top = total * decay + tl.load(own + HEAD_DIM) * share, raised
     exact /= tl.where(total == 0, 1.0, total)[:, None]
-    offsets = base + _picked(rows, first_row, row_step, pair, count, samples) * out_row
+    homes = _picked(rows, first_row, row_step, pair, count, samples)
+    if order is not None:
+        homes = tl.load(order + pair // heads * order_batch + pair % heads * order_head + homes)
+    offsets = base + homes * out_row
     wrong = load_rows(out, offsets, samples >= 0, ACTUAL_DIM, HEAD_DIM).to(tl.float32) - exact
     # Squares of large bfloat16 values overflow float32.
     wide, right = wrong.to(tl.float64), exact.to(tl.float64)
@@ -212,7 +231,7 @@ def _misses(
     """Each head's error on these columns, and whether it is to be redone. Those that are not live
     count as exact."""
     wrong, right, live = lines
-    unseen, ceiling, head_limit, to_stand, after_a_redo = limits
+    unseen, ceiling, head_limit = limits
     whole = tl.where(live, sums[1], 1.0) + 1e-30
     share = tl.where(live, sums[0], 0.0) / whole
     errors = tl.sqrt(share)
@@ -229,7 +248,7 @@ def _misses(
     stderr = tl.sqrt(tl.sum(variance) * unseen)
 
     room = ceiling - tl.sum(errors) / heads
-    excess = tl.where(to_stand * stderr > room, (after_a_redo * stderr - room) * heads, 0.0)
+    excess = tl.where(_TO_STAND * stderr > room, (_AFTER_A_REDO * stderr - room) * heads, 0.0)
     of_worse_heads = tl.sum(tl.where(errors[None, :] > errors[:, None], errors[None, :], 0.0), 1)
     return errors, (of_worse_heads < excess) | (errors > head_limit)
 
@@ -238,16 +257,12 @@ def _misses(
 def mark_heads(
     squares: tl.tensor, figures: tl.tensor, batch: tl.int64, heads: tl.int32, rows: tl.int32,
     first: tl.int32, last: tl.int32, unseen: tl.float32, ceiling: tl.float32,
-    head_limit: tl.float32, to_stand: tl.float32, after_a_redo: tl.float32,
-    HEADS: tl.constexpr, STEP: tl.constexpr,
+    head_limit: tl.float32, HEADS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a batch item. See `judge`."""
     numbers = tl.arange(0, HEADS)
     wrong = squares + (tl.program_id(0).to(tl.int64) * heads + numbers) * rows
-    right, limits = (
-        wrong + batch * heads * rows,
-        (unseen, ceiling, head_limit, to_stand, after_a_redo),
-    )
+    right, limits = wrong + batch * heads * rows, (unseen, ceiling, head_limit)
     missed, whole = _sums((wrong, right, numbers < heads), 0, rows, STEP)
     lines = (wrong, right, (numbers < heads) & (missed + whole < float("inf")))
     errors, redo = _misses(lines, 0, rows, (missed, whole), heads, limits, STEP)
@@ -257,10 +272,9 @@ def mark_heads(
             lines, first, last, _sums(lines, first, last, STEP), heads, limits, STEP
         )
         redo |= too
-    mark = tl.where(missed < float("inf"), redo.to(tl.int32) * TOO_FAR, NOT_FINITE)
+    mark = tl.where(missed < float("inf"), redo.to(tl.int32) * _TOO_FAR, _NOT_FINITE)
     figures += tl.program_id(0) * 3 * heads + numbers
     tl.store(figures, visual, numbers < heads)
     tl.store(figures + heads, errors, numbers < heads)
-    tl.store(
-        figures + 2 * heads, tl.where(whole < float("inf"), mark, EXACT_NOT_FINITE), numbers < heads
-    )
+    mark = tl.where(whole < float("inf"), mark, _EXACT_NOT_FINITE)
+    tl.store(figures + 2 * heads, mark, numbers < heads)

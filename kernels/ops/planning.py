@@ -30,27 +30,27 @@ _LEAST_PRICE = tl.constexpr(twin.LEAST_PRICE)
 _CHUNK, _STEP = tl.constexpr(32), tl.constexpr(2)
 
 
-def pick_rows(distances: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
+def pick_rows(distances: Tensor, count: int, seed: int, first_head: int) -> tuple[Tensor, Tensor]:
     batch, heads, tokens = distances.shape
     running = distances.new_empty(distances.shape, dtype=torch.int32)
     rows = running.new_zeros((2, batch, heads, count))  # valid indices, in a dry run too
     weights = distances.new_empty(rows.shape)
     launch(
         sample_by_risk, batch * heads, distances, running, rows, weights,
-        batch * heads, tokens, count, seed << 20 & 0xFFFFFFFF, tokens.bit_length(),
-        STEP=8192, num_warps=16,
+        batch * heads, heads, first_head, tokens, count, seed << 20 & 0xFFFFFFFF,
+        tokens.bit_length(), STEP=8192, num_warps=16,
     )  # fmt: skip
     return rows, weights
 
 
-def sketch_of(v: Tensor) -> Side:
+def sketch_of(v: Tensor, first_head: int) -> Side:
     batch, heads, tokens, dim = v.shape
     mean, gain, basis = (
         v.new_empty((batch, heads, *shape), dtype=torch.float32)
         for shape in ((dim,), (), (dim, ordering.FEATURES))
     )
     launch(
-        draw_sketch, batch * heads, *row_arguments(v), mean, gain, basis, heads, tokens,
+        draw_sketch, batch * heads, *row_arguments(v), mean, gain, basis, heads, first_head, tokens,
         ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim),
     )  # fmt: skip
     return Side(v, mean, gain, basis, ordering.RUN)
@@ -87,7 +87,8 @@ def error_curves(evidence: Evidence, sketch: Side, rows: Tensor, weights: Tensor
         row_errors, rows.numel(), masses, means, features, ranking.ranks, ranking.bias, rows,
         weights, errors, rows.numel(), count, blocks, ranked, width, features.shape[2],
     )  # fmt: skip
-    return errors.sum(2)
+    # torch's order of summing varies with the number of heads, which would show in float32.
+    return errors.sum(2, dtype=torch.float64).float()
 
 
 def allocate(
@@ -113,8 +114,8 @@ def _scrambled(numbers: tl.tensor) -> tl.tensor:
 @kernel
 def sample_by_risk(
     distances: tl.tensor, running: tl.tensor, rows: tl.tensor, weights: tl.tensor,
-    pairs: tl.int32, tokens: tl.int32, count: tl.int32, seed: tl.int64, bits: tl.int32,
-    STEP: tl.constexpr,
+    pairs: tl.int32, heads: tl.int32, first_head: tl.int32, tokens: tl.int32, count: tl.int32,
+    seed: tl.int64, bits: tl.int32, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a head."""
     pair, within = tl.program_id(0), tl.arange(0, STEP)
@@ -137,7 +138,7 @@ def sample_by_risk(
         draws = start + tl.arange(0, 512)
         stratum = (draws % count).to(tl.int64)
         places = (draws // count * pairs + pair) * count + stratum
-        jitter = _scrambled(places + seed) >> 16
+        jitter = _scrambled((first_head + pair % heads) * 2 * count + draws + seed) >> 16
         target = ((stratum << 16) + jitter) * total // (count.to(tl.int64) << 16)
         row = tl.zeros((512,), tl.int32)  # how many rows end at or before the target
         for bit in range(bits):
@@ -151,8 +152,8 @@ def sample_by_risk(
 @kernel
 def draw_sketch(
     v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
-    mean: tl.tensor, gain: tl.tensor, basis: tl.tensor, heads: tl.int32, tokens: tl.int32,
-    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr,
+    mean: tl.tensor, gain: tl.tensor, basis: tl.tensor, heads: tl.int32, first_head: tl.int32,
+    tokens: tl.int32, ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     pair, rows = tl.program_id(0), spread_out(tokens, _SKETCH_SAMPLES)
     offsets = pair // heads * v_batch + pair % heads * v_head + rows * v_row
@@ -162,7 +163,8 @@ def draw_sketch(
     along = (along * tl.rsqrt(tl.sum(along * along) + 1e-12))[:, None]
     channels, columns = tl.arange(0, HEAD_DIM), tl.arange(0, _FEATURES)[None, :]
     places = (pair * ACTUAL_DIM + channels[:, None]) * _FEATURES + columns
-    signs = (_scrambled(places) & 2).to(tl.float32) - 1
+    numbers = ((first_head + pair % heads) * ACTUAL_DIM + channels[:, None]) * _FEATURES + columns
+    signs = (_scrambled(numbers) & 2).to(tl.float32) - 1
     across = (signs - along * tl.sum(along * signs, 0)[None, :]) * (_FEATURES - 2) ** -0.5
     sketch = tl.where(columns > 1, across, along * columns)
     tl.store(basis + places, sketch, channels[:, None] < ACTUAL_DIM)

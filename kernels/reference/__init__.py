@@ -4,7 +4,6 @@ from .attention import (
     OUT_OF_REACH,
     additive,
     attend,
-    attend_rows,
     block_bias,
     head_errors,
     relative_error,
@@ -12,6 +11,6 @@ from .attention import (
 from .selection import block_means, keep_highest
 
 __all__ = [
-    "OUT_OF_REACH", "additive", "attend", "attend_rows", "block_bias", "block_means",
+    "OUT_OF_REACH", "additive", "attend", "block_bias", "block_means",
     "head_errors", "keep_highest", "relative_error",
 ]  # fmt: skip

@@ -1,7 +1,5 @@
 """Attention under any mask or pattern, and the error against it."""
 
-from dataclasses import replace
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,24 +21,6 @@ def attend(call: AttentionInputs) -> Tensor:
     if arranged.order is None:
         return out
     return call.empty_output().scatter_(2, arranged.order.long()[..., None].expand_as(out), out)
-
-
-def attend_rows(call: AttentionInputs, rows: Tensor) -> Tensor:
-    """`attend(call)[:, :, rows]` for a few rows, whose blocks become a dense mask."""
-    arranged = call.arranged()
-    call, blocks, order = arranged.call, arranged.blocks, arranged.order
-    rows = (rows[None, None] if order is None else order.argsort(2)[:, :, rows])[..., None]
-    keys = torch.arange(call.seqlen_k, device=rows.device)
-    mask = additive((keys <= rows) | (not call.causal))
-    if blocks is not None:
-        bands = rows // blocks.block_size[0]
-        kept = blocks.kept.take_along_dim(bands, 2)
-        mask = mask + additive(kept[..., keys // blocks.block_size[1]])
-        if (bias := blocks.bias) is not None:
-            mask = mask + F.pad(bias.take_along_dim(bands, 2), (0, len(keys) - bias.shape[3]))
-    if call.mask is not None:
-        mask = mask + additive(call.mask.take_along_dim(rows % call.mask.shape[2], 2))
-    return _attend(replace(call, q=call.q.take_along_dim(rows, 2), mask=mask, causal=False), None)
 
 
 def _attend(call: AttentionInputs, blocks: BlockMask | None) -> Tensor:

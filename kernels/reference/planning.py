@@ -50,21 +50,28 @@ def scrambled(numbers: Tensor) -> Tensor:
     return numbers ^ numbers >> 16
 
 
-def pick_rows(distances: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
+def pick_rows(distances: Tensor, count: int, seed: int, first_head: int) -> tuple[Tensor, Tensor]:
     """Two independent importance samples, [2, batch, heads, count]: int32 rows, and how many rows
-    each stands for. Each takes one row from each of `count` strata of equal risk."""
+    each stands for. Each takes one row from each of `count` strata of equal risk.
+
+    What is drawn depends on the head's number alone, counted from `first_head`: not on the item's
+    place in the batch, nor on the heads that share the launch.
+    """
     ratios = distances / (distances.mean(2, keepdim=True) + 1e-30)
     risks = (16 * ratios.nan_to_num(1).clamp_max(FARTHEST) ** 3).long() + 16
     running = risks.cumsum(2)
-    total, shape = running[..., -1:], (2, *distances.shape[:2], count)
-    numbers = torch.arange(torch.Size(shape).numel(), device=distances.device).view(shape)
+    total, heads = running[..., -1:], distances.shape[1]
+    numbers = torch.arange(heads * 2 * count, device=distances.device) + first_head * 2 * count
+    numbers = numbers.view(1, heads, 2, count).permute(2, 0, 1, 3)
     jitter = scrambled(numbers + (seed << 20 & 0xFFFFFFFF)) >> 16
     targets = ((numbers % count << 16) + jitter) * total // (count << 16)
-    rows = torch.stack([torch.searchsorted(running, each, right=True) for each in targets])
+    rows = torch.stack(
+        [torch.searchsorted(running, each.contiguous(), right=True) for each in targets]
+    )
     return rows.int(), (total / count / risks[None].take_along_dim(rows, 3)).float()
 
 
-def sketch_of(v: Tensor) -> Side:
+def sketch_of(v: Tensor, first_head: int) -> Side:
     """A map of values to a few features that keeps their norms: exactly along the mean value, and
     on average across it. The first feature is left zero."""
     batch, heads, tokens, dim = v.shape
@@ -72,8 +79,8 @@ def sketch_of(v: Tensor) -> Side:
     gain = (sample.square().sum(3).mean(2) + 1e-30).rsqrt()
     along = sample.mean(2) * gain[..., None]
     along = (along * (along.square().sum(2, keepdim=True) + 1e-12).rsqrt())[..., None]
-    numbers = torch.arange(batch * heads * dim * FEATURES, device=v.device)
-    signs = (scrambled(numbers) & 2).view(batch, heads, dim, FEATURES)[..., 2:] - 1.0
+    numbers = torch.arange(heads * dim * FEATURES, device=v.device) + first_head * dim * FEATURES
+    signs = (scrambled(numbers) & 2).view(1, heads, dim, FEATURES)[..., 2:] - 1.0
     across = (signs - along * (along * signs).sum(2, keepdim=True)) * (FEATURES - 2) ** -0.5
     basis = torch.cat([along * 0, along, across], 3)
     return Side(v, gain.new_zeros((batch, heads, dim)), gain, basis, RUN)

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from ...core.device import describe
-from ...dispatch.context import HOST
-from ...session.verdict import Data
+from ...report.records import HOST
+from ...report.wording import Data
 from ..hook import SLOT
 from ..method import Method
 from ..page.runs import reporter, shown_id

@@ -1,19 +1,17 @@
 """Read from a run's report what a line of settings came to."""
 
-from ...backend_loader.registry import BACKENDS
 from ...core.choices import Choice
-from ...session.settings import BELOW_MIN_TOKENS, parse_layers
-from ...session.verdict import Data
+from ...report.wording import Data
+from ...session.settings import parse_layers
 from .trials import Trial
 
 
 def what_ran(report: Data) -> str:
     if not report["calls"]:
         return "no attention call was seen"
-    ran: str = report["calls"][0]["backend"]
-    if report["density"] is not None and "density" not in ran:
-        ran += f"; sparse calls at {report['density']:.0%} density"
-    return ran
+    if report["density"] is None:
+        return str(report["calls"][0]["backend"])
+    return f"{report['longest_calls']['kernel']}; sparse calls at {report['density']:.0%} density"
 
 
 def why_not_applied(trial: Trial, report: Data) -> str | None:
@@ -21,17 +19,14 @@ def why_not_applied(trial: Trial, report: Data) -> str | None:
     settings, choice = trial.settings, Choice(trial.settings.backend)
     if not report["calls"]:
         return "the model's attention never reached it"
-    titles = [kind.title for kind in BACKENDS if choice in (Choice.AUTO, kind.choice)]
-    if not any(title in call["backend"] for title in titles for call in report["calls"]):
+    if not any(choice in (Choice.AUTO, Choice(each)) for each in report["choices"]):
         return (
             "Auto kept the stock attention"
             if choice is Choice.AUTO
             else f"{choice.value} never ran"
         )
     if trial.may_be_sparse and not report["sparse_steps"]:
-        reasons = [each["reason"] for each in report["kept_dense"]]
-        # Cross-attention is below min_tokens in every run.
-        reason = max(reasons, key=lambda each: each != BELOW_MIN_TOKENS, default=None)
+        reason = next((each["reason"] for each in report["longest_calls"]["kept_dense"]), None)
         return f"never went sparse ({reason})" if reason else "never went sparse"
     layers = 1 + max((cell["layer"] for cell in report["cells"]), default=0)
     spans = parse_layers(settings.dense_layers, layers)

@@ -10,7 +10,7 @@ from comfy_api.latest import io
 from ...core.inputs import AttentionInputs, Pattern
 from ...files import load_gates
 from ...patterns import VideoSparse
-from ...patterns.checks import check_density
+from ...patterns.checks import checked_density
 from ...patterns.tiling import Triple
 from ...session.settings import Place
 from ..blocks import OUTSIDE
@@ -77,5 +77,5 @@ class VideoSparseNode(io.ComfyNode):
 
     @classmethod
     def execute(cls, density: float, weights: str, tile: str) -> io.NodeOutput:
-        check_density(density)
+        checked_density(density)
         return output(VideoSparseMethod(density, _TILES[tile], **Trained.read(weights, load_gates)))

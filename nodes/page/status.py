@@ -8,9 +8,9 @@ from ...backend_loader.registry import BY_TITLE
 from ...core.choices import Choice, Quality
 from ...core.device import Device
 from ...core.problem import Kind, is_fatal
-from ...dispatch.context import HOST
 from ...dispatch.priority import candidates, priority_list
 from ...installer import doctor
+from ...report.records import HOST
 from .checkup import Checkup
 
 
@@ -71,7 +71,7 @@ def _auto_outlook(quality: Quality, device: Device, findings: doctor.Findings) -
     usual = priority_list(Choice.AUTO, device, False, True, exact, True)
     fast = [
         each
-        for each in candidates(usual, device, False, quality)
+        for each in candidates(usual, device, False, quality is Quality.EXACT)
         if each.choice is not Choice.PYTORCH and not is_fatal(findings.get(each))
     ]
     if any(each in findings for each in fast):

@@ -3,21 +3,23 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..backend_loader.registry import backends_for
+from ..budget import compute
+from ..budget.attend import run
+from ..budget.guard import Request
+from ..budget.state import LayerState
+from ..core.choices import Choice
+from ..core.device import describe, on_device
+from ..core.inputs import AttentionInputs, validated_inputs
+from ..core.torch_private import eager
+from ..dispatch.priority import supported
+from ..patterns.checks import is_count
+from ..report.report import Report
 from . import api
-from .backend_loader.registry import backends_for
-from .core.choices import Choice, Quality, parse
-from .core.device import describe, on_device
-from .core.inputs import AttentionInputs, eager, validated_inputs
-from .dispatch.context import Verify
-from .dispatch.loop import dispatch
-from .dispatch.priority import supported
-from .dispatch.report import Report
-from .patterns.checks import is_count
 
 Lengths = Tensor | Sequence[int]
 Window = tuple[int | None, int | None]
@@ -51,8 +53,8 @@ def packed_attention(
             found = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
             raise ValueError(f"{name} must be a tensor [tokens, heads, dim], not {found}.")
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    call = validated_inputs(q, k, v, quality=parse(Quality, quality), scale=scale)
-    samples = _Samples(parse(Choice, backend), *_reach(window, causal), report, check)
+    samples = _Samples(api.request_for(backend, quality, report, check), *_reach(window, causal))
+    call = validated_inputs(q, k, v, quality=samples.request.quality, scale=scale)
     rows = _spans("cu_seqlens_q", cu_seqlens_q, call.seqlen_q)
     keys = _spans(
         "cu_seqlens_k", cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, call.seqlen_k
@@ -61,9 +63,9 @@ def packed_attention(
         raise ValueError(f"cu_seqlens_q has {len(rows)} samples, and cu_seqlens_k {len(keys)}.")
     out = replace(call, tokens_first=True).empty_output().zero_()
     lengths = [(a.stop - a.start, b.stop - b.start) for a, b in zip(rows, keys, strict=True)]
-    for run, _ in _runs(lengths):
-        part_q, part_out = (_stacked(x, rows[run]) for x in (q, out))
-        part_k, part_v = (_stacked(x, keys[run]) for x in (k, v))
+    for alike, _ in _runs(lengths):
+        part_q, part_out = (_stacked(x, rows[alike]) for x in (q, out))
+        part_k, part_v = (_stacked(x, keys[alike]) for x in (k, v))
         samples.fill(part_out, replace(call, q=part_q, k=part_k, v=part_v))
     return out[0].transpose(0, 1)
 
@@ -90,14 +92,14 @@ def padded_attention(
     that many keys before and after its own; -1 or None is no limit. `causal` makes `right` 0. As in
     FlashAttention, and unlike in `attention`, a sample's last query owns its last key.
     """
-    call = validated_inputs(q, k, v, quality=parse(Quality, quality), scale=scale)
-    samples = _Samples(parse(Choice, backend), *_reach(window, causal), report, check)
+    samples = _Samples(api.request_for(backend, quality, report, check), *_reach(window, causal))
+    call = validated_inputs(q, k, v, quality=samples.request.quality, scale=scale)
     rows = _lengths("q_lengths", q_lengths, len(q), call.seqlen_q)
     keys = _lengths("k_lengths", k_lengths, len(q), call.seqlen_k)
     out = call.empty_output().zero_()
-    for run, (queries, live) in _runs(list(zip(rows, keys, strict=True))):
-        part = replace(call, q=q[run, :, :queries], k=k[run, :, :live], v=v[run, :, :live])
-        samples.fill(out[run, :, :queries], part)
+    for alike, (queries, live) in _runs(list(zip(rows, keys, strict=True))):
+        part = replace(call, q=q[alike, :, :queries], k=k[alike, :, :live], v=v[alike, :, :live])
+        samples.fill(out[alike, :, :queries], part)
     return out
 
 
@@ -105,11 +107,9 @@ def padded_attention(
 class _Samples:
     """Computes each run of equally long samples as an ordinary call, which any backend can take."""
 
-    choice: Choice
+    request: Request
     left: int | None
     right: int | None
-    report: Report | None
-    check: bool
 
     def fill(self, out: Tensor, call: AttentionInputs) -> None:
         """Write the rows of `out` that see a key."""
@@ -126,7 +126,7 @@ class _Samples:
         if (left, right) == widest:
             out.copy_(self._attend(call))
         elif (left, right) == (widest[0], 0) and call.seqlen_q == call.seqlen_k:
-            out.copy_(self._attend(call, causal=True))
+            out.copy_(self._attend(replace(call, causal=True)))
         elif (native := self._on_flash(call, left, right)) is not None:
             out.copy_(native)
         else:
@@ -142,29 +142,28 @@ class _Samples:
             k, v = call.k[:, :, low:high], call.v[:, :, low:high]
             band = replace(call, q=call.q[:, :, first:last], k=k, v=v)
             mask = (keys >= own - left) & (keys <= own + right)
-            out[:, :, first:last] = self._attend(band, mask=mask)
+            out[:, :, first:last] = self._attend(replace(band, mask=mask[None, None]))
 
     def _on_flash(self, call: AttentionInputs, left: int, right: int) -> Tensor | None:
         """FlashAttention takes no mask, but has windows of its own."""
-        if self.choice is not Choice.FLASH:
+        if self.request.context.choice is not Choice.FLASH:
             return None
         call = replace(call, window=(left, right))
         flash = tuple(x for x in backends_for(describe(call.q.device)) if x.choice is Choice.FLASH)
         if not any(supported(call, flash)):
             return None
-        verify = Verify.ALL if self.check and not call.is_captured else Verify.NONE
-        context = api.context_for(self.choice, self.report, verify)
+        checks = self.request.checks and not call.is_captured
+        request = replace(self.request, state=LayerState(), checks=checks)
         with on_device(call.q.device):
-            result = dispatch(call, flash, context)
-        label = "The window as a mask" if result.out is None else f"{result.label} with a window"
-        context.report.count(label, result.fallbacks, result.estimate)
+            result = run(compute.dense, call, flash, request)
+        outcome = result.settle(request)
+        if result.out is None:
+            outcome = replace(outcome, kernel="The window as a mask")
+        request.context.report.count(outcome)
         return result.out
 
-    def _attend(self, call: AttentionInputs, **options: Any) -> Tensor:
-        return api.attention(
-            call.q, call.k, call.v, backend=self.choice.value, quality=call.quality.value,
-            scale=call.scale, report=self.report, check=self.check, **options,
-        )  # fmt: skip
+    def _attend(self, call: AttentionInputs) -> Tensor:
+        return api.run(call, replace(self.request, state=LayerState()))
 
 
 def _runs(lengths: list[tuple[int, int]]) -> list[tuple[slice, tuple[int, int]]]:

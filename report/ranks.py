@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
-from ..dispatch.report import Errors, Fallback, Report
-from .statistics import summary
-from .verdict import Data, verdict
+from .wording import Data, worded
 
 
 def merged(reports: list[Data]) -> Data:
@@ -26,18 +24,10 @@ def merged(reports: list[Data]) -> Data:
     }
     for key in ("calls", "fallbacks", "kept_dense"):
         data[key] = _added([row for each in reports for row in each[key]])
-    for key in ("events", "warnings"):
-        data[key] = list(dict.fromkeys(text for each in reports for text in each[key]))
-    return data | {"verdict": verdict(data), "summary": summary(data, _what_ran(data))}
-
-
-def _what_ran(data: Data) -> str:
-    report = Report()
-    report.calls.update({row["backend"]: row["count"] for row in data["calls"]})
-    for row in data["fallbacks"]:
-        report.fallbacks[Fallback(row["backend"], row["reason"])] += row["count"]
-    report.events, report.errors = data["events"], Errors(**data["error"] or {})
-    return report.summary()
+    for key in ("events", "warnings", "notices", "choices"):
+        rows = [row for each in reports for row in each[key]]
+        data[key] = [row for number, row in enumerate(rows) if row not in rows[:number]]
+    return worded(data)
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

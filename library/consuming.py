@@ -1,19 +1,19 @@
 """Attention for callers that are short of memory, such as video upscalers."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..budget.state import LayerState
+from ..core.inputs import AttentionInputs, Pattern, validated_inputs
+from ..core.layout import Layout
+from ..core.scratch import head_groups
+from ..core.torch_private import eager
+from ..patterns.checks import check_heads
+from ..patterns.fixed import Fixed
+from ..report.report import Report
 from . import api
-from .budget.state import LayerState
-from .core.inputs import AttentionInputs, Pattern, eager, validated_inputs
-from .core.layout import Layout
-from .core.scratch import head_groups
-from .dispatch.report import Report
-from .patterns.checks import check_heads
-from .patterns.fixed import Fixed
 
 #: Only one of this many parts of the result exists beside q at a time.
 _PARTS = 4
@@ -43,25 +43,23 @@ def attention_consuming(
     """
     if not isinstance(qkv, list) or len(qkv) != 3:
         raise ValueError("qkv must be a list of the three tensors q, k and v.")
-    call = validated_inputs(*qkv, mask=mask, scale=scale, causal=causal, layout=layout)
+    request = api.request_for(backend, quality, report, check, memory)
+    call = validated_inputs(
+        *qkv, quality=request.quality, mask=mask, scale=scale, causal=causal, layout=layout
+    )
     if block_mask is not None:
         if pattern is not None:
             raise ValueError("Give either a block_mask or a pattern, not both.")
         pattern = Fixed(call, block_mask, block_size)
-    api.check_memory(memory)
+    call = replace(call, pattern=api.checked_pattern(pattern))
     check_heads(pattern, call.heads)
-    options: dict[str, Any] = {"scale": scale, "causal": causal, "layout": layout}
-    options |= {"backend": backend, "quality": quality, "report": report, "check": check}
-    if may_overwrite_q(call) and (pattern is None or isinstance(pattern, Pattern)):
+    if may_overwrite_q(call):
         out = call.q
         for heads in head_groups(call, _PARTS):
-            part = replace(call, pattern=pattern).part(heads)
-            out[:, heads] = api.attention(
-                part.q, part.k, part.v, pattern=part.pattern, mask=part.mask,
-                memory=memory and memory.part(heads.start), **options,
-            )  # fmt: skip
+            own = replace(request, state=request.state.part(heads.start))
+            out[:, heads] = api.run(call.part(heads), own)
     else:
-        out = api.attention(*qkv, pattern=pattern, mask=mask, memory=memory, **options)
+        out = api.run(call, request)
     qkv.clear()
     return out
 

@@ -1,0 +1,87 @@
+"""Choose each head's density before anything is computed, from sampled rows alone."""
+
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..backend_loader.base import Backend
+from ..core.blocks import cdiv
+from ..core.device import without_autocast
+from ..core.inputs import AttentionInputs
+from ..core.scratch import head_slices
+from ..kernels.reference import planning as planning_reference
+from ..kernels.reference.ordering import BLOCK
+from ..patterns.ranked import Ranked, RankedBlocks
+
+#: Plans aim at this share of the ceiling. The rest is for what their sample misses, and for 8 bits.
+_AIM = 0.86
+#: No head is planned above this multiple of the ceiling.
+_HEAD_AIM = 1.2
+#: Rows sampled from each head, and at least from all heads together. The error of a mean over
+#: heads then has a standard error of about 3% on real activations.
+_ROWS, _ROWS_IN_ALL = 256, 3072
+#: With few heads, no more than this share of the rows.
+_MOST = 1 / 16
+
+
+class Planner:
+    """For one call, whose pattern is `Ranked`. Its tensors are filled on the device.
+
+    The heads of a group share the error that is allowed. The groups depend on the shape of a batch
+    item alone, and so a plan depends neither on the batch nor on the free memory.
+    """
+
+    def __init__(self, call: AttentionInputs, backend: Backend, ceiling: float, seed: int) -> None:
+        self._call, self._backend, self._seed = call, backend, seed
+        self._aims = (_AIM * ceiling, _HEAD_AIM * ceiling)
+        self._ops: ModuleType = planning_reference
+        if backend.has_triton:
+            from ..kernels.ops import planning
+
+            self._ops = planning
+        wanted = min(_ROWS_IN_ALL // call.heads, int(call.seqlen_q * _MOST))
+        shape = (*call.q.shape[:2], cdiv(max(_ROWS, wanted), BLOCK) * BLOCK)
+        #: [batch, heads]: the share of the visual scores that is computed exactly.
+        self.densities = call.q.new_empty(shape[:2], dtype=torch.float32)
+        #: [batch, heads, n]: rows that the plan has not seen, to judge the result on; and how many
+        #: rows each stands for. They are drawn where the risk is.
+        self.rows = call.q.new_empty(shape, dtype=torch.int32)
+        self.weights = call.q.new_empty(shape, dtype=torch.float32)
+
+    def plan(self, step: int) -> Iterator[tuple[slice, slice, AttentionInputs]]:
+        """Batch items, at most `step` heads, and the sparse call that computes those."""
+        call, at_once = self._call, self._backend.heads_at_once
+        if step < call.heads:
+            step = at_once(call.part(slice(0, step)))
+        size = len(call.q) if at_once(call) == call.heads else 1
+        for items in (slice(first, first + size) for first in range(0, len(call.q), size)):
+            for group in head_slices(call, at_once(call.for_items(slice(0, 1)))):
+                parts = list(head_slices(call, step, group))
+                # A group that does not fit in memory is ranked in parts, and each part twice.
+                held = [] if parts[1:] else [self._rank(items, group)]
+                curves = [self._curves(held, items, heads) for heads in parts]
+                whole = map(torch.hstack, zip(*curves, strict=True)) if parts[1:] else curves[0]
+                thresholds, self.densities[items, group] = self._ops.allocate(*whole, *self._aims)
+                for heads, own in zip(parts, thresholds.split(step, 1), strict=True):
+                    held = held or [self._rank(items, heads)]
+                    yield items, heads, held.pop().keep(own.contiguous()).as_call()
+
+    def _rank(self, items: slice, heads: slice) -> RankedBlocks:
+        pattern = self._call.pattern
+        assert isinstance(pattern, Ranked)
+        part = self._backend.operands(self._call.for_items(items).for_heads(heads))
+        return pattern.rank(part, self._backend.has_triton)
+
+    def _curves(self, held: list[RankedBlocks], items: slice, heads: slice) -> tuple[Tensor, ...]:
+        """Each head's error at every density, and what else `allocate` needs to know of it."""
+        ranked = held[0] if held else self._rank(items, heads)
+        evidence, ops, count = ranked.evidence, self._ops, self.rows.shape[2]
+        with without_autocast(evidence.q):
+            rows, weights = ops.pick_rows(evidence.distances, count, self._seed, heads.start)
+            self.rows[items, heads] = ranked.homes.gather(2, rows[1].long())
+            self.weights[items, heads] = weights[1]
+            sketch = ops.sketch_of(evidence.v, heads.start)
+            curves = ops.error_curves(evidence, sketch, rows[0], weights[0])
+        return curves, evidence.ranking.counts, sketch.gain
