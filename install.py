@@ -2,10 +2,15 @@
 
 import importlib
 import runpy
+import site
 import sys
 from pathlib import Path
 
 if __name__ == "__main__":
+    # ComfyUI's portable build starts with -s, but the Manager runs this script without it.
+    if any(Path(sys.executable).parent.glob("python*._pth")):
+        users = Path(site.getusersitepackages())
+        sys.path[:] = [entry for entry in sys.path if not Path(entry).is_relative_to(users)]
     try:
         runpy.run_path(str(Path(__file__).with_name("standalone.py")))["load_package"]()
     except (ImportError, OSError) as error:

@@ -66,6 +66,11 @@ class Backend(ABC):
         return bool(package_paths(cls.module))
 
     @classmethod
+    def paths(cls) -> list[Path]:
+        """Where its package lies, before and after it is imported."""
+        return package_paths(cls.module)
+
+    @classmethod
     def version(cls) -> str | None:
         """Of the first of its distributions that is installed, read without importing it."""
         for name in cls.distributions:

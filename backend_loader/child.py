@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -14,14 +15,28 @@ from typing import Any
 
 _ROOT = Path(__file__).resolve().parents[1]
 _MARK = "\nattention-pilot result: "
+_BEGUN = "attention-pilot has begun\n"
+#: The exit codes of a process that was ended from outside. On Windows: by taskkill or the Task
+#: Manager, by Ctrl+C, and for lack of memory. Elsewhere: SIGHUP, SIGINT, SIGKILL and SIGTERM.
+_KILLED = (1, 0xC000013A, 0xC0000017, 0xC000012D) if sys.platform == "win32" else (-1, -2, -9, -15)
 _START = f"""
-import importlib, json, os, runpy, sys
+import importlib, json, os, runpy, sys, threading, time
 for stream in (sys.stdout, sys.stderr):  # on Windows, a file gets the legacy code page
     stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 task = json.load(sys.stdin)
+def end_with(parent):  # which may be killed, and then cleans up nothing
+    if sys.platform == "win32":
+        import _winapi
+        handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent)
+        _winapi.WaitForSingleObject(handle, _winapi.INFINITE)
+    while sys.platform != "win32" and os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+threading.Thread(target=end_with, args=[task["parent"]], daemon=True).start()
 sys.path[:] = task["path"]
 runpy.run_path(task["loader"])["load_package"]()
 module = importlib.import_module("attention_pilot" + task["module"])
+print({_BEGUN!r}, end="", flush=True)
 result = getattr(module, task["function"])(**task["arguments"])
 print({_MARK!r} + json.dumps(result), flush=True)
 os._exit(0)  # a bad build can also hang while it is unloaded
@@ -51,6 +66,8 @@ class Outcome:
     failure: str = ""
     #: What it printed, and what the programs that it started did.
     output: str = ""
+    #: Whether the function itself ended the process.
+    has_crashed: bool = False
 
 
 def python() -> list[str]:
@@ -63,6 +80,7 @@ def run_in_child(function: Callable[..., Any], seconds: float, **arguments: Any)
     package = __name__.removesuffix(".backend_loader.child")
     task = {
         "path": [str(entry) for entry in sys.path],
+        "parent": os.getpid(),
         "loader": str(_ROOT / "standalone.py"),
         "module": function.__module__.removeprefix(package),
         "function": function.__name__,
@@ -78,7 +96,8 @@ def run_in_child(function: Callable[..., Any], seconds: float, **arguments: Any)
     if found:
         return Outcome(json.loads(answer.partition("\n")[0]), "", printed + _text(done.stderr))
     failure = f"ended the process with code {done.returncode}"
-    return Outcome(None, failure, _text(done.stdout, done.stderr))
+    has_crashed = _BEGUN.strip().encode() in done.stdout and done.returncode not in _KILLED
+    return Outcome(None, failure, _text(done.stdout, done.stderr), has_crashed)
 
 
 def _run(task: bytes, seconds: float) -> subprocess.CompletedProcess[bytes]:
@@ -113,4 +132,5 @@ def _wait(child: subprocess.Popen[bytes], seconds: float) -> int | None:
 
 
 def _text(*streams: bytes | None) -> str:
-    return "".join((stream or b"").decode(errors="replace") for stream in streams)
+    text = "".join((stream or b"").decode(errors="replace") for stream in streams)
+    return text.replace("\r\n", "\n").replace(_BEGUN, "")

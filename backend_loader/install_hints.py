@@ -84,6 +84,8 @@ def for_failure(backend: type[Backend], device: Device, problem: Problem) -> str
     text = f"{problem.detail}\n{problem.traceback}"
     if out_of_memory(problem):
         return "Free some GPU memory. It is tried again at the next run."
+    if problem.kind is Kind.UNTESTED:
+        return "The machine may have been busy or short of memory. Run the workflow again."
     if "Failed to find C compiler" in text:
         return _c_compiler()
     if _NO_HEADERS.search(text):
@@ -129,6 +131,11 @@ def for_failure(backend: type[Backend], device: Device, problem: Problem) -> str
 
 def out_of_memory(problem: Problem) -> bool:
     return "out of memory" in f"{problem.detail}{problem.traceback}".lower()
+
+
+def may_pass(problem: Problem) -> bool:
+    """Whether its cause lies outside the backend, and may be gone at the next try."""
+    return problem.kind is Kind.UNTESTED or out_of_memory(problem)
 
 
 def _met_a_long_path(text: str) -> bool:

@@ -5,8 +5,10 @@ import logging
 import sys
 import threading
 import traceback
+from collections import Counter
 from dataclasses import replace
 
+from ..core.clock import setting_up
 from ..core.device import Device
 from ..core.problem import Kind, Problem, Unusable, is_fatal, one_line
 from . import install_hints
@@ -15,6 +17,10 @@ from .probe_cache import cached_probe, is_stored
 
 _lock = threading.Lock()
 _loaded: dict[tuple[type[Backend], Device], Backend | Problem] = {}
+#: How often each probe has left its backend untested.
+_untested: Counter[tuple[type[Backend], Device]] = Counter()
+#: A backend that hangs costs its whole time limit at each try.
+_MOST_TRIES = 3
 _RESTART = "Restart ComfyUI."
 _log = logging.getLogger("attention_pilot")
 
@@ -37,17 +43,19 @@ def load(backend: type[Backend], device: Device) -> Backend | Problem:
     if (known := _loaded.get(key)) is not None:
         return known
     with _lock:
-        if key not in _loaded:
-            problem = diagnose(backend, device)
-            result = problem if problem and is_fatal(problem) else _import(backend, device)
+        if (result := _loaded.get(key)) is None:
+            with setting_up():
+                problem = diagnose(backend, device)
+                result = problem if problem and is_fatal(problem) else _import(backend, device)
             if isinstance(result, Backend):
                 result.partial_problem = problem
             else:
                 problem = result
             _loaded[key] = result
+            _untested[key] += problem is not None and problem.kind is Kind.UNTESTED
             if problem and problem.traceback:
                 _log.debug("%s on %s:\n%s", backend.title, device, problem.traceback)
-        return _loaded[key]
+        return result
 
 
 def loaded(backend: type[Backend], device: Device) -> Backend | Problem | None:
@@ -66,11 +74,11 @@ def recheck(backend: type[Backend], device: Device) -> Problem | None:
     """Probe afresh, and let the next `load` go by the result."""
     importlib.invalidate_caches()
     key, problem = (backend, device), diagnose(backend, device, afresh=True)
-    if problem and install_hints.out_of_memory(problem):
+    if problem and install_hints.may_pass(problem):
         return problem  # this says nothing about the backend
     with _lock:
         before = _loaded.get(key)
-        failed = isinstance(before, Problem) and not install_hints.out_of_memory(before)
+        failed = isinstance(before, Problem) and not install_hints.may_pass(before)
         # The probe saw the files on disk. This process would go on using the faulty ones.
         if problem is None and isinstance(before, Backend) and before.partial_problem:
             problem = replace(before.partial_problem, remedy=_RESTART)
@@ -86,12 +94,12 @@ def recheck(backend: type[Backend], device: Device) -> Problem | None:
     return problem
 
 
-def retry_after_out_of_memory() -> None:
-    """Forget the probes that failed only because the GPU was full."""
-    with _lock:
-        for key, known in list(_loaded.items()):
-            if isinstance(known, Problem) and install_hints.out_of_memory(known):
-                del _loaded[key]
+def forget_passing_faults() -> None:
+    """For a new run: probe again where the GPU was full, or the probe came to no result."""
+    for key, known in list(_loaded.items()):
+        problem = known if isinstance(known, Problem) else known.partial_problem
+        if problem and install_hints.may_pass(problem) and _untested[key] < _MOST_TRIES:
+            _loaded.pop(key, None)
 
 
 def _import(backend: type[Backend], device: Device) -> Backend | Problem:

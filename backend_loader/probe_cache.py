@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from ..core import cache
-from ..core.device import Device
+from ..core.device import Device, driver_version
 from ..core.problem import Kind, Problem
 from .backends.bundled import Triton
-from .base import Backend, package_paths
+from .base import Backend
 from .child import run_in_child
-from .install_hints import out_of_memory
+from .install_hints import may_pass, out_of_memory
 from .probe import TESTING, probe
 
 #: Generous, since the first probe of a backend compiles its kernels.
@@ -63,16 +63,17 @@ def _probe_once(
     tested, output = _TESTED.findall(outcome.output), _TESTED.sub("", outcome.output)
     problem = Problem.from_json(outcome.result)
     if outcome.failure:
-        problem = Problem(Kind.BROKEN, f"its test {outcome.failure}", traceback=output)
+        kind = Kind.BROKEN if outcome.has_crashed else Kind.UNTESTED
+        problem = Problem(kind, f"its test {outcome.failure}", traceback=output)
     elif problem and problem.traceback:  # a compiler prints its reason, and the exception has none
         problem = replace(problem, traceback=output + problem.traceback)
     if problem and _NO_KERNEL.search(problem.traceback):
         problem = replace(problem, kind=Kind.NO_KERNEL, detail=f"this build is not for {device}")
 
     # An exception can have a cause outside the key, such as a missing compiler or a full GPU, and
-    # costs little to meet again. A crash or a hang is remembered.
+    # costs little to meet again. A crash is remembered.
     raised = problem is not None and problem.kind is Kind.BROKEN and not outcome.failure
-    lasting = not (raised or (problem and out_of_memory(problem)))
+    lasting = not (raised or (problem and may_pass(problem)))
     return problem, tested[-1] if tested else None, lasting
 
 
@@ -84,10 +85,10 @@ def is_stored(backend: type[Backend], device: Device) -> bool:
 def fingerprint(backend: type[Backend], device: Device) -> str:
     """Changes whenever the backend might behave differently."""
     # Builds of one version differ, so the package's own files count as well as its number.
-    theirs = [_stamps(path, "*") for path in package_paths(backend.module)]
+    theirs = [_stamps(path, "*") for path in backend.paths()]
     ours = [_stamps(_ROOT / name, "**/*") for name in ("backend_loader", "kernels")]
     versions = [backend.version(), Triton.version()]
-    environment = [sys.version, torch.__version__, device.name, device.arch]
+    environment = [sys.version, torch.__version__, device.name, device.arch, driver_version()]
     return repr([backend.title, environment, versions, theirs, ours])
 
 

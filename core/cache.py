@@ -3,14 +3,21 @@
 import contextlib
 import hashlib
 import os
+import re
 import sys
+import time
 import uuid
 from pathlib import Path
+
+#: An entry is deleted once nothing has read it for this long: its version is then gone.
+_UNUSED_SECONDS = 60 * 24 * 3600
+#: The folder may be one that holds other files too.
+_ENTRY = re.compile(r"(probe|timings|cubin)-[0-9a-f]{32}(\.[0-9a-f]{8})?")
 
 
 def folder() -> Path:
     if chosen := os.environ.get("ATTENTION_PILOT_CACHE"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     return Path(base or os.path.expanduser("~/.cache")) / "attention-pilot"
 
@@ -18,9 +25,11 @@ def folder() -> Path:
 def read(kind: str, key: str) -> bytes | None:
     """What was stored under `key`, or None if it is absent or damaged."""
     try:
-        stored = _path(kind, key).read_bytes()
+        stored = (path := _path(kind, key)).read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
     digest, _, data = stored.partition(b"\n")
     return data if digest == _digest(data).encode() else None
 
@@ -32,6 +41,7 @@ def write(kind: str, key: str, data: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(_digest(data).encode() + b"\n" + data)
         draft.replace(path)
+        _evict(path.parent)
     except OSError:
         with contextlib.suppress(OSError):
             draft.unlink()
@@ -40,6 +50,14 @@ def write(kind: str, key: str, data: bytes) -> None:
 def forget(kind: str, key: str) -> None:
     with contextlib.suppress(OSError):
         _path(kind, key).unlink()
+
+
+def _evict(entries: Path) -> None:
+    for entry in os.scandir(entries):
+        with contextlib.suppress(OSError):  # another process may be doing the same
+            is_unused = entry.stat().st_mtime < time.time() - _UNUSED_SECONDS
+            if is_unused and _ENTRY.fullmatch(entry.name):
+                os.unlink(entry)
 
 
 def _path(kind: str, key: str) -> Path:

@@ -1,8 +1,11 @@
 """What the pack needs to know about a device."""
 
 import contextlib
+import ctypes
 import functools
 import os
+import platform
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -88,6 +91,18 @@ def local_devices() -> list[Device]:
     if torch.cuda.is_available():
         return [_describe_gpu(index) for index in range(torch.cuda.device_count())]
     return [describe(torch.device("mps" if torch.backends.mps.is_available() else "cpu"))]
+
+
+@functools.cache
+def driver_version() -> str:
+    """NVIDIA's. For other GPUs, the release of the system, with which Linux's drivers come."""
+    text = ctypes.create_string_buffer(96)
+    with contextlib.suppress(OSError, AttributeError):
+        nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+        if nvml.nvmlInit_v2() == 0:
+            nvml.nvmlSystemGetDriverVersion(text, len(text))
+            nvml.nvmlShutdown()
+    return text.value.decode() or platform.release()
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:

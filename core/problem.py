@@ -9,6 +9,8 @@ class Kind(Enum):
     MISSING = "not installed"
     BROKEN = "installed but broken"
     NO_KERNEL = "no kernel for this device"
+    #: Its test could not start, was killed or was slow, which says nothing about the backend.
+    UNTESTED = "could not be tested"
     WRONG = "computes wrong values"
 
 

@@ -15,6 +15,8 @@ from .context import DispatchContext
 from .health import Compute, Computed, must_propagate
 from .priority import PriorityList
 
+_AMISS = (Kind.BROKEN, Kind.WRONG, Kind.UNTESTED)
+
 
 @dataclass(frozen=True)
 class _Skipped:
@@ -66,7 +68,7 @@ def _worth_telling(
     """Anything broken; why the chosen backend did not run; and why the bundled one cannot."""
     if not skipped:
         return ()
-    told = [each.why for each in skipped if each.kind in (Kind.BROKEN, Kind.WRONG)]
+    told = [each.why for each in skipped if each.kind in _AMISS]
     for family in dict.fromkeys((choice, Choice.TRITON)):
         members = [each for each in skipped if each.backend.choice is family]
         if family is not choice:

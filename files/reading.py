@@ -6,6 +6,7 @@ import json
 import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -41,8 +42,18 @@ def read_json(path: Path) -> Any:
     with _readable_as("JSON"), opener(path, "rb") as stream:
         data = stream.read(MOST_BYTES + 1)
     check_size(len(data))
+    repeated: list[str] = []
+
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            repeated.append(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        return found
+
     with _readable_as("JSON"):
-        return json.loads(data, parse_float=_number)
+        loaded = json.loads(data, parse_float=_number, object_pairs_hook=table)
+    if repeated:
+        raise ValueError(f"It has the key {repeated[0][:40]!r} more than once.")
+    return loaded
 
 
 def _number(text: str) -> float:

@@ -45,6 +45,8 @@ def load_strategy(file: File) -> Strategy:
             if (match := _KEY.fullmatch(key)) is None:
                 raise ValueError(f"It is no strategy: {key[:40]!r} is not step_layer_head.")
             numbers = tuple(map(int, match.groups()))
+            if numbers in table:  # as "0_1_2" and "0_01_2"
+                raise ValueError(f"It has the key {key[:40]!r} more than once.")
             table[numbers] = checked_triple(f"Window {key}", window, limited=False)
         steps, layers, heads = (max(axis) + 1 for axis in zip(*table, strict=True))
         windows = []

@@ -54,7 +54,7 @@ def install_from_pypi(gpus: list[Device], dry_run: bool) -> bool:
             print("Triton: not added for other packages, which would need Python's headers.")
         elif backend is Sage and Triton not in present:
             print(f"{backend.title}: skipped, since it needs Triton.")
-        elif Installation(requirement, has_dense_tokens=lambda name: True).run(dry_run):
+        elif Installation(requirement, is_pinned=lambda name: True).run(dry_run):
             present.add(backend)
         else:
             succeeded = False

@@ -26,7 +26,7 @@ class Refused(Exception):
 class Installation:
     spec: str
     #: Says, from its name, whether an installed distribution must keep its version.
-    has_dense_tokens: Callable[[str], bool]
+    is_pinned: Callable[[str], bool]
     #: Install this one distribution, even over the same version, and nothing that it asks for.
     alone: bool = False
     options: tuple[str, ...] = ()
@@ -69,4 +69,4 @@ class Installation:
                 pins.setdefault(name, f"{name}=={Version(distribution.version or '')}")
             except ValueError:  # left behind by an interrupted installation
                 continue
-        return [pin for name, pin in pins.items() if self.has_dense_tokens(name)]
+        return [pin for name, pin in pins.items() if self.is_pinned(name)]

@@ -4,13 +4,13 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import PureWindowsPath
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backend_loader import loader
 from ..core.device import describe
 from ..report.records import Fallback, Outcome
 from ..session.session import Session
@@ -19,6 +19,7 @@ from ..session.verdict import OnReport, Subject, announce
 from .blocks import Blocks
 from .hook import SLOT, read_call
 from .layouts import Layouts
+from .memory import free_memory
 from .method import Method
 from .neighbours import who_took_the_calls
 from .original import Earlier, Original, Originals, is_passing_through, sdpa_replacement
@@ -143,7 +144,8 @@ class Override:
         self.session: Session = Session(
             **asdict(self._settings), steps=self._steps.total, layers=self._blocks.layers or None,
             pattern=self._method, sparse_steps=self._steps.window(self._settings),
-            sampled_steps=self._steps.own, free_memory=model.get_free_memory if run else None,
+            sampled_steps=self._steps.own,
+            free_memory=partial(free_memory, model) if run else None,
         )  # fmt: skip
 
     def around_sampling(
@@ -159,7 +161,6 @@ class Override:
                 f"PyTorch's scaled_dot_product_attention has been replaced by {replacement}, "
                 "so ComfyUI's own function may not be exact."
             )
-        loader.retry_after_out_of_memory()
         try:
             callback = self._steps.following(callback)
             result = executor(

@@ -124,6 +124,7 @@ class Session:
         self._bypasses: list[str] = []
         self._final: dict[str, Any] | None = None
         timings.forget(only_new=True)
+        loader.forget_passing_faults()
 
     def __enter__(self) -> "Self":
         return self

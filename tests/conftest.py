@@ -1,6 +1,7 @@
 import os
 import shutil
 import sys
+from collections import Counter
 from pathlib import Path
 
 import cuda_emulator
@@ -114,6 +115,7 @@ def install(server):
 def fresh(monkeypatch, tmp_path):
     """A process that has loaded, cached and logged nothing yet."""
     monkeypatch.setattr(loader, "_loaded", {})
+    monkeypatch.setattr(loader, "_untested", Counter())
     monkeypatch.setattr(report, "_logged", set())
     monkeypatch.setattr(timings, "_known", {})
     loop._on_pypi.cache_clear()

@@ -1,18 +1,24 @@
 """The loader tells its four problems apart, through real child processes and stand-in packages."""
 
+import contextlib
+import os
 import shutil
+import subprocess
 import sys
+import time
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import stand_ins
 import torch
 from oracle import qkv
+from pack_plugin import ROOT
 from stand_ins import gpu, sage
 
 import attention_pilot as ap
-from attention_pilot.backend_loader import install_hints, loader, probe_cache
+from attention_pilot.backend_loader import child, install_hints, loader, probe_cache
 from attention_pilot.backend_loader.backends.bundled import Triton
 from attention_pilot.backend_loader.backends.flash import Flash2, Flash4
 from attention_pilot.backend_loader.backends.kitchen import Kitchen
@@ -23,6 +29,7 @@ from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.core.problem import Kind, Problem, Unusable
 from attention_pilot.dispatch import autotune, loop, priority, timings
 from attention_pilot.installer import doctor
+from attention_pilot.kernels.jit import private_triton
 
 RTX_4090 = gpu("sm89")
 
@@ -118,10 +125,97 @@ def test_upstream_sage_on_turing_has_no_kernel(site):
     assert problem.kind is Kind.NO_KERNEL and "woct0rdho" in problem.remedy
 
 
-def test_a_build_that_hangs(site, monkeypatch):
-    monkeypatch.setattr(probe_cache, "TIME_LIMIT", 4)
+@pytest.mark.parametrize("mishap", ["slow", "killed", "not started", "no torch"])
+def test_a_probe_that_came_to_no_result_is_not_held_against_the_backend(site, tmp_path, mishap):
+    (busy := tmp_path / "busy").touch()
+    act = "time.sleep(600)" if mishap == "slow" else "os.kill(os.getpid(), 9)"
+    fail = f"import os, time\n    if os.path.exists({str(busy)!r}): {act}"
+    site.add("sageattention", sage(f"{fail}\n    return attend(q, k, v, sm_scale, is_causal)"))
+    with pytest.MonkeyPatch.context() as patch:
+        if mishap == "slow":
+            patch.setattr(probe_cache, "TIME_LIMIT", 1)
+        elif mishap == "not started":
+            patch.setattr(sys, "executable", str(tmp_path / "absent"))
+        elif mishap == "no torch":
+            patch.setattr(child, "_ROOT", tmp_path)
+        problem = loader.load(Sage, RTX_4090)
+    assert problem.kind is Kind.UNTESTED and "install" not in problem.remedy
+    assert not probe_cache.is_stored(Sage, RTX_4090)
+    busy.unlink()
+    ap.Session()
+    assert isinstance(loader.load(Sage, RTX_4090), Sage)
+
+
+def test_a_build_that_always_hangs_is_given_up_until_a_restart(site, monkeypatch, children):
+    monkeypatch.setattr(probe_cache, "TIME_LIMIT", 0.1)
     site.add("sageattention", "import time; time.sleep(600)")
-    assert loader.load(Sage, RTX_4090).detail == "its test did not finish in 4 s"
+    for _ in range(5):
+        ap.Session()
+        assert loader.load(Sage, RTX_4090).kind is Kind.UNTESTED
+    assert len(children) == 3
+
+
+def test_a_new_driver_is_probed_afresh(monkeypatch):
+    before = probe_cache.fingerprint(Sage, RTX_4090)
+    monkeypatch.setattr(probe_cache, "driver_version", lambda: "999.1")
+    assert probe_cache.fingerprint(Sage, RTX_4090) != before
+
+
+def test_importing_the_private_triton_changes_no_probes_key(monkeypatch, tmp_path):
+    (tmp_path / "triton").mkdir()
+    (tmp_path / "triton" / "__init__.py").touch()
+    monkeypatch.setattr(private_triton, "FOLDER", tmp_path)
+    monkeypatch.setattr(private_triton, "version", lambda: "3.6.0")
+    monkeypatch.setitem(sys.modules, "triton", None)
+    before = probe_cache.fingerprint(Triton, RTX_4090)
+    del sys.modules["triton"]
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    private_triton.import_triton()
+    assert probe_cache.fingerprint(Triton, RTX_4090) == before and str(tmp_path) in before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_child_ends_with_its_parent(tmp_path):
+    (tmp_path / "sageattention").mkdir()
+    told = tmp_path / "pid"
+    hang = f"import os, time; open({str(told)!r}, 'w').write(str(os.getpid())); time.sleep(120)"
+    (tmp_path / "sageattention" / "__init__.py").write_text(hang)
+    code = f"""
+import runpy, sys
+sys.path.insert(0, {str(tmp_path)!r})
+runpy.run_path({str(ROOT / "standalone.py")!r})["load_package"]()
+from attention_pilot.backend_loader import child, probe
+gpu = {{"where": "cpu", "name": "GPU", "arch": "sm89"}}
+child.run_in_child(probe.probe, 120, title="Sage", device=gpu, skipped=[])
+"""
+
+    def soon(holds):
+        return any(holds() or time.sleep(0.1) for _ in range(900))
+
+    def has_ended():
+        status = Path("/proc", told.read_text(), "stat")
+        with contextlib.suppress(OSError):
+            return status.read_text().split()[2] == "Z"
+        return True
+
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as parent:
+        has_begun = soon(lambda: told.exists() and told.read_text())
+        parent.terminate()
+    assert has_begun and soon(has_ended)
+
+
+def test_the_cache_drops_what_nothing_reads_and_no_file_of_anothers(monkeypatch, tmp_path):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("ATTENTION_PILOT_CACHE", "~/shared")
+    for key in ("read", "unread"):
+        cache.write("cubin", key, b"1")
+    (theirs := tmp_path / "shared" / "notes.txt").touch()
+    for file in theirs.parent.iterdir():
+        os.utime(file, (0, 0))
+    cache.read("cubin", "read")
+    cache.write("probe", "new", b"2")
+    assert cache.read("cubin", "read") and not cache.read("cubin", "unread") and theirs.exists()
 
 
 def test_a_build_for_another_gpu(site):
@@ -216,7 +310,7 @@ def test_a_full_gpu_is_not_held_against_a_backend(site, tmp_path):
     site.add("sageattention", sage(f"{fail}\n    return attend(q, k, v, sm_scale, is_causal)"))
     assert "Free some GPU memory" in loader.load(Sage, RTX_4090).remedy
     full.unlink()
-    loader.retry_after_out_of_memory()
+    ap.Session()
     assert isinstance(loader.load(Sage, RTX_4090), Sage)
 
 

@@ -293,3 +293,10 @@ def test_a_pickle_is_never_run(tmp_path):
     with pytest.raises(ValueError, match=r"not a PyTorch file of tensors alone\.$"):
         files.load_thresholds(saved(tmp_path / "a.pt", {"x": Trap()}))
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("again", ["0_0_0", "0_00_0"])
+def test_a_repeated_key_is_refused(tmp_path, again):
+    (path := tmp_path / "twice.json").write_text(f'{{"0_0_0": [1, 1, 1], "{again}": [3, 3, 3]}}')
+    with pytest.raises(ValueError, match=f"twice.json: It has the key '{again}' more than once"):
+        files.load_strategy(path)

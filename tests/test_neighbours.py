@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from stand_ins import disabled
 
 from attention_pilot.backend_loader.backends.pytorch import Fused
 from attention_pilot.dispatch import timings
+from attention_pilot.nodes.memory import free_memory
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.wrappers import METHOD_KEY, set_wrapper
 from attention_pilot.patterns import TopK
@@ -243,3 +245,11 @@ def test_a_call_runs_on_its_own_gpu_whichever_is_current(node, stock, backend):
         assert error(override(stock, *tensors, **HEADS_APART), exact(*tensors)) < 0.05
         assert torch.cuda.current_device() == 0
     assert not disabled(override.session.statistics)
+
+
+@pytest.mark.parametrize(("is_active", "live", "free"), [(True, 1, 4), (True, 9, 1), (False, 1, 1)])
+def test_the_comfy_compilers_idle_pages_count_as_free(monkeypatch, is_active, live, free):
+    graphs = {threading.get_ident(): SimpleNamespace(physical_bytes=4, _comfy_active=is_active)}
+    monkeypatch.setitem(sys.modules, "comfy.model_prefetch", SimpleNamespace(MALLOC_GRAPHS=graphs))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: live)
+    assert free_memory(SimpleNamespace(get_free_memory=lambda device: 1), None) == free

@@ -3,6 +3,7 @@
 import importlib.metadata
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import ClassVar
 
@@ -57,6 +58,10 @@ class Bundled(Backend):
     def is_shared(cls) -> bool:
         """Whether there is a Triton that other packages can import."""
         return super().installed() and private_triton.version() is None
+
+    @classmethod
+    def paths(cls) -> list[Path]:
+        return [private_triton.FOLDER / "triton"] if private_triton.version() else super().paths()
 
     @classmethod
     def version(cls) -> str | None:

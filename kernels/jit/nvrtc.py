@@ -11,6 +11,7 @@ from ...core import cache
 from ...core.clock import setting_up
 
 _SOURCES = Path(__file__).parents[1] / "csrc"
+_BUILTINS = "nvrtc-builtins64_*.dll" if sys.platform == "win32" else "libnvrtc-builtins.so.*"
 
 
 def library() -> ctypes.CDLL:
@@ -21,9 +22,10 @@ def library() -> ctypes.CDLL:
 def _load(major: str) -> ctypes.CDLL:
     name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
     package = Path(torch.__file__).parent
-    for path in (*package.glob(f"lib/{name}"), *package.parent.glob(f"nvidia/*/lib/{name}")):
+    in_wheels = f"nvidia/*/bin/**/{name}" if sys.platform == "win32" else f"nvidia/*/lib/{name}"
+    for path in (*package.glob(f"lib/{name}"), *package.parent.glob(in_wheels)):
         # NVRTC opens its builtins by name alone, which works only once they are loaded.
-        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+        for builtins in path.parent.glob(_BUILTINS):
             ctypes.CDLL(str(builtins))
         return ctypes.CDLL(str(path))
     return ctypes.CDLL(name)

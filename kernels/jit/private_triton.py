@@ -1,7 +1,8 @@
 """The pack's own copy of Triton, which `install.py` fetches on Windows if the user has none.
 
-It is kept off `sys.path`. When a newer torch finds Triton at start-up, it runs some of its own
-operations on it, and those fail without Python's headers, which ComfyUI's portable build lacks.
+It is kept off `sys.path`, so torch and other packs do not find it as they start: without Python's
+headers, which ComfyUI's portable build lacks, its launcher would fail them. It lies outside the
+pack, whose folder ComfyUI Manager moves while the library is loaded.
 """
 
 import importlib
@@ -12,7 +13,7 @@ import warnings
 from pathlib import Path
 from types import ModuleType
 
-FOLDER = Path(__file__).resolve().parents[2] / ".triton" / sys.implementation.cache_tag
+FOLDER = Path(sys.prefix, "attention-pilot", sys.implementation.cache_tag)
 
 
 def version() -> str | None:
