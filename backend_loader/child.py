@@ -42,21 +42,21 @@ print({_MARK!r} + json.dumps(result), flush=True)
 os._exit(0)  # a bad build can also hang while it is unloaded
 """
 _POLL_SECONDS = 0.1
-_must_give_way: ContextVar[Callable[[], bool]] = ContextVar("must_give_way", default=lambda: False)
+_is_preempted: ContextVar[Callable[[], bool]] = ContextVar("is_preempted", default=lambda: False)
 
 
-class GaveWay(Exception):
+class Preempted(Exception):
     """The child was ended for other work's sake, which says nothing about its task."""
 
 
 @contextlib.contextmanager
-def giving_way(when: Callable[[], bool]) -> Iterator[None]:
-    """Within this, a child is ended as soon as `when()` holds, and `GaveWay` is raised."""
-    token = _must_give_way.set(when)
+def preempted_when(when: Callable[[], bool]) -> Iterator[None]:
+    """Within this, a child is ended as soon as `when()` holds, and `Preempted` is raised."""
+    token = _is_preempted.set(when)
     try:
         yield
     finally:
-        _must_give_way.reset(token)
+        _is_preempted.reset(token)
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,8 @@ def _wait(child: subprocess.Popen[bytes], seconds: float) -> int | None:
     """The exit code, or None if time ran out."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        if _must_give_way.get()():
-            raise GaveWay
+        if _is_preempted.get()():
+            raise Preempted
         with contextlib.suppress(subprocess.TimeoutExpired):
             return child.wait(_POLL_SECONDS)
     return None

@@ -121,7 +121,8 @@ def run(call: AttentionInputs, request: Request) -> Tensor:
     report = request.context.report
     if result.outcome.choice in request.on_device:
         report.count(result.outcome)
-        report.read_later(partial(replace(result, out=None).settle, request))
+        if request.is_reported and (result.checks or result.pattern_errors):
+            report.read_later(partial(replace(result, out=None).settle, request))
     else:
         report.count(result.settle(request))
     assert result.out is not None

@@ -10,7 +10,7 @@ from .benchmark.node import AttentionPilotBenchmark
 from .hosts.flash_vsr import FlashVSRPipeline
 from .hosts.raylight import Raylight
 from .hosts.wan_video_wrapper import WanVideo
-from .page.address import mend_address
+from .page.address import fix_address
 from .page.routes import add_routes
 
 NODES: list[type[io.ComfyNode]] = [
@@ -23,7 +23,7 @@ class Extension(ComfyExtension):
         # Programs that run workflows without ComfyUI's server have no instance.
         if server := getattr(PromptServer, "instance", None):
             add_routes(server)
-            mend_address(EXTENSION_WEB_DIRS)
+            fix_address(EXTENSION_WEB_DIRS)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return NODES

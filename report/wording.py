@@ -19,7 +19,7 @@ _SMALL_SHARE = 0.25
 _WORTH_TELLING = 0.5
 _PLAIN_NAMES = {HOST: "ComfyUI's attention", "PyTorch chunked": "PyTorch"}
 _EXPLANATIONS: dict[WhyDense, str] = {
-    Dense.BELOW_MIN_TOKENS: "this picture has {tokens:,} tokens, and sparsity starts at "
+    Dense.BELOW_MIN_TOKENS: "this render has {tokens:,} tokens, and sparsity starts at "
     "{min_tokens:,} (min_tokens)",
     Dense.OUTSIDE_THE_WINDOW: "no step of this sampler lies between sparse_start and sparse_end",
     Dense.IN_DENSE_LAYERS: "dense_layers covers every layer",
@@ -88,6 +88,8 @@ def _headline(data: Data, speedup: float | None, saved: Any) -> tuple[str, str, 
             return NEUTRAL, f"Nothing gained yet. {hope}", ran
         if next_time <= 1 / _NOISE:
             return WARN, f"{_times(1 / speedup)} slower, {_duration(-saved)} lost.", ran
+    if on_host and longest["fallbacks"]:
+        return NEUTRAL, f"Nothing gained: the calls fell back to {kernel}.", not_sparse
     if why_dense:
         return NEUTRAL, f"Nothing gained: {why_dense}.", ran_on
     if on_host:

@@ -198,7 +198,9 @@ class Session:
                         raise
                     _log.debug("Attention Pilot failed", exc_info=True)
                     why = fallback_for(self.policy.choice.value, self.policy.choice, error)
-                    self._pass_through(call, host, Outcome(host.title, fallbacks=(why,)), None)
+                    dense = Dense.SPARSE_PATH_FAILED if self.policy.allows_sparsity else None
+                    outcome = Outcome(host.title, fallbacks=(why,), why_dense=dense)
+                    self._pass_through(call, host, outcome, None)
                     return None
         finally:
             statistics.measuring_seconds += setup_seconds() - before
@@ -221,9 +223,7 @@ class Session:
         if (state := branch.layers.get(layer_key)) is None:
             state = LayerState(place.layer + place.step, branch.backoff)
             branch.layers |= {} if layer_key is None else {layer_key: state}
-        for waited_for in (state, None if branch.backoff.has_paid else branch.on_trial):
-            if settle := self._unsettled.pop(waited_for, None):
-                settle()
+        self._settle_for(state, None if branch.backoff.has_paid else branch.on_trial)
 
         allowed = policy.apply(call, place) if policy.allows_sparsity else None
         waits = layer_key is None or state.is_suspect
@@ -304,7 +304,7 @@ class Session:
         """The data of docs/report.md. Before the run has ended, this waits for the GPU."""
         if self._final is not None:
             return self._final
-        self._settle_all()
+        self._settle_for(*self._unsettled)
         return self._data(False, [])
 
     def close(self, finished: bool = True, warnings: list[str] | None = None) -> None:
@@ -313,15 +313,16 @@ class Session:
             return
         try:
             with contextlib.nullcontext() if finished else contextlib.suppress(RuntimeError):
-                self._settle_all()  # after an error, the GPU may no longer answer
+                self._settle_for(*self._unsettled)  # after an error, the GPU may no longer answer
             self._final = self._data(finished, warnings or [])
         finally:
             for state in (self._passed_through, self._branches, self._unsettled):
                 state.clear()
 
-    def _settle_all(self) -> None:
-        while self._unsettled:
-            self._unsettled.pop(next(iter(self._unsettled)))()
+    def _settle_for(self, *layers: LayerState | None) -> None:
+        for layer in layers:
+            if settle := self._unsettled.pop(layer, None):
+                settle()
 
     def _data(self, finished: bool, warnings: list[str]) -> dict[str, Any]:
         notes = self._pattern.notes if isinstance(self._pattern, SparseMethod) else []

@@ -1,4 +1,4 @@
-"""What would have run without the node: the fallback, Auto's rival and the baseline. And the nodes
+"""What would have run without the node: the fallback, a candidate and the baseline. And the nodes
 that take calls from it."""
 
 import functools

@@ -304,6 +304,7 @@ def test_a_fault_of_the_pack_itself_leaves_the_call_to_comfyui(wan, render, samp
     out, report = render("Auto")
     assert torch.equal(out, sample(wan)[0]) and counts(report) == {HOST: 30}
     assert "Auto: raised ZeroDivisionError" in report["summary"]
+    assert "the calls fell back" in report["verdict"]["headline"]
 
 
 def test_a_cancelled_run_is_reported_as_unfinished(comfy, wan, sample):

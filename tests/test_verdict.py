@@ -97,7 +97,7 @@ def test_a_small_picture_gains_nothing_and_says_why(render, monkeypatch):
     timed_as(monkeypatch, {HOST: 1e-3, "PyTorch": 2e-3})
     told = render("Auto", **TWO_STEPS)[1]["verdict"]
     assert told["tone"] != "good" and told["headline"] == (
-        "Nothing gained: this picture has 384 tokens, and sparsity starts at 12,288 (min_tokens)."
+        "Nothing gained: this render has 384 tokens, and sparsity starts at 12,288 (min_tokens)."
     )
     told = render("Auto", "high", **TWO_STEPS)[1]["verdict"]
     assert told["headline"] == "Nothing gained: nothing here is faster than ComfyUI's attention."
@@ -129,7 +129,7 @@ def test_cross_attention_is_no_news(render, flaky, monkeypatch):
     ("settings", "reason"),
     [
         ({"min_tokens": 1000},
-         "this picture has 384 tokens, and sparsity starts at 1,000 (min_tokens)"),
+         "this render has 384 tokens, and sparsity starts at 1,000 (min_tokens)"),
         ({"dense_layers": "0-99"}, "dense_layers covers every layer"),
         ({"sparse_end": 0.2}, "no step of this sampler lies between sparse_start and sparse_end"),
     ],
@@ -214,7 +214,7 @@ def test_a_neighbour_that_takes_the_calls_is_the_verdict(wan, render, slow_host)
     ("settings", "headline"),
     [
         ({"min_tokens": 0}, "Ran on PyTorch. The speed-up was not measured."),
-        ({}, "Nothing gained from density 0.5: this picture has 512 tokens, and sparsity starts "),
+        ({}, "Nothing gained from density 0.5: this render has 512 tokens, and sparsity starts "),
     ],
 )
 def test_another_host_needs_neither_times_nor_a_model(fresh, caplog, settings, headline):

@@ -119,7 +119,7 @@ class SpargeTunerMethod(Method):
             _refuse("another node takes this model's self-attention. Remove that node")
         if blocks.visits and blocks.longest_call < self.settings.min_tokens:
             _refuse(
-                f"this picture has {blocks.longest_call:,} tokens, and sparsity starts at "
+                f"this render has {blocks.longest_call:,} tokens, and sparsity starts at "
                 f"{self.settings.min_tokens:,} (min_tokens). Render larger, or lower min_tokens"
             )
         return result

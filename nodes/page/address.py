@@ -6,7 +6,7 @@ from pathlib import Path
 _WEB = Path(__file__).resolve().parents[2] / "web"
 
 
-def mend_address(web_folders: dict[str, str]) -> None:
+def fix_address(web_folders: dict[str, str]) -> None:
     """`web_folders` is ComfyUI's map from a part of the URL to a pack's scripts.
 
     aiohttp answers 404 below a static prefix that holds a space or an accent, such as that of a

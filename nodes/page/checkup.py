@@ -62,10 +62,10 @@ class Checkup:
             task = self._tasks[0]
             self._wait_for_jobs()
             try:
-                with child.giving_way(self._busy):
+                with child.preempted_when(self._busy):
                     self._results[task] = loader.recheck(*task)
                 timings.forget()  # so that Auto also times what has just become usable
-            except child.GaveWay:
+            except child.Preempted:
                 continue
             except Exception as error:
                 _log.exception("Attention Pilot: could not test %s.", task[0].title)
