@@ -1,9 +1,13 @@
 """What a sparse call costs. The model is fixed, so that no stopwatch decides what a render is."""
 
+import os
 from dataclasses import dataclass
 
 #: Sparsity adds error, so it must save at least a tenth.
 _WORTHWHILE = 0.9
+#: Set to 1, plans run up to a density of 0.8 whatever they cost. That shows, on a CPU or in a small
+#: call, what the error budget does to a render.
+FORCE_SPARSE = "ATTENTION_PILOT_FORCE_SPARSE"
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Costs:
 
     def pays(self, work: int, keys: int, density: float, recomputed: float = 0.0) -> bool:
         """Whether a planned call saves time, if this share of its heads is then redone."""
+        if os.environ.get(FORCE_SPARSE) == "1":
+            return density + recomputed < 0.8
         overhead = self.planning + self.streaming_keys / keys
         on_device = overhead + self.blocks * density + self.redo * recomputed
         return max(on_device, self.launch_work / work) < _WORTHWHILE

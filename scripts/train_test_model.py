@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import host  # noqa: F401
 import comfy.model_management
-import host  # noqa: F401  # isort: split
 import torch
 import torch.nn.functional as F
 from scenes import Scenes

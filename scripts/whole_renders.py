@@ -10,9 +10,9 @@ of frames. The second gives the error of each call on the real set. Run this wit
 import argparse
 from pathlib import Path
 
+import host  # noqa: F401
 import fidelity
 import figures
-import host  # noqa: F401  # isort: split
 import torch
 from environment import DEV
 

@@ -16,7 +16,7 @@ from stand_ins import StandIns, gpu
 from attention_pilot.backend_loader import loader
 from attention_pilot.backend_loader.backends.bundled import Bundled, Triton
 from attention_pilot.backend_loader.backends.pytorch import Cudnn
-from attention_pilot.core.costs import Costs
+from attention_pilot.core.costs import FORCE_SPARSE
 from attention_pilot.core.problem import Kind, Problem
 from attention_pilot.dispatch import autotune, loop, priority, timings
 from attention_pilot.report import report
@@ -43,8 +43,7 @@ def _no_call_is_too_short(monkeypatch, request):
 @pytest.fixture
 def sparsity_pays(monkeypatch):
     """Below a density of 0.8, even for a tiny call."""
-    pays, free = Costs.pays, Costs(blocks=0.9 / 0.8, planning=0, streaming_keys=0, redo=1)
-    monkeypatch.setattr(Costs, "pays", lambda _, *call: pays(free, *call))
+    monkeypatch.setenv(FORCE_SPARSE, "1")
 
 
 @pytest.fixture(autouse=True)
