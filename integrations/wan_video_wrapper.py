@@ -19,6 +19,7 @@ from ..core.scratch import FreeMemory
 from ..core.torch_private import eager
 from ..dispatch.context import Host
 from ..report.records import Outcome
+from ..session.schedule import OpenSchedule
 from ..session.session import Session
 from ..session.settings import Place, Settings
 from ..session.verdict import OnReport
@@ -26,7 +27,7 @@ from .seam import UnknownSeam, replaced
 
 KEY = "attention_pilot"
 _KNOWN = "ComfyUI-WanVideoWrapper at 088128b"
-#: The model is not told the schedule's shift. This is the highest in common use.
+#: The model is not told the schedule's shift. This is ComfyUI's for Wan, as the main node sees it.
 _SHIFT = 8
 #: These modes compute plain attention. Others, such as UltraViCo, change it on purpose.
 _EXACT_MODES = ("sdpa", "flash_attn_2", "flash_attn_3")
@@ -100,28 +101,24 @@ class _Run:
     ) -> None:  # fmt: skip
         self._modules, self._settings, self._on_report = modules, settings, on_report
         self._forwards = [partial(self._forward, layer) for layer in range(len(modules))]
-        self._window: set[int] = set()
-        self._open = partial(
-            Session, **asdict(settings), layers=len(modules), sparse_steps=self._window,
-            free_memory=free,
+        self._free, self._pass, self._is_last_step = free, in_pass, False
+        self._open()
+
+    def _open(self) -> None:
+        self._schedule = OpenSchedule(self._settings, _SHIFT)
+        self._session = Session(
+            **asdict(self._settings), layers=len(self._modules),
+            sparse_steps=self._schedule.window, free_memory=self._free,
         )  # fmt: skip
-        self._session, self._pass = self._open(), in_pass
         self._step, self._passes, self._passes_before = -1, 0, 0
-        self._starts_from_noise, self._is_last_step, self._stood_aside = True, False, False
+        self._stood_aside = False
 
     def begin_pass(self, inputs: dict[str, Any]) -> None:
-        step, timestep = inputs.get("current_step", 0), torch.as_tensor(inputs["t"])
-        if step < self._step:  # a long video is sampled in windows, one after another
+        timestep = torch.as_tensor(inputs["t"])
+        level = float(timestep.max()) / 1000
+        if self._schedule.has_ended(level):  # a long video is sampled in windows, one after another
             self.close()
-        if step != self._step:
-            sigma = min(float(timestep.max()) / 1000, 1)
-            progress = 1 - sigma / (_SHIFT - (_SHIFT - 1) * sigma)
-            if self._step < 0:
-                self._starts_from_noise = sigma > 0.99
-            if self._starts_from_noise:  # then the sampler's own share is never too early
-                progress = min(progress, inputs.get("current_step_percentage", 1))
-            if self._settings.sparse_start <= progress + 2e-3 < self._settings.sparse_end:
-                self._window.add(step)
+        if (step := self._schedule.follow(level)) != self._step:
             self._step, self._passes_before, self._passes = step, self._passes, 0
         self._passes += 1
         self._is_last_step = bool(inputs.get("last_step"))
@@ -143,14 +140,13 @@ class _Run:
     def close(self) -> None:
         if self._step < 0:
             return
-        session, self._session, self._step, self._passes = self._session, self._open(), -1, 0
-        self._window.clear()
-        if self._is_last_step and not (session.report["calls"] or self._stood_aside):
+        session, stood_aside = self._session, self._stood_aside
+        self._open()
+        if self._is_last_step and not (session.report["calls"] or stood_aside):
             session.warn(
                 "No attention call came to the node. MultiTalk, Stand-In, split prompts and radial "
                 "attention compute their own."
             )
-        self._stood_aside = False
         session.close(finished=self._is_last_step)
         self._on_report(session.report)
 
@@ -198,6 +194,6 @@ def _attention_modules(transformer: Any) -> list[Any]:
         is_known = takes == ["q", "k", "v", "seq_lens"] and hasattr(modules[0], "attention_mode")
     except (AttributeError, IndexError) as error:
         raise UnknownSeam("WanVideoWrapper", _KNOWN, str(error)) from None
-    if not is_known or not {"t", "current_step", "transformer_options"} <= inputs.keys():
+    if not is_known or not {"t", "last_step", "transformer_options"} <= inputs.keys():
         raise UnknownSeam("WanVideoWrapper", _KNOWN, "its model takes other arguments")
     return modules

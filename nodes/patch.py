@@ -150,7 +150,7 @@ class Override:
 
     def around_sampling(
         self, executor: Any, noise: Tensor, latent: Any, sampler: Any, sigmas: Tensor,
-        denoise_mask: Any = None, callback: Any = None, *args: Any, **kwargs: Any,
+        *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
         # The sampler's model, not ours: a later node may have changed the noise schedule.
         model = executor.class_obj.model_patcher
@@ -162,10 +162,7 @@ class Override:
                 "so ComfyUI's own function may not be exact."
             )
         try:
-            callback = self._steps.following(callback)
-            result = executor(
-                noise, latent, sampler, sigmas, denoise_mask, callback, *args, **kwargs
-            )
+            result = executor(noise, latent, sampler, sigmas, *args, **kwargs)
             finished = True
             return result
         finally:

@@ -85,7 +85,7 @@ class WrapperWanModel(nn.Module):
         for block in self.blocks:
             block.self_attn = WanSelfAttention()
 
-    def forward(self, x, t, current_step=0, transformer_options=None, extras=None, **_):
+    def forward(self, x, t, last_step=False, transformer_options=None, extras=None, **_):
         for block in self.blocks:
             q = x.unflatten(2, (HEADS, DIM))
             x = x + block.self_attn.forward(q, q.flip(3), q, [q.shape[1]], **extras or {})

@@ -122,6 +122,15 @@ def test_the_wrappers_window_follows_the_schedule(wrapper, wan_video, reports, t
     assert cells == [(step, 0) for step in sparse]
 
 
+def test_the_wrappers_chained_samplers_are_sparse_where_one_is(wrapper, wan_video, reports):
+    def sparse(timesteps):
+        wrapper_sampler(wan_video(wrapper, **SPARSE, sparse_end=0.8), timesteps, passes=1)
+        return [timesteps[step] for step in only(reports)["sparse_steps"]]
+
+    whole = (1000, 965, 926, 882, 833, 769, 682, 556)
+    assert sparse(whole) == sparse(whole[:3]) + sparse(whole[3:]) == [965, 926, 882, 833, 769, 682]
+
+
 @pytest.mark.parametrize("passes", [(2, 1), (1, 1), (2,)])
 def test_each_of_the_wrappers_runs_reports_once(wrapper, wan_video, reports, passes):
     patched = wan_video(wrapper, **EXACT)

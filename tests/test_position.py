@@ -194,6 +194,51 @@ def test_split_samplers_count_within_the_whole_schedule(steps_of, schedule, kind
     assert steps_of(cut(whole[5:]), adds_noise=False) == ([5, 6], 7)
 
 
+def evaluating(comfy, levels):
+    """A sampler that evaluates the model at these levels, with a callback after each."""
+
+    def sample(model, x, sigmas, extra_args, callback, disable):
+        for i, level in enumerate(levels):
+            callback({"x": x, "i": i, "denoised": model(x, level * x.new_ones(1), **extra_args)})
+        return x
+
+    return comfy.samplers.KSAMPLER(sample)
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        [0, 1, 2, 2, 2, 3],
+        [0, 1, 2, 3, 1.5, 2.2, 2.8, 3, 4],
+        [0, 1, 2, 0, 1, 2, 3, 4, 5, 3, 4, 5],
+        [0, 1, 3, 5],
+    ],
+    ids=["repeats a step", "restarts", "in pieces", "leaves steps out"],
+)
+def test_the_noise_level_gives_the_step_in_any_order(comfy, steps_of, schedule, places):
+    whole = schedule(6)
+    levels = [whole[int(x)].lerp(whole[int(x) + 1], float(x % 1)) for x in places]
+    assert steps_of(whole, evaluating(comfy, levels)) == ([int(x) for x in places], 6)
+
+
+@pytest.mark.parametrize("adds_noise", [False, True])
+def test_a_chained_sampler_starts_in_the_middle_of_a_padded_schedule(
+    comfy, steps_of, schedule, adds_noise
+):
+    """As RES4LYF's do, here with two stages a step."""
+    whole = schedule(8)
+    levels = [whole[step].lerp(whole[step + 1], x) for step in range(4, 8) for x in (0.0, 0.5)]
+    padded = torch.nn.functional.pad(whole, (1, 2))
+    assert steps_of(padded, evaluating(comfy, levels), adds_noise) == ([4, 4, 5, 5, 6, 6, 7, 7], 8)
+
+
+@pytest.mark.parametrize(
+    "levels", [[1, 0.9, 0.6, 0.9, 0.6, 0.3, 0], [0.1, 0.3, 0.5, 0.6, 0.8, 0.9, 1]]
+)
+def test_a_schedule_may_rise(steps_of, levels):
+    assert steps_of(torch.tensor(levels)) == ([0, 1, 2, 3, 4, 5], 6)
+
+
 def test_a_partial_denoise_has_the_steps_that_the_user_set(steps_of, schedule):
     assert steps_of(schedule(8)[-4:]) == ([0, 1, 2], 3)
 
