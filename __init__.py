@@ -5,7 +5,8 @@ from typing import Any
 from . import files, patterns
 from .budget.state import LayerState as Memory
 from .core.layout import Layout
-from .integrations.diffusers import patch_diffusers
+from .integrations.diffusers.families import register_diffusers_layout
+from .integrations.diffusers.patch import patch_diffusers
 from .library.api import attention, block_sparse_attention
 from .library.consuming import attention_consuming
 from .library.packed import packed_attention, padded_attention
@@ -26,8 +27,10 @@ __all__ = [
     "padded_attention",
     "patch_diffusers",
     "patterns",
+    "register_diffusers_layout",
 ]
 
+__version__ = "0.1.0"
 WEB_DIRECTORY = "web"
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..core.blocks import cdiv
 from ..core.device import upload
-from ..core.layout import NO_VISUAL_TOKENS, Layout
+from ..core.layout import Layout
 
 RING = (
     "Ring attention merges partial results by their log-sum-exp, which Attention Pilot's backends "
@@ -35,21 +35,32 @@ class Sharding:
     #: Whether the engine pads the visual tokens to a multiple of the ranks, with no mask. If it
     #: does not, the first ranks have one token more.
     pads: bool = False
+    #: How many of the visual tokens, at either end, are references or audio and so stay dense.
+    before: int = 0
+    after: int = 0
+
+    @property
+    def _padded(self) -> int:
+        return cdiv(self.visual, self.ranks) * self.ranks if self.pads else self.visual
+
+    def fits(self, q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
+        """Whether the call is self-attention over these tokens, and any text."""
+        text = k.shape[2] - self._padded
+        return (
+            (text == 0 or (text > 0 and self.text_first is not None))
+            and (mask is None or self.ranks == 1 or mask.shape[-2:] == (1, k.shape[2]))
+            # xDiT may give each rank all the text. Its queries then arrive once from each.
+            and q.shape[2] in (k.shape[2], self._padded + self.ranks * text)
+        )
 
     def attend(
         self, attend: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
     ) -> Tensor:
-        """The call, with its visual tokens in one run and without the padding."""
-        padded = cdiv(self.visual, self.ranks) * self.ranks if self.pads else self.visual
-        text, visual = k.shape[2] - padded, self.visual
-        # xDiT may give each rank all the text. Its queries then arrive once from each.
-        is_repeated = q.shape[2] == padded + self.ranks * text != k.shape[2]
-        fits = text == 0 or (text > 0 and self.text_first is not None)
-        is_plain = mask is None or self.ranks == 1 or mask.shape[-2:] == (1, k.shape[2])
-        if not (fits and is_plain and (is_repeated or q.shape[2] == k.shape[2])):
-            return attend(q, k, v, mask, NO_VISUAL_TOKENS)
+        """A call that fits, with its visual tokens in one run and without the padding."""
+        padded, visual, is_repeated = self._padded, self.visual, q.shape[2] != k.shape[2]
+        text = k.shape[2] - padded
         start = text if self.text_first else 0
-        layout = Layout(start, start + visual)
+        layout = Layout(start + self.before, start + visual - self.after)
         if self.ranks == 1:
             return attend(q, k, v, mask, layout)
         if not text:

@@ -60,6 +60,44 @@ def cogvideox(side=18):
     return model, {"hidden_states": randn(1, 3, 16, 18, 2 * side)}
 
 
+def flux2(side=18):
+    model = diffusers.Flux2Transformer2DModel(
+        **HEADS, num_layers=1, num_single_layers=1, joint_attention_dim=24,
+        timestep_guidance_channels=16, axes_dims_rope=(4, 4, 4, 4),
+    )  # fmt: skip
+    places = torch.cartesian_prod(*map(torch.arange, (2, 15, side, 1)))[None]  # and a reference
+    return model, {
+        "hidden_states": randn(1, 30 * side, 128),
+        "img_ids": places,
+        "txt_ids": torch.zeros(1, 16, 4),
+    }
+
+
+def qwen_image(side=18):
+    model = diffusers.QwenImageTransformer2DModel(
+        **HEADS, num_layers=2, joint_attention_dim=24, axes_dims_rope=(4, 6, 6)
+    )
+    return model, {
+        "hidden_states": randn(1, 30 * side, 64),
+        "img_shapes": [[(1, 26, side), (1, 4, side)]],
+        "encoder_hidden_states_mask": (torch.arange(16) < 12)[None],
+    }
+
+
+def minimax_h3(side=18):
+    model = diffusers.MiniMaxH3Transformer3DModel(
+        **HEADS, hidden_size=32, num_layers=2, num_refiner_layers=1, ffn_dim=32, text_dim=24,
+        freq_dim=16, time_embed_hidden_dim=16, time_embed_dim=16, rope_freq_dim=2,
+    )  # fmt: skip
+    text, audio, video = torch.arange(24 + 27 * side).tensor_split([16, 24])
+    tags = torch.cat([text * 0 + 1, audio * 0 + 2, video * 0])
+    return model, {
+        "hidden_states": randn(1, len(video), 96), "audio_hidden_states": randn(1, 8, 32),
+        "timestep_indices": tags * 0, "token_tags": tags, "position_ids": randn(len(tags), 3),
+        "video_indices": video, "audio_indices": audio, "text_indices": text,
+    }  # fmt: skip
+
+
 def built(builder, **options):
     """The model, and a function from a timestep to its output."""
     torch.manual_seed(0)

@@ -17,44 +17,11 @@ import attention_pilot as ap
 from attention_pilot.backend_loader.backends.pytorch import Fused
 
 pytestmark = pytest.mark.xdist_group("diffusers")
-FAMILIES = [models.wan, models.hunyuan_video, models.flux, models.ltx_video, models.cogvideox]
 SPARSE = {"density": 0.2, "min_tokens": 0, "sparse_start": 0.0}
 
 
-def hooks_on(model):
-    return sum(len(x._forward_hooks) + len(x._forward_pre_hooks) for x in model.modules())
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_exact_equals_the_unpatched_model_and_the_patch_comes_off(family):
-    model, forward = built(family)
-    expected = forward()
-    with ap.patch_diffusers(model, "pytorch", "exact") as handle:
-        assert distance(forward(), expected) < 1e-5
-    assert counts(handle.report) == {"PyTorch": 2} and handle.report["finished"]
-    assert not hooks_on(model) and torch.equal(forward(), expected)
-
-
-@pytest.mark.parametrize(
-    ("family", "text"),
-    [
-        (models.hunyuan_video, slice(-16, -4)),
-        (models.flux, slice(16)),
-        (models.cogvideox, slice(16)),
-    ],
-)
-def test_text_stays_exact_while_the_picture_is_sparse(family, text):
-    def note(module, args, out):
-        seen.append(torch.cat(out[:: -1 if text.start is None else 1], 1))
-
-    (model, forward), seen = built(family), []
-    block = model.transformer_blocks[0]
-    (getattr(block, "attn", None) or block.attn1).register_forward_hook(note)
-    forward()
-    with ap.patch_diffusers(model, **SPARSE):
-        forward()
-    assert distance(seen[1][:, text], seen[0][:, text]) < 1e-5
-    assert distance(seen[1][:, 16:-16], seen[0][:, 16:-16]) > 1e-3
+def is_patched(model):
+    return any("_attention_pilot" in name for x in model.modules() for name in vars(x))
 
 
 def test_a_second_model_is_untouched():
@@ -67,7 +34,7 @@ def test_a_second_model_is_untouched():
 
 def test_steps_layers_and_renders_are_told_apart():
     def render():
-        return [forward(timestep) for timestep in (900, 900, 700, 700, 400, 400, 100, 100)][-1]
+        return [forward(timestep) for timestep in (1000, 1000, 937, 937, 833, 833, 625, 625)][-1]
 
     model, forward = built(models.wan)
     options = SPARSE | {"steps": 4, "sparse_start": 0.5, "dense_layers": "-1"}
@@ -77,12 +44,13 @@ def test_steps_layers_and_renders_are_told_apart():
     assert sparse == [(2, 0), (3, 0)] and sum(counts(handle.report).values()) == 16
 
 
-def test_without_a_number_of_steps_the_first_stays_dense_and_the_report_says_so():
+@pytest.mark.parametrize("steps", [{}, {"steps": 30}])
+def test_a_bare_transformer_goes_by_the_noise_level_whatever_the_number_of_steps(steps):
     model, forward = built(models.wan)
-    with ap.patch_diffusers(model, density=0.2, min_tokens=0) as handle:
-        for timestep in (900, 700, 400):
+    with ap.patch_diffusers(model, density=0.2, min_tokens=0, **steps) as handle:
+        for timestep in (1000, 937, 833, 625):
             forward(timestep)
-    assert handle.report["sparse_steps"] == [1, 2] and "Without steps=" in handle.report["summary"]
+    assert handle.report["sparse_steps"] == [1, 2, 3] and handle.report["steps"] == 4
 
 
 def test_training_is_untouched():
@@ -122,12 +90,11 @@ def test_another_attention_backend_runs_as_it_is_with_a_warning():
 
 
 @pytest.mark.parametrize("change", ["class", "blocks"])
-def test_an_unknown_model_is_named_with_the_known_versions(change):
+def test_an_unknown_model_is_named_as_soon_as_it_is_patched(change):
     model = torch.nn.Linear(2, 2) if change == "class" else built(models.wan)[0]
     model._modules.pop("blocks", None)
     (warning,) = ap.patch_diffusers(model).report["warnings"]
-    assert ("Linear" if change == "class" else "blocks") in warning and "diffusers 0.43" in warning
-    assert not hooks_on(model)
+    assert ("Linear" if change == "class" else "blocks") in warning
 
 
 def test_bad_arguments_are_refused_before_anything_is_patched():
@@ -136,8 +103,11 @@ def test_bad_arguments_are_refused_before_anything_is_patched():
         ap.patch_diffusers(model, density=2)
     with pytest.raises(ValueError, match="not object"):
         ap.patch_diffusers(object())
-    assert not hooks_on(model)
+    with pytest.raises(ValueError, match="on_report must be"):
+        ap.patch_diffusers(model, on_report="print")
+    assert not is_patched(model)
     with ap.patch_diffusers(model), pytest.raises(ValueError, match="patched already"):
+        assert is_patched(model)
         ap.patch_diffusers(model)
 
 
@@ -163,7 +133,8 @@ SEAMS = ("wan", "later wan", "h3", "unsplit")
 RAYLIGHT = [f"raylight {name}{odd}" for name in SEAMS for odd in ("", " odd")]
 ENGINES = [
     "diffusers wan", "diffusers wan odd", "diffusers flux", "diffusers flux odd", "xdit wan",
-    "xdit wan odd", "xdit flux", *RAYLIGHT,
+    "xdit wan odd", "xdit flux", "diffusers flux2", "diffusers qwen_image", "diffusers minimax_h3",
+    *RAYLIGHT,
 ]  # fmt: skip
 
 

@@ -26,6 +26,10 @@ print(sorted(added & {{"triton", "comfy", "kernels", "nodes", *{NAMES}}}))
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "[]\n"
 
 
+def test_the_version_is_the_projects():
+    assert f'\nversion = "{ap.__version__}"\n' in (ROOT / "pyproject.toml").read_text("utf-8")
+
+
 def test_importing_changes_no_global():
     script = """
 import logging, os, runpy, torch, warnings
@@ -48,7 +52,7 @@ def test_a_pip_install_from_git_is_whole_and_runs_in_comfyui_once_linked(tmp_pat
     wanted = [
         path.relative_to(source)
         for path in source.rglob("*")
-        if path.suffix in (".py", ".cu", ".cuh", ".js", ".css", ".json")
+        if path.suffix in (".py", ".cu", ".cuh", ".js", ".css", ".json", ".typed")
         and path.parent.name not in ("tests", "scripts")
     ]
     git = ["git", "-C", source, "-c", "user.name=Test", "-c", "user.email=test@example.com"]

@@ -209,6 +209,9 @@ if __name__ == "__main__":
                     runs = (built(family, side=side), under(family, side))
                     case = f"{engine} {family.__name__}{odd}"
                     results[case] = compare(*(partial(patched, *each) for each in runs))
+    for family in (models.flux2, models.qwen_image, models.minimax_h3):
+        runs = (built(family), under_diffusers(family, 18))
+        results[f"diffusers {family.__name__}"] = compare(*(partial(patched, *x) for x in runs))
     results["diffusers ring"] = declined(*under_diffusers(models.wan, 18, ulysses=1, ring=2))
     with mock.patch("xfuser.core.distributed.get_ring_parallel_world_size", return_value=2):
         results["xdit ring"] = declined(*under_xdit(models.wan, 18))

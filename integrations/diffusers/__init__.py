@@ -1,0 +1,1 @@
+"""diffusers' pipelines and transformers: alone, under its context parallelism, and under xDiT."""
