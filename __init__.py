@@ -4,21 +4,28 @@ from typing import Any
 
 from . import files, patterns
 from .budget.state import LayerState as Memory
+from .core.inputs import validated_inputs
 from .core.layout import Layout
+from .dispatch.context import Host
 from .integrations.diffusers.families import register_diffusers_layout
 from .integrations.diffusers.patch import patch_diffusers
+from .integrations.seam import UnknownSeam, replaced
 from .library.api import attention, block_sparse_attention
 from .library.consuming import attention_consuming
 from .library.packed import packed_attention, padded_attention
 from .report.report import Report
 from .session.session import Session
+from .session.settings import Place
 
 __all__ = [
     "WEB_DIRECTORY",
+    "Host",
     "Layout",
     "Memory",
+    "Place",
     "Report",
     "Session",
+    "UnknownSeam",
     "attention",
     "attention_consuming",
     "block_sparse_attention",
@@ -28,6 +35,8 @@ __all__ = [
     "patch_diffusers",
     "patterns",
     "register_diffusers_layout",
+    "replaced",
+    "validated_inputs",
 ]
 
 __version__ = "0.1.0"

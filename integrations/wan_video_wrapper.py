@@ -7,7 +7,7 @@ an entry there marks the model's passes as ours, and each copy of it is one run.
 import contextlib
 import inspect
 import weakref
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..core.inputs import AttentionInputs, validated_inputs
+from ..core.layout import NO_VISUAL_TOKENS
 from ..core.scratch import FreeMemory
 from ..core.torch_private import eager
 from ..dispatch.context import Host
@@ -24,6 +25,7 @@ from ..session.session import Session
 from ..session.settings import Place, Settings
 from ..session.verdict import OnReport
 from .seam import UnknownSeam, replaced
+from .wan_video_tokens import video_layout
 
 KEY = "attention_pilot"
 _KNOWN = "ComfyUI-WanVideoWrapper at 088128b"
@@ -85,7 +87,7 @@ def _run_of(patch: int, inputs: dict[str, Any]) -> "_Run | None":
 @eager
 def _begin(patch: int, transformer: Any, args: Any, inputs: dict[str, Any]) -> None:
     if run := _run_of(patch, inputs):
-        run.begin_pass(inputs)
+        run.begin_pass(transformer, inputs)
 
 
 @eager
@@ -113,7 +115,7 @@ class _Run:
         self._step, self._passes, self._passes_before = -1, 0, 0
         self._stood_aside = False
 
-    def begin_pass(self, inputs: dict[str, Any]) -> None:
+    def begin_pass(self, transformer: Any, inputs: dict[str, Any]) -> None:
         timestep = torch.as_tensor(inputs["t"])
         level = float(timestep.max()) / 1000
         if self._schedule.has_ended(level):  # a long video is sampled in windows, one after another
@@ -121,6 +123,11 @@ class _Run:
         if (step := self._schedule.follow(level)) != self._step:
             self._step, self._passes_before, self._passes = step, self._passes, 0
         self._passes += 1
+        try:
+            self._layout = video_layout(transformer, inputs)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            self._layout = NO_VISUAL_TOKENS
+            self._session.statistics.note(f"The video's tokens were not found ({error!r}).")
         self._is_last_step = bool(inputs.get("last_step"))
         self._branch = (inputs.get("is_uncond"), inputs.get("pred_id"))
         self._pass.enter_context(self._session.forward_pass(timestep.device))
@@ -164,7 +171,9 @@ class _Run:
             session.statistics.note(f"Calls that are more than plain attention went to {_OWN}.")
             return own()
         by_head = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))
-        call = validated_inputs(*by_head, quality=session.policy.quality)
+        fits = q.shape[1] == k.shape[1] >= self._layout.stop  # LongCat attends a part at a time
+        layout = self._layout if fits else NO_VISUAL_TOKENS
+        call = replace(validated_inputs(*by_head, quality=session.policy.quality), layout=layout)
         host = Host(f"wrapper {mode}", partial(_timed, module, mode), mode in _EXACT_MODES, _OWN)
         place = Place(self._step, self._step + 1, layer, slice(0, call.heads), branch=self._branch)
         out = session.run(call, place, layer, host)

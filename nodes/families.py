@@ -109,6 +109,23 @@ def _patches_first(model: Any, inputs: Inputs) -> SequenceLayout:
     return SequenceLayout(_picture(inputs, 1), 0, None)
 
 
+def _moss_image(model: Any, inputs: Inputs) -> TokenOrder:
+    """Image, text, references. The text is first attended alone. By other methods than these two,
+    so are the references, whose keys then join the image's."""
+    order = SequenceLayout(_picture(inputs, 1), 0, None, (_text(inputs),))
+    if inputs.get("ref_latents_method") in ("index", "index_timestep_zero"):
+        return order
+    return replace(order, apart=(*order.apart, _tokens(inputs.get("ref_latents"), 1)))
+
+
+def _fibo2(model: Any, inputs: Inputs) -> SequenceLayout:
+    """Gist tokens, image, references. The refiner takes the last two. A Perceiver makes the gist
+    from the text: 256 tokens or more, in steps of 64, which attend each other alone."""
+    gist = range(256, max(256, model.max_gist_tokens) + 1, 64)
+    references = _tokens(inputs.get("ref_latents"), 1)
+    return SequenceLayout(_picture(inputs, 1), None, references, (_text(inputs), *gist))
+
+
 def _hidream(model: Any, inputs: Inputs) -> TokenOrder:
     """Image, text. An image to edit is set beside the latent, so their rows alternate."""
     return _picture_first(model, inputs) if inputs.get("image_cond") is None else DenseLayout()
@@ -244,6 +261,8 @@ FAMILIES: dict[str, Callable[[Any, Inputs], TokenOrder]] = {
     "genmo.joint_model.asymm_models_joint.AsymmDiTJoint": _picture_first,
     "lens.model.LensTransformer2DModel": _patches_first,
     "flux3.model.Flux3": _patches_first,
+    "moss_image.model.MOSSImage": _moss_image,
+    "fibo2.model.Fibo2": _fibo2,
     "hidream.model.HiDreamImageTransformer2DModel": _hidream,
     "chroma.model.Chroma": _chroma,
     "chroma_radiance.model.ChromaRadiance": _chroma,
@@ -275,6 +294,7 @@ FAMILIES: dict[str, Callable[[Any, Inputs], TokenOrder]] = {
     "cascade.stage_c.StageC": _dense,
     "hidream_o1.model.HiDreamO1Transformer": _dense,
     "qwen_image21.model.QwenImage21Transformer2DModel": _dense,
+    "sensenova.model.SenseNovaU15": _dense,
     # Audio and 3D.
     "audio.dit.AudioDiffusionTransformer": _dense,
     "ace.model.ACEStepTransformer2DModel": _dense,
@@ -293,3 +313,17 @@ def class_name(model: Any) -> str:
 def read_sequence_layout(model: Any, inputs: Inputs) -> TokenOrder:
     """The order of this forward pass."""
     return FAMILIES.get(class_name(model), _unlisted)(model, inputs)
+
+
+def why_exact(inputs: Inputs) -> str | None:
+    """The setting, if any, for which the model will ask for exact self-attention."""
+    guides = inputs.get("guide_attention_entries") or ()  # LTX's
+    strengths = sorted({each["strength"] for each in guides} - {1})
+    causes = [f"a strength of {' or '.join(f'{x:g}' for x in strengths)}"] if strengths else []
+    causes += ["an attention mask"] * any(each.get("pixel_mask") is not None for each in guides)
+    if not causes:
+        return None
+    return (
+        f"LTX asks for exact attention because a guide has {' and '.join(causes)}. With every "
+        "guide at strength 1 and unmasked it can be much faster, though that changes the video."
+    )

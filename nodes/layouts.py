@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.inputs import AttentionInputs
 from ..core.layout import NO_VISUAL_TOKENS, Layout
-from .families import FAMILIES, class_name, read_sequence_layout
+from .families import FAMILIES, class_name, read_sequence_layout, why_exact
 from .published_layout import PublishedLayout
 from .sequence_layout import DenseLayout, PackedLayout, TokenOrder
 from .wrappers import NODE_KEY, pass_inputs, set_wrapper
@@ -29,7 +29,12 @@ class Layouts:
 
     def __init__(self) -> None:
         self._pass = _Pass()
+        self.forget_run()
+
+    def forget_run(self) -> None:
         self._unprotected: set[str] = set()
+        #: The setting that has made the model ask for exact attention, and how to change it.
+        self.why_exact: str | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Layouts":
         return self  # a copy would follow passes that `find` is never asked about
@@ -74,7 +79,8 @@ class Layouts:
         try:
             model = executor.class_obj.diffusion_model
             name = class_name(model)
-            order = read_sequence_layout(model, pass_inputs(*args, **kwargs))
+            order = read_sequence_layout(model, inputs := pass_inputs(*args, **kwargs))
+            self.why_exact = why_exact(inputs) or self.why_exact
         except Exception:
             _log.debug("The token order of a forward pass is unknown.", exc_info=True)
         outer = self._pass.order, self._pass.model

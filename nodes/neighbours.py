@@ -1,5 +1,6 @@
 """Name the other nodes that compute a model's attention, and say which to remove."""
 
+import inspect
 import re
 import sys
 from typing import Any
@@ -9,16 +10,24 @@ from .blocks import Blocks
 _NEVER_CALLED = "The patch was never called: "
 _CORE_SPARSE = (
     "ComfyUI's Model Sparse Attention node takes the long attention calls of its steps, whichever "
-    "of the two comes first, and they are not checked. Remove that node, or else this one."
+    "of the two comes first, and they are not checked. "
 )
 #: The object patches that can take a block's self-attention.
 _SELF_ATTENTION = re.compile(r"\.(self_attn|attn1?|attention)(\.forward)?$")
 
 
-def who_took_the_calls(model: Any, later: Any, blocks: Blocks, was_reached: bool) -> str | None:
-    """A warning, if self-attention has gone past the node. `later` is the override on top of it."""
-    if model.get_callbacks("on_prepare_state", "block_sparse_attention"):
-        return _CORE_SPARSE
+def who_took_the_calls(
+    model: Any, later: Any, keeper: str | None, blocks: Blocks, was_reached: bool
+) -> str | None:
+    """A warning, if self-attention has gone past the node. `later` is the override on top of it,
+    and `keeper` an earlier node whose override does more than pick a kernel."""
+    if callbacks := model.get_callbacks("on_prepare_state", "block_sparse_attention"):
+        return _CORE_SPARSE + _advice_on_core_sparse(callbacks[-1])
+    if keeper and blocks.bypassed:
+        return (
+            f"Attention Pilot stood aside for {keeper}, which computes attention in its own way. "
+            "Remove that only if you can do without its effect."
+        )
     if was_reached and not blocks.bypassed:
         return None
     suspects = [] if later is None else [later]
@@ -44,6 +53,25 @@ def who_took_the_calls(model: Any, later: Any, blocks: Blocks, was_reached: bool
         "This model's self-attention never reached Attention Pilot. If another node replaces the "
         "model's blocks or their attention, remove it."
     )
+
+
+def _advice_on_core_sparse(callback: Any) -> str:
+    """A model that was trained with a sparse method needs that method."""
+    held = inspect.getclosurevars(callback).nonlocals if inspect.isfunction(callback) else {}
+    if not (density := getattr(held.get("patch"), "topk_ratio", 0)):
+        return "Remove that node, or else this one."
+    method, node = "SLA", "Sparse-Linear (SLA)"
+    if getattr(held["patch"], "vsa", False):
+        method, node = "VSA", "Video Sparse (VSA)"
+    return (
+        f"It runs {method}, which a model that was trained with it needs. Keep that node, or "
+        f"replace it with Attention Pilot: {node} on this node's pattern input, at density "
+        f"{density:g} and with the trained file as its weights, if that has any."
+    )
+
+
+def is_comfyuis(function: Any) -> bool:
+    return _module_of(inspect.unwrap(_plain(function))).startswith("comfy.")
 
 
 def node_behind(function: Any) -> str:

@@ -3,12 +3,12 @@ choice for that layer, or else ComfyUI's own function."""
 
 import contextlib
 import functools
-import hashlib
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -19,17 +19,14 @@ from ..core.inputs import AttentionInputs
 from ..core.torch_private import SDPA
 from ..dispatch.context import Host, Progress
 from ..report.records import HOST
-from .neighbours import code_behind, node_behind
+from .earlier import CONSUMES, Attention, Earlier
+from .neighbours import code_behind, is_comfyuis
 from .wrappers import PREFERENCES_KEY, set_wrapper
-
-Attention = Callable[..., Tensor]
 
 #: With `--use-sage-attention` and the like, ComfyUI's function quantises and is not among these.
 _EXACT = {
     f"attention_{name}" for name in ("pytorch", "xformers", "flash", "sub_quad", "split", "basic")
 }
-#: The attribute of an attention function or override that takes q, k and v in containers.
-_CONSUMES = "container_function"
 _PREFERENCES = {"comfy_kitchen_int8": "Kitchen INT8", "comfy_kitchen_sol": "Kitchen Sol"}
 
 
@@ -59,46 +56,11 @@ class Original:
 
 
 class _Thread(threading.local):
-    #: The earlier overrides that this thread's call is passing through.
-    through: tuple["Earlier", ...] = ()
     #: The `comfy_attention` of each module that is running, the innermost last.
     preferences: tuple[Any, ...] = ()
 
 
 _thread = _Thread()
-
-
-def is_passing_through() -> bool:
-    """Whether a later one of these nodes has left the call to the overrides before it."""
-    return bool(_thread.through)
-
-
-class Earlier:
-    """The override that the model had before the node.
-
-    It may chain to another of these nodes, or have put itself on top of this one since.
-    """
-
-    def __init__(self, override: Attention) -> None:
-        self.title = node_behind(override)
-        self.name = hashlib.sha256(repr(_description(override)).encode()).hexdigest()[:16]
-        self._override = override
-        if (consume := getattr(override, _CONSUMES, None)) is not None:
-            self.container_function = functools.partial(self._through, consume)
-
-    def __call__(self, func: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
-        return self._through(self._override, func, *args, **kwargs)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Earlier":
-        return self
-
-    def _through(self, function: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
-        through = _thread.through
-        _thread.through = (*through, self)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _thread.through = through
 
 
 class Originals:
@@ -114,27 +76,23 @@ class Originals:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Originals":
         return self
 
-    def forget_modules(self) -> None:
-        """For each run: loading a LoRA may change their choices."""
+    def forget_run(self) -> None:
+        """Loading a LoRA may change the modules' choices."""
         self._owners.clear()
+        if self.earlier is not None:
+            self.earlier.forget_effects()
 
-    def find(self, func: Attention | None) -> Original:
-        """For the call that is being made. With containers, ComfyUI passes no `func`."""
-        consume = None
-        if func is None:
-            default = sys.modules["comfy.ldm.modules.attention"].optimized_attention
-            func, consume = inspect.unwrap(default), getattr(default, _CONSUMES, None)
-        name = getattr(func, "__name__", "")
-        if (earlier := self.earlier) is not None and earlier not in _thread.through:
-            run, consume = functools.partial(earlier, func), getattr(earlier, _CONSUMES, None)
-            return Original(run, consume, f"{earlier.name} on {name}", earlier.title)
+    def find(self, func: Attention, consume: Attention | None = None) -> Original:
+        """For the call that is being made, to ComfyUI's `func` or its `consume`."""
+        if (earlier := self.earlier) is not None and not earlier.is_running:
+            run, consume = functools.partial(earlier, func), getattr(earlier, CONSUMES, None)
+            return Original(run, consume, f"{earlier.name} on {_name(func)}", earlier.title)
         preference = _thread.preferences[-1] if _thread.preferences else None
         if preference is not None and (chosen := preference.function) is not None:
             title = f"the checkpoint's {_PREFERENCES.get(preference.method, 'own attention')}"
             name = f"{preference.method} {getattr(chosen, 'keywords', '')}"
             return Original(chosen, chosen, name, title)
-        title = getattr(func, "title", HOST)  # another host's function may say whose it is
-        return Original(func, consume, name, title, name in _EXACT and not sdpa_replacement())
+        return comfyuis(func, consume)
 
     def _around_pass(self, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         network = executor.class_obj.diffusion_model
@@ -147,6 +105,41 @@ class Originals:
                 hooks.enter_context(owner.register_forward_pre_hook(_enter))
                 hooks.enter_context(owner.register_forward_hook(_leave))
             return executor(*args, **kwargs)
+
+
+def comfyuis(func: Attention, consume: Attention | None = None) -> Original:
+    name = _name(func)
+    return Original(func, consume, name, HOST, name in _EXACT and not sdpa_replacement())
+
+
+def _name(func: Attention) -> str:
+    return getattr(func, "__name__", "")
+
+
+def hooked_function() -> tuple[Attention, Attention | None]:
+    """The function that the model has called, and its form for containers. With containers,
+    ComfyUI's hook passes neither, so they are read from its frame."""
+    names, default = _hooks_locals(), sys.modules["comfy.ldm.modules.attention"].optimized_attention
+    func = names.get("func") or inspect.unwrap(default)
+    hooked = names.get("wrapper", default if func is inspect.unwrap(default) else None)
+    return func, getattr(hooked, CONSUMES, None)
+
+
+def is_foreign(func: Attention) -> bool:
+    """Another pack's function within ComfyUI's hook may be more than attention: an exchange
+    between GPUs, say. A pack that calls the override itself wants its function replaced."""
+    return not is_comfyuis(func) and bool(_hooks_locals())
+
+
+def _hooks_locals() -> Mapping[str, Any]:
+    frame = inspect.currentframe()
+    while frame and not _is_the_hook(frame.f_code):
+        frame = frame.f_back
+    return frame.f_locals if frame else {}
+
+
+def _is_the_hook(code: CodeType) -> bool:
+    return "func" in code.co_freevars and "_inside_attn_wrapper" in code.co_consts
 
 
 def _owners_of_preferences(network: Any) -> list[Any]:
@@ -163,21 +156,6 @@ def _enter(owner: Module, *_: Any) -> None:
 @torch.compiler.disable
 def _leave(*_: Any) -> None:
     _thread.preferences = _thread.preferences[:-1]
-
-
-def _description(value: Any, depth: int = 8) -> object:
-    """What tells an override from others across restarts, so that its timings can be stored. Nodes
-    keep their settings, such as Sage's mode, in closures."""
-    if isinstance(value, str | int | float | None):
-        return value
-    inner: list[Any] = []
-    if isinstance(value, functools.partial):
-        inner = [value.func, *value.args, *value.keywords.values()]
-    for cell in getattr(value, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # a variable that was never set
-            inner.append(cell.cell_contents)
-    name = getattr(value, "__qualname__", type(value).__qualname__)
-    return name, [_description(each, depth - 1) for each in inner if depth and each is not value]
 
 
 def sdpa_replacement() -> str | None:

@@ -4,29 +4,35 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import PureWindowsPath
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core.choices import Quality
 from ..core.device import describe
 from ..report.records import Fallback, Outcome
 from ..session.session import Session
 from ..session.settings import Place, Settings
 from ..session.verdict import OnReport, Subject, announce
 from .blocks import Blocks
+from .earlier import Attention, Earlier, is_passing_through
 from .hook import SLOT, read_call
 from .layouts import Layouts
 from .memory import free_memory
 from .method import Method
-from .neighbours import who_took_the_calls
-from .original import Earlier, Original, Originals, is_passing_through, sdpa_replacement
+from .neighbours import code_behind, who_took_the_calls
+from .original import Original, Originals, comfyuis, hooked_function, is_foreign, sdpa_replacement
 from .page.jobs import node_name
 from .steps import Steps
-from .wrappers import METHOD_KEY, NODE_KEY, remove_wrappers, set_wrapper
+from .wrappers import METHOD_KEY, NODE_KEY, remove_wrappers, set_wrapper, without_wrappers
 
+FULLGRAPH = (
+    "Attention Pilot cannot run in a model that is compiled with fullgraph. Turn fullgraph off in "
+    "the compile node."
+)
 _log = logging.getLogger("attention_pilot")
 
 
@@ -60,7 +66,7 @@ class Override:
         self._recompiled_in_vain = self._has_reported = False
         self._open(model)
 
-    def __call__(self, func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, func: Attention, /, *args: Any, **kwargs: Any) -> Any:
         if not (torch.compiler.is_compiling() or self._blocks.is_needed):
             original = self.originals.find(func)
             if self._is_only_counted(original, args):
@@ -77,19 +83,20 @@ class Override:
         return True
 
     @torch.compiler.disable
-    def _call(self, func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, func: Attention, /, *args: Any, **kwargs: Any) -> Any:
         original = self.originals.find(func)
-        out = self._compute(original, args, kwargs)
+        out = self._attend(func, original, args, kwargs)
         return original.run(*args, **kwargs) if out is None else out
 
     @torch.compiler.disable
     def container_function(self, *args: Any, **kwargs: Any) -> Any:
         """q, k and v come in containers, which are their only owners. A repair needs all three,
         so they are released with the result. The original gets them whole, to free them sooner."""
-        original, containers = self.originals.find(None), args[:3]
+        (func, consume), containers = hooked_function(), args[:3]
+        original = self.originals.find(func, consume)
         plain = (*(each.peek() for each in containers), *args[3:])
         is_idle = self._is_only_counted(original, plain)
-        out = None if is_idle else self._compute(original, plain, kwargs)
+        out = None if is_idle else self._attend(func, original, plain, kwargs)
         del plain
         if out is None:
             return original.run_on_containers(*args, **kwargs)
@@ -97,12 +104,35 @@ class Override:
             each.take()
         return out
 
-    def _compute(self, original: Original, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    def _attend(
+        self, func: Attention, original: Original, args: Any, kwargs: dict[str, Any]
+    ) -> Tensor | None:
+        """None leaves the call to the original."""
+        self._was_reached, earlier = True, self.originals.earlier
+        if is_passing_through():
+            return None
+        if is_foreign(func):
+            self.stand_aside(
+                f"Attention Pilot stood aside for {code_behind(func)}, which has put an attention "
+                "function of its own into this model."
+            )
+            return None
+        # An override that has put itself on top again has had its effect.
+        if earlier is not None and earlier.override is not self._later:
+
+            def passed_on(*args: Any, **kwargs: Any) -> Any:
+                out = self.compute(comfyuis(func), args, kwargs)
+                return func(*args, **kwargs) if out is None else out
+
+            out = earlier.keep_effect(wraps(func)(passed_on), args, kwargs)
+            if out is not None:
+                return out
+        return self.compute(original, args, kwargs)
+
+    def compute(self, original: Original, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """None leaves the call to the original."""
         self._was_reached = True
         session, policy = self.session, self.session.policy
-        if is_passing_through():
-            return None
         try:
             hooked = read_call(policy.quality, *args, **kwargs)
         except (ValueError, TypeError) as error:
@@ -139,8 +169,8 @@ class Override:
         self._passed_through: dict[Hashable, Callable[[int], None]] = {}
         self._uncounted: list[Hashable] = []
         self._has_own_calls = False
-        self.originals.forget_modules()
-        self.layouts.warnings()  # forget those of calls that were no part of this run
+        self.originals.forget_run()
+        self.layouts.forget_run()
         self.session: Session = Session(
             **asdict(self._settings), steps=self._steps.total, layers=self._blocks.layers or None,
             pattern=self._method, sparse_steps=self._steps.window(self._settings),
@@ -154,6 +184,8 @@ class Override:
     ) -> Any:  # fmt: skip
         # The sampler's model, not ours: a later node may have changed the noise schedule.
         model = executor.class_obj.model_patcher
+        if self._method is not None and _is_one_graph(model.model_options):
+            raise ValueError(f"{FULLGRAPH} Its {self._owner.method_title} would be left out.")
         self._open(model, sigmas, sampler, bool(noise.any()))
         self._sampled_model, finished = model, False
         if replacement := sdpa_replacement():
@@ -165,6 +197,8 @@ class Override:
             result = executor(noise, latent, sampler, sigmas, *args, **kwargs)
             finished = True
             return result
+        except torch._dynamo.exc.Unsupported as error:  # from a node that compiles in its own way
+            raise RuntimeError(f"{FULLGRAPH}\n\n{error}") from error
         finally:
             self._tell(finished)
             self._open(model)
@@ -175,10 +209,13 @@ class Override:
     ) -> Any:  # fmt: skip
         top = options.get("transformer_options", {}).get(SLOT)
         self._later, is_compiled = None if top is self else top, "torch_compile_kwargs" in options
+        if _is_one_graph(options):
+            self.stand_aside(FULLGRAPH)
+            return executor(model, conds, x, sigma, self._without_us(options), *args, **kwargs)
         if torch.is_grad_enabled() and top is self:
             # Checkpointing runs each block again after the pass, and must meet the same attention.
             self.session.statistics.note("Forward passes with gradients were left untouched.")
-            self._was_reached, self._blocks.is_needed = True, False
+            self._was_reached = True
             return executor(model, conds, x, sigma, self._without_us(options), *args, **kwargs)
         # A model whose calls are all short is bound by the CPU, so its blocks are not followed.
         is_idle = self._passed_through and not (self._has_own_calls or is_compiled)
@@ -197,9 +234,11 @@ class Override:
         return outs
 
     def _without_us(self, options: dict[str, Any]) -> dict[str, Any]:
-        inner = {key: value for key, value in options["transformer_options"].items() if key != SLOT}
-        if (earlier := self.originals.earlier) is not None:
-            inner[SLOT] = earlier
+        inner = without_wrappers(options["transformer_options"], "apply_model")
+        if inner.get(SLOT) is self:
+            del inner[SLOT]
+            if (earlier := self.originals.earlier) is not None:
+                inner[SLOT] = earlier.override if _is_one_graph(options) else earlier
         return options | {"transformer_options": inner}
 
     def _drop_stale_graphs(self) -> None:
@@ -213,13 +252,19 @@ class Override:
             blocks.visits = blocks.bypassed = 0
         self._recompiled_in_vain = is_stale  # some models never use the hook
 
+    def stand_aside(self, reason: str) -> None:
+        """Say why calls go past the node, once in a run."""
+        if not self._has_warned:
+            self._has_warned = True
+            self.session.warn(reason)
+
     def _warn_of_neighbours(self) -> None:
         if self._has_warned or self._sampled_model is None:
             return
-        model, blocks = self._sampled_model, self._blocks
-        if warning := who_took_the_calls(model, self._later, blocks, self._was_reached):
-            self._has_warned = True
-            self.session.warn(warning)
+        model, blocks, earlier = self._sampled_model, self._blocks, self.originals.earlier
+        keeper = earlier.title if earlier and earlier.has_an_effect else None
+        if warning := who_took_the_calls(model, self._later, keeper, blocks, self._was_reached):
+            self.stand_aside(warning)
 
     def _tell(self, finished: bool) -> None:
         try:
@@ -229,13 +274,20 @@ class Override:
             if finished:
                 self._warn_of_neighbours()
             warnings, unprotected = [], self.layouts.warnings()
-            if earlier and not self._has_warned and finished and session.report["choices"]:
+            if earlier and earlier.has_an_effect and not self._has_warned:
+                warnings.append(
+                    f"Attention Pilot stood aside for {earlier.title}, which keeps its effect. "
+                    "This node computes only what that one passes on."
+                )
+            elif earlier and not self._has_warned and finished and session.report["choices"]:
                 warnings.append(
                     f"An earlier node's attention override ({earlier.title}) gets only the calls "
                     "that fall back, or on which it is faster."
                 )
             if finished and unprotected and session.report["sparse_steps"]:
                 warnings += unprotected
+            if self.layouts.why_exact and session.policy.quality is not Quality.EXACT:
+                warnings.append(self.layouts.why_exact)
             subject = Subject(node_name(self._owner.node), _model_name(self._sampled_model))
             warnings += [_tell_replaced(each, subject) for each in self._replaced]
             session.close(finished, warnings)
@@ -247,6 +299,10 @@ class Override:
 
 def _kind_of(original: Original, args: Any) -> Hashable:
     return (original.name, args[0].shape, args[1].shape) if len(args) > 1 else object()
+
+
+def _is_one_graph(model_options: dict[str, Any]) -> bool:
+    return bool(model_options.get("torch_compile_kwargs", {}).get("fullgraph"))
 
 
 def _tell_replaced(earlier: _Owner, later: Subject) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 NODE_KEY, METHOD_KEY = "attention_pilot", "attention_pilot_method"
 #: Several parts of the node wrap `apply_model`, and a key holds one wrapper of each kind.
 BLOCKS_KEY, PREFERENCES_KEY = "attention_pilot_blocks", "attention_pilot_preferences"
+_KEYS = (NODE_KEY, METHOD_KEY, BLOCKS_KEY, PREFERENCES_KEY)
 _POSITIONAL = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
 
 
@@ -24,3 +25,10 @@ def set_wrapper(model: Any, kind: str, key: str, wrapper: Callable[..., Any]) ->
 def remove_wrappers(model: Any, key: str) -> None:
     for kind in model.wrappers:
         model.remove_wrappers_with_key(kind, key)
+
+
+def without_wrappers(options: dict[str, Any], kind: str) -> dict[str, Any]:
+    """A copy of these `transformer_options`, without the pack's wrappers of this kind."""
+    wrappers = options.get("wrappers", {})
+    others = {key: x for key, x in wrappers.get(kind, {}).items() if key not in _KEYS}
+    return options | {"wrappers": wrappers | {kind: others}}

@@ -39,8 +39,13 @@ def case(kind, transformer, parts, noise, **inputs):
 
 
 def tiny_vae(kind, **config):
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
-    return kind(**blocks, block_out_channels=[4] * 4, layers_per_block=1, norm_num_groups=1, **config)
+    blocks = {
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+    }
+    return kind(
+        **blocks, block_out_channels=[4] * 4, layers_per_block=1, norm_num_groups=1, **config
+    )
 
 
 def wan_vae(**config):
@@ -148,7 +153,12 @@ def ltx2():
         spatial_compression_ratio=32, temporal_compression_ratio=8,
     )  # fmt: skip
     audio_vae = diffusers.AutoencoderKLLTX2Audio(ch_mult=(1,), num_res_blocks=1)
-    parts = NO_TEXT | {"vae": vae, "audio_vae": audio_vae, "connectors": connectors, "vocoder": None}
+    parts = NO_TEXT | {
+        "vae": vae,
+        "audio_vae": audio_vae,
+        "connectors": connectors,
+        "vocoder": None,
+    }
     return case(
         "LTX2Pipeline", model, parts, (1, 384, 128), **LTX, negative_prompt_embeds=randn(TEXT),
         negative_prompt_attention_mask=MASK, spatio_temporal_guidance_blocks=[1],

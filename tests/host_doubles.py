@@ -79,31 +79,39 @@ class WanSelfAttention(nn.Module):
 
 
 class WrapperWanModel(nn.Module):
+    patch_size, ref_conv = (1, 1, 1), nn.Identity()
+
     def __init__(self):
         super().__init__()
         self.blocks = nn.ModuleList(nn.Module() for _ in range(2))
         for block in self.blocks:
             block.self_attn = WanSelfAttention()
 
-    def forward(self, x, t, last_step=False, transformer_options=None, extras=None, **_):
+    def forward(
+        self, x, t, last_step=False, transformer_options=None, extras=None, fun_ref=None,
+        phantom_ref=None, **_,
+    ):  # fmt: skip
+        (latent,), skipped = x, 0 if fun_ref is None else fun_ref[0, 0].numel()
+        parts = (None if fun_ref is None else fun_ref[0], latent, phantom_ref)
+        x = torch.cat([each.flatten(1).T for each in parts if each is not None])[None]
         for block in self.blocks:
             q = x.unflatten(2, (HEADS, DIM))
             x = x + block.self_attn.forward(q, q.flip(3), q, [q.shape[1]], **extras or {})
-        return x
+        return x[0, skipped : skipped + latent[0].numel()].T.reshape(latent.shape)
 
 
 @torch.no_grad()
-def wrapper_sampler(patcher, timesteps, passes=2, after_step=lambda: None, **extras):
+def wrapper_sampler(patcher, timesteps, passes=2, after_step=lambda: None, inputs=None, **extras):
     options = copy.deepcopy(patcher.model_options["transformer_options"])
-    x = torch.randn(1, 512, HEADS * DIM, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(HEADS * DIM, 4, 8, 16, generator=torch.Generator().manual_seed(0))
     for step, timestep in enumerate(timesteps):
         for branch in range(passes if isinstance(passes, int) else passes[step]):
             out = patcher.model.diffusion_model(
-                x=x, t=torch.tensor([timestep]), current_step=step, is_uncond=branch > 0,
+                x=[x], t=torch.tensor([timestep]), current_step=step, is_uncond=branch > 0,
                 current_step_percentage=step / len(timesteps), transformer_options=options,
-                last_step=step == len(timesteps) - 1, extras=extras,
+                last_step=step == len(timesteps) - 1, extras=extras, **inputs or {},
             )  # fmt: skip
-        x = F.layer_norm(out, out.shape[2:])
+        x = out / out.std(0)
         after_step()
     return x
 

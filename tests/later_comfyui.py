@@ -5,6 +5,7 @@ They follow comfy/ldm/modules/attention.py at 011530a, and comfy_extras/nodes_sp
 """
 
 import functools
+from types import SimpleNamespace
 
 import torch
 from in_comfyui import SLOT, options_of
@@ -73,10 +74,10 @@ def modernise(model, attention, monkeypatch):
             module.forward = functools.partial(forward, module)
 
 
-def with_sparse_attention_node(model, taken):
+def with_sparse_attention_node(model, taken, topk_ratio=0.0, vsa=False):
     """It goes back on top at each step, and takes self-attention. `taken` gets a 1 for each."""
 
-    def go_on_top(options):
+    def go_on_top(patch, options):
         def override(func, q, k, *args, **kwargs):
             if q.shape == k.shape:
                 taken.append(1)
@@ -88,10 +89,10 @@ def with_sparse_attention_node(model, taken):
             own.append(override)
             options[SLOT] = override
 
-    model, own = model.clone(), []
-    go_on_top(options_of(model))
+    model, own, patch = model.clone(), [], SimpleNamespace(topk_ratio=topk_ratio, vsa=vsa)
+    go_on_top(patch, options_of(model))
     model.add_callback_with_key(
         "on_prepare_state", "block_sparse_attention",
-        lambda patcher, timestep, options: go_on_top(options["transformer_options"]),
+        lambda patcher, timestep, options: go_on_top(patch, options["transformer_options"]),
     )  # fmt: skip
     return model

@@ -91,3 +91,49 @@ def pan2():
     case = wan()
     case.model.model.concat_cond = lambda **_: None  # Wan's looks at its own layers
     return in_place_of(case, "pan2.model.PAN2", forward, patch_size=(1, 2, 2))
+
+
+def moss_image(method="index"):
+    """comfy/ldm/moss_image/model.py at 2da281a. The text is first attended alone. Without a method,
+    so are the references, which then give only keys."""
+
+    def forward(x, t, context, transformer_options, ref_latents=(), **_):
+        text, references = context[..., :WIDTH], torch.cat([*map(tokens, ref_latents)], 1)
+        if method is None:
+            attend(references, references, transformer_options)
+        attend(text, text, transformer_options)
+        joint = torch.cat([tokens(x), text, references], 1)
+        attend(joint if method else joint[:, : -references.shape[1]], joint, transformer_options)
+        return x
+
+    case = in_place_of(mage_flow(), "moss_image.model.MOSSImage", forward)
+    case.extras["reference_latents_method"] = method
+    return case
+
+
+def fibo2():
+    """comfy/ldm/fibo2/model.py at 5b4c4ae. A refiner, the Perceiver, and a block that also attends
+    the text."""
+
+    def forward(x, t, context, transformer_options, ref_latents=(), **_):
+        text, image = context[..., :WIDTH], torch.cat([*map(tokens, (x, *ref_latents))], 1)
+        gist = text.mean(1, keepdim=True) * torch.randn(320, 1, generator=torch.manual_seed(0))
+        joint = torch.cat([gist, image], 1)
+        for call in ((image, image), (gist, text), (gist, gist), (joint, joint), (joint, text)):
+            attend(*call, transformer_options)
+        return x
+
+    return in_place_of(mage_flow(), "fibo2.model.Fibo2", forward, max_gist_tokens=512)
+
+
+def sensenova():
+    """comfy/ldm/sensenova/model.py at 098a43a. The image attends a causal prefix of text and
+    references, and itself."""
+
+    def forward(x, t, context, transformer_options, ref_latents=(), **_):
+        prefix = torch.cat([context[..., :WIDTH], *map(tokens, ref_latents)], 1)
+        attend(prefix, prefix, transformer_options, torch.ones(2 * prefix.shape[1:2]).tril().bool())
+        attend(tokens(x), torch.cat([prefix, tokens(x)], 1), transformer_options)
+        return x
+
+    return in_place_of(mage_flow(), "sensenova.model.SenseNovaU15", forward)

@@ -11,7 +11,6 @@ import pytest
 import torch
 from diffusers_models import built
 from in_comfyui import counts
-from oracle import distance
 
 import attention_pilot as ap
 from attention_pilot.backend_loader.backends.pytorch import Fused

@@ -2,6 +2,9 @@
 
 import copy
 import re
+import runpy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import diffusers
 import diffusers_pipelines as pipelines
@@ -35,8 +38,8 @@ def test_the_recipe_in_the_docs_runs_as_it_stands(tmp_path, monkeypatch, capsys)
     ).pipe
     pipe.save_pretrained(tmp_path / re.search(r'"(\S+/\S+)"', recipe)[1])
     monkeypatch.chdir(tmp_path)
-    exec(recipe, names := {})
-    report = names["handle"].report
+    (tmp_path / "recipe.py").write_text(recipe, "utf-8")
+    report = runpy.run_path("recipe.py")["handle"].report
     assert report["finished"] and sum(counts(report).values()) == 2 * 2 * report["steps"]
     assert report["summary"] in capsys.readouterr().out
 
@@ -52,6 +55,23 @@ def test_each_request_has_a_finished_report_while_the_patch_stays_on(is_bare):
         assert handle.report["finished"] and handle.report["steps"] == steps
     handle.remove()
     assert len(reports) == 3
+
+
+def test_threads_that_share_a_bare_transformer_each_get_their_report():
+    def request(steps):
+        own = pipelines.wan(case.pipe.transformer)
+        return case(steps, own.pipe, callback_on_step_end=meet), handle.report["steps"]
+
+    def meet(pipe, step, timestep, tensors):
+        if step < 2:
+            turns.wait(60)
+        return tensors
+
+    case, turns = pipelines.wan(), threading.Barrier(2)
+    with ap.patch_diffusers(case.pipe.transformer, **SPARSE) as handle:
+        with ThreadPoolExecutor(2) as threads:
+            outs, steps = zip(*threads.map(request, (2, 3)), strict=True)
+        assert steps == (2, 3) and all(map(torch.equal, outs, (case(2), case(3))))
 
 
 @pytest.mark.parametrize("how", ["error", "interrupt"])

@@ -1,18 +1,24 @@
 """The nodes for FlashVSR's packs, WanVideoWrapper and Raylight, on doubles of those."""
 
+import contextlib
 import copy
+import functools
 import gc
 import queue
+import runpy
 import sys
 from types import SimpleNamespace
 
 import host_doubles
 import pytest
 import torch
+import torch.nn.functional as F
 from host_doubles import FlashVSRPipeline, RayActor, WrapperWanModel, wrapper_sampler
 from in_comfyui import counts, timed_as
-from oracle import distance
+from oracle import distance, qkv
+from pack_plugin import ROOT
 
+import attention_pilot as ap
 from attention_pilot.integrations import flash_vsr
 from attention_pilot.report.records import HOST
 
@@ -148,6 +154,40 @@ def test_a_cancelled_run_of_the_wrapper_reports_that_it_did_not_finish(wrapper, 
     assert not any("forward" in vars(module) for module in wrapper.model.modules())
 
 
+FRAME = torch.ones(64, 1, 8, 16)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "frames"),
+    [
+        ({}, (0, 4)),
+        ({"fun_ref": FRAME.transpose(0, 1), "phantom_ref": FRAME}, (1, 5)),
+        ({"vace_data": [{}]}, (1, 4)),
+        ({"num_memory_frames": 2}, (2, 4)),
+        ({"camera_embed": FRAME}, (0, 2)),
+        ({"humo_audio": FRAME, "y": [torch.cat([FRAME, 0 * FRAME, 0 * FRAME, FRAME], 1)]}, (0, 3)),
+    ],
+    ids=["plain", "Fun and Phantom", "VACE", "StoryMem", "ReCamMaster", "HuMo"],
+)
+def test_the_wrappers_references_stay_exact_while_its_video_is_sparse(
+    wrapper, wan_video, inputs, frames
+):
+    seen, made = [], slice(*(128 * frame for frame in frames))
+    first = wrapper.model.diffusion_model.blocks[0].self_attn.o
+    first.register_forward_hook(lambda module, args, out: seen.append(out[0]))
+    for model in (wrapper, wan_video(wrapper, **SPARSE)):
+        wrapper_sampler(model, [500], passes=1, inputs=inputs)
+    differs = (seen[0] - seen[1]).abs().amax(1) > 1e-5
+    assert differs.nonzero()[:, 0].tolist() == [*range(len(differs))][made]
+
+
+def test_the_wrapper_under_fullgraph_runs_unchanged_and_is_told_the_cure(
+    wrapper, wan_video, caplog
+):
+    wrapper.model.pipeline = {"compile_args": {"fullgraph": True}}
+    assert wan_video(wrapper, **SPARSE) is wrapper and "Turn fullgraph off" in caplog.text
+
+
 def test_a_cancel_within_the_wrappers_pass_does_not_reach_the_next_run(wrapper, wan_video):
     def cancel(*_):
         raise KeyboardInterrupt
@@ -235,3 +275,22 @@ def test_a_pack_that_has_changed_is_named_and_runs_unchanged(
         "Raylight": ({"workers": [object()]}, lambda x: raylight(x, **EXACT), "35344ab"),
     }[host]
     assert node(given) is given and f"This {host}" in caplog.text and commit in caplog.text
+
+
+def test_the_docs_example_of_a_host_runs_on_the_public_names(tmp_path):
+    class Model:
+        device, kernel = torch.device("cpu"), staticmethod(F.scaled_dot_product_attention)
+        blocks = tuple(SimpleNamespace(attention=torch.nn.Module()) for _ in range(2))
+
+        def __call__(self, step):
+            for block in self.blocks:
+                assert distance(block.attention(*inputs), self.kernel(*inputs)) < 1e-5
+
+    text = (ROOT / "docs" / "hosts.md").read_text("utf-8").partition("## Adding a host")[2]
+    (file := tmp_path / "host.py").write_text(text.split("```")[1].removeprefix("python"), "utf-8")
+    public = SimpleNamespace(**{name: getattr(ap, name) for name in ap.__all__})
+    names = {"ap": public, "ExitStack": contextlib.ExitStack, "partial": functools.partial}
+    render, inputs = runpy.run_path(str(file), names)["render"], qkv()
+    assert sum(counts(render(Model(), 3)).values()) == 6
+    with pytest.raises(ap.UnknownSeam, match="no blocks"):
+        render(object(), 3)

@@ -44,7 +44,7 @@ CPU_ONLY = [
 ]  # fmt: skip
 DENSE = ["cascade_b", "cascade_c", "hidream_o1", "hidream_edit", "hunyuan3d"]
 #: The builders in later_families.py whose picture attends itself.
-DOUBLES = ["flux3", "flux3_flow_map", "pan2"]
+DOUBLES = ["flux3", "flux3_flow_map", "pan2", "moss_image", "fibo2"]
 
 
 @pytest.fixture
@@ -235,6 +235,32 @@ def test_qwen_image21_stays_dense_before_and_after_its_cache_is_filled(later):
     assert layouts.warnings() == []
 
 
+@pytest.mark.parametrize(("name", "arguments"), [("sensenova", ()), ("moss_image", (None,))])
+def test_an_image_that_attends_a_prefix_or_cached_references_stays_dense(later, name, arguments):
+    layouts = Layouts()
+    calls = watch(getattr(later, name)(*arguments), layouts)
+    assert {call.layout for call in calls} == {NO_VISUAL_TOKENS} and layouts.warnings() == []
+
+
+@pytest.mark.parametrize(
+    ("guide", "cause"),
+    [
+        ({"strength": 1.0}, None),
+        ({"strength": 0.7}, "a guide has a strength of 0.7."),
+        ({"strength": 1.0, "pixel_mask": torch.rand(1, 1, 9, 8, 8)}, "has an attention mask."),
+    ],
+)
+def test_the_report_names_the_guide_for_which_ltx_asks_for_exact_attention(families, guide, cause):
+    case, reports = families.ltx_video_guides(), []
+    entry = guide | {"pre_filter_count": 40, "latent_shape": (2, 4, 5)}
+    case.extras["guide_attention_entries"] = [entry]
+    settings = Settings("PyTorch", density=0.3, sparse_start=0.0, min_tokens=0)
+    case.sample(patch(case.model, settings, on_report=reports.append))
+    (report,) = reports
+    assert bool(report["sparse_steps"]) == (cause is None)
+    assert cause in report["warnings"][-1] if cause else not report["warnings"]
+
+
 @pytest.mark.parametrize("name", ["ernie", "pixart"])
 def test_a_model_that_bypasses_the_hook_makes_no_call(families, name):
     assert watch(getattr(families, name)()) == []
@@ -341,6 +367,7 @@ def test_every_listed_class_exists(comfy):
     later = {
         "wan.model_animate2.WanAnimate2Model", "trellis2.model.Trellis2", "pan2.model.PAN2",
         "flux3.model.Flux3", "qwen_image21.model.QwenImage21Transformer2DModel",
+        "moss_image.model.MOSSImage", "fibo2.model.Fibo2", "sensenova.model.SenseNovaU15",
     }  # fmt: skip
     assert {name for name in FAMILIES if not exists(name)} <= later
 

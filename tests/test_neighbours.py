@@ -117,13 +117,6 @@ def test_an_override_that_chains_to_ours_keeps_both(node, sample):
     assert torch.equal(out, alone) and other.calls == 30 and "30% density x12" in summary
 
 
-def test_the_report_says_when_an_earlier_override_is_passed_over(wan, node, sample):
-    model = wan.clone()
-    options_of(model)[SLOT] = lambda func, *a, **k: func(*a, **k)
-    assert "An earlier node's attention override" in sample(node(model))[1]
-    assert "An earlier node's" not in sample(node(node()))[1]
-
-
 @pytest.mark.parametrize("lora_first", [False, True])
 def test_a_lora_applies_before_or_after(wan, node, sample, lora_first):
     def with_lora(model):
@@ -204,6 +197,51 @@ def test_the_node_can_be_added_to_and_taken_from_a_compiled_model(comfy, node, s
             assert ("30% density x2" in summary) == (model is patched)
     finally:
         torch.compiler.reset()
+
+
+@pytest.fixture
+def as_one_graph(comfy, monkeypatch):
+    """Compiles the first block with fullgraph, as KJNodes' compile nodes can."""
+    from comfy_api.torch_helpers import set_torch_compile_wrapper
+    from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
+
+    def compiled(model):
+        set_torch_compile_wrapper(
+            model := model.clone(), lambda graph, inputs, **_: graph.forward,
+            {"guard_filter_fn": skip_torch_compile_dict}, fullgraph=True, dynamic=False,
+            keys=["diffusion_model.blocks.0"],
+        )  # fmt: skip
+        torch.compiler.reset()
+        return model
+
+    attention = comfy.ldm.modules.attention.attention_pytorch
+    monkeypatch.setattr(comfy.ldm.wan.model, "optimized_attention", attention)
+    yield compiled
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_under_fullgraph_the_render_finishes_and_the_cure_is_told_at_once(
+    wan, node, sample, as_one_graph, caplog, is_first
+):
+    model = as_one_graph(node(**SPARSE)) if is_first else node(as_one_graph(wan), **SPARSE)
+    told = []
+    out, summary = sample(model, steps=2, callback=lambda *_: told.append(caplog.text))
+    assert "Turn fullgraph off" in told[0] and "Turn fullgraph off" in summary
+    torch.testing.assert_close(out, sample(wan, steps=2)[0], atol=1e-4, rtol=1e-4)
+
+
+def test_under_fullgraph_a_method_is_refused_before_sampling(node, sample, as_one_graph):
+    with pytest.raises(ValueError, match=r"Attention Pilot .* Turn fullgraph off"):
+        sample(as_one_graph(node(pattern=(method := Following()))))
+    assert method.runs == 0
+
+
+def test_a_fullgraph_that_is_not_announced_fails_with_the_cure(node, sample, as_one_graph):
+    model = as_one_graph(node())
+    del model.model_options["torch_compile_kwargs"]
+    with pytest.raises(RuntimeError, match=r"Attention Pilot .* Turn fullgraph off"):
+        sample(model)
 
 
 @pytest.mark.parametrize(("is_compiled", "resets"), [(False, 0), (True, 1)])

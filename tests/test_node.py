@@ -118,13 +118,15 @@ def test_a_missing_backend_does_not_stop_the_render(wan, node, sample, site):
     assert "Fallbacks: Sparge: not installed x30" in summary
 
 
-def test_the_last_resort_is_the_override_that_was_there_before(wan, node, sample, monkeypatch):
+def test_the_last_resort_is_the_override_that_was_there_before(
+    wan, node, sample, stock, monkeypatch
+):
     monkeypatch.setattr(Fused, "run", lambda self, call: 1 / 0)
     timed_as(monkeypatch, {})
-    model, seen = wan.clone(), []
-    options_of(model)[SLOT] = lambda func, *a, **k: seen.append(1) or func(*a, **k)
+    model = wan.clone()
+    options_of(model)[SLOT] = lambda func, *a, **k: stock(*a, **k)
     out, summary = sample(node(node(model, "Sage"), quality="exact"))
-    assert torch.equal(out, sample(wan)[0]) and len(seen) == 30
+    torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
     assert summary.startswith("Attention Pilot (PyTorch, exact): code in test_node x30.")
 
 

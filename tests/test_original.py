@@ -144,7 +144,7 @@ def test_tensors_in_containers_are_freed_as_soon_as_whoever_computes_can(
     monkeypatch.setattr(comfy.ldm.modules.attention, "optimized_attention", attention)
     model = wan
     if earlier:
-        model = with_override(wan, lambda func, *args, **kwargs: func(*args, **kwargs))
+        model = with_override(wan, lambda func, *args, **kwargs: stock(*args, **kwargs))
     if earlier == "with containers":
         options_of(model)[SLOT].container_function = consume
     options = options_of(patch(model, Settings("Auto", "high")))
@@ -164,6 +164,13 @@ def test_cores_sparse_node_wins_in_either_order_and_is_named(wan, sample, caplog
     torch.testing.assert_close(out, sample(wan)[0], atol=1e-4, rtol=1e-4)
     assert len(taken) == 15 and "PyTorch x15." in summary
     assert "Model Sparse Attention node takes" in summary and "An earlier node" not in summary
+
+
+@pytest.mark.parametrize(("vsa", "node"), [(True, "Video Sparse"), (False, "Sparse-Linear")])
+def test_cores_trained_method_is_not_to_be_removed_without_a_replacement(wan, render, vsa, node):
+    _, report = render("PyTorch", model=with_sparse_attention_node(wan, [], 0.1, vsa))
+    (warning,) = report["warnings"]
+    assert f"Attention Pilot: {node}" in warning and "0.1" in warning and "Remove" not in warning
 
 
 @pytest.mark.parametrize("ours_first", [False, True])

@@ -232,6 +232,39 @@ def test_a_chained_sampler_starts_in_the_middle_of_a_padded_schedule(
     assert steps_of(padded, evaluating(comfy, levels), adds_noise) == ([4, 4, 5, 5, 6, 6, 7, 7], 8)
 
 
+def test_two_chained_samplers_render_what_one_does(comfy, node, schedule):
+    """The second is given the whole schedule, padded, and the latent outside ComfyUI."""
+
+    def part(steps):
+        def two_stages(model, x, sigmas, extra_args, callback, disable):
+            x, one = latents[-1] if steps.start else x, x.new_ones(1)
+            for now, then in (whole[i : i + 2] for i in steps):
+                half = (now + then) / 2
+                middle = x + (half - now) * (x - model(x, now * one, **extra_args)) / now
+                x = x + (then - now) * (middle - model(middle, half * one, **extra_args)) / half
+            latents.append(x)
+            return x
+
+        sigmas = torch.nn.functional.pad(whole, (1, 2)) if steps.start else whole.clone()
+        noise = torch.randn(1, 16, 3, 16, 32, generator=torch.manual_seed(0))
+        with torch.inference_mode():
+            comfy.sample.sample_custom(
+                model, noise, 1.0, comfy.samplers.KSAMPLER(two_stages), sigmas, text, text,
+                noise * 0, disable_pbar=True,
+            )  # fmt: skip
+        return latents[-1]
+
+    import weightless
+
+    whole, latents, text = schedule(8), [], weightless.conditioning(20)
+    model = node(density=0.25, min_tokens=256)
+    one = part(range(8))
+    part(range(4))
+    assert torch.equal(part(range(4, 8)), one)
+    model = node(density=1.0)
+    assert not torch.allclose(part(range(8)), one, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     "levels", [[1, 0.9, 0.6, 0.9, 0.6, 0.3, 0], [0.1, 0.3, 0.5, 0.6, 0.8, 0.9, 1]]
 )

@@ -112,11 +112,11 @@ def test_calls_too_short_to_gain_go_to_comfyui(wan, render, sample, flaky, monke
     assert "no backend could gain more than another 1.0" in report["summary"]
 
 
-def test_short_calls_stay_exact_if_comfyuis_function_may_not_be(wan, render, monkeypatch):
+def test_short_calls_stay_exact_if_comfyuis_function_may_not_be(wan, stock, render, monkeypatch):
     monkeypatch.setattr(autotune, "SHORT_CALL_SECONDS", SHORT_CALL_SECONDS)
     timed_as(monkeypatch, {HOST: 1e-6})
     model = wan.clone()
-    options_of(model)[SLOT] = lambda func, *a, **k: func(*a, **k)
+    options_of(model)[SLOT] = lambda func, *a, **k: stock(*a, **k)
     assert counts(render("Auto", "exact", model=model)[1]) == {"PyTorch": 30}
     assert counts(render("Auto", "high", model=model)[1]) == {"code in test_run": 30}
 

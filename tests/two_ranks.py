@@ -40,7 +40,7 @@ def flash_that_fails_on_the_second_rank():
 
     class Faulty(Flash2):
         def __init__(self):
-            self.partial_problem = None
+            self.device, self.partial_problem = describe(torch.device("cpu")), None
 
         def not_supported_reasons(self, call):
             return iter(())

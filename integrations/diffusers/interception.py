@@ -130,11 +130,12 @@ def _attend(index: Tensor, *call: Any) -> Tensor | None:
 
 @functools.cache
 def _define_operator() -> None:
-    """What a compiled graph calls. A CUDA graph must not record it, since no two calls do the same."""
+    """What a compiled graph calls. No two calls do the same, so no CUDA graph may record it."""
 
-    @torch.library.custom_op(
-        "attention_pilot::diffusers", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-    )
+    tag = getattr(torch.Tag, "cudagraph_unsafe", None)  # from torch 2.8
+    options: dict[str, Any] = {} if tag is None else {"tags": (tag,)}
+
+    @torch.library.custom_op("attention_pilot::diffusers", mutates_args=(), **options)
     def attend(
         index: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None
     ) -> Tensor:

@@ -21,7 +21,7 @@ from ..ulysses import Sharding
 from .families import Family, Inputs, family_of
 
 _DISPATCHER = "diffusers.models.attention_dispatch"
-#: The backends that stay in place: flex takes masks of its own, and the others' devices are not ours.
+#: These stay in place: flex takes masks of its own, and the others' devices are not ours.
 _KEPT = ("native", "flex", "_native_npu", "_fused_npu", "_native_xla")
 _log = logging.getLogger("attention_pilot")
 
@@ -31,7 +31,9 @@ class Model:
         self.name = type(transformer).__name__
         family, cause = family_of(transformer), f"The token order of {self.name} is unknown"
         try:
-            found = [x for path in family.attention for x in _at(transformer, path)] if family else []
+            found = (
+                [x for path in family.attention for x in _at(transformer, path)] if family else []
+            )
         except (AttributeError, TypeError) as error:
             found, cause = [], f"{self.name} is not built as expected ({error})"
         self.family = family if family and found else Family()
@@ -71,7 +73,9 @@ class Model:
         config = getattr(config, "context_parallel_config", None)
         return (config.ulysses_degree, config.ring_degree, False) if config else (1, 1, False)
 
-    def sharding(self, transformer: Module, inputs: Inputs, ranks: int, pads: bool) -> Sharding | str:
+    def sharding(
+        self, transformer: Module, inputs: Inputs, ranks: int, pads: bool
+    ) -> Sharding | str:
         """The tokens of this forward pass, or why they are unknown."""
         if (read := self.family.tokens) is None:
             return str(self.warning)

@@ -52,9 +52,13 @@ def patch_diffusers(
 
 def _transformers(target: Any) -> list[Module]:
     """Without the wrapper of `torch.compile`."""
-    parts = {"transformer": target} if isinstance(target, Module) else getattr(target, "__dict__", {})
+    parts = (
+        {"transformer": target} if isinstance(target, Module) else getattr(target, "__dict__", {})
+    )
     bare = {name: getattr(x, "_orig_mod", x) for name, x in parts.items() if isinstance(x, Module)}
-    found = (x for name, x in bare.items() if "transformer" in name or name == "unet" or family_of(x))
+    found = (
+        x for name, x in bare.items() if "transformer" in name or name == "unet" or family_of(x)
+    )
     return list(dict.fromkeys(found)) if callable(target) else []
 
 
@@ -92,7 +96,9 @@ class Handle:
         for transformer, model in models.items():
             self._patch(transformer, model)
         if not isinstance(target, Module):
-            intercept(target, lambda base: subclass(base, __call__=around(base.__call__, self._call)))
+            intercept(
+                target, lambda base: subclass(base, __call__=around(base.__call__, self._call))
+            )
             self._patched.add(target)
 
     def __enter__(self) -> "Self":
@@ -122,7 +128,8 @@ class Handle:
 
     def _empty_report(self, warnings: list[str]) -> dict[str, Any]:
         """This also refuses bad settings."""
-        session = Session(**{"layers": self._layers, "steps": 1} | self._options)
+        options: dict[str, Any] = {"layers": self._layers, "steps": 1} | self._options
+        session = Session(**options)
         session.close(False, warnings)
         return session.report
 
@@ -163,16 +170,20 @@ class Handle:
             return
         inputs, scheduler = model.inputs(args, kwargs), getattr(pipeline, "scheduler", None)
         timestep = model.timestep(inputs)
-        with contextlib.ExitStack() as stack:
+        self._thread.transformer = transformer
+        try:
+            with contextlib.ExitStack() as stack:
+                if request := self._request(model, timestep, scheduler):
+                    stack.enter_context(
+                        request.forward_pass(model, transformer, inputs, timestep, scheduler)
+                    )
+                yield
+        except BaseException:
             if pipeline is None:  # otherwise its own call ends the request
-                stack.push(lambda error, *_: error and self._end(threading.current_thread(), False))
-            if request := self._request(model, timestep, scheduler):
-                stack.enter_context(
-                    request.forward_pass(model, transformer, inputs, timestep, scheduler)
-                )
-            stack.callback(setattr, self._thread, "transformer", outer)
-            self._thread.transformer = transformer
-            yield
+                self._end(threading.current_thread(), False)
+            raise
+        finally:
+            self._thread.transformer = outer
 
     def _request(self, model: Model, timestep: float | None, scheduler: Any) -> Request | None:
         thread = threading.current_thread()

@@ -150,7 +150,12 @@ class Request:
         if self.is_closed:
             return None
         self._was_reached = True
-        session, model, host, sharding = self._session, state.model, state.hosts[index], state.sharding
+        session, model, host, sharding = (
+            self._session,
+            state.model,
+            state.hosts[index],
+            state.sharding,
+        )
         try:
             call = validated_inputs(q, k, v, quality=session.policy.quality, mask=mask, scale=scale)
         except ValueError as error:
@@ -163,7 +168,8 @@ class Request:
             local = replace(call, q=q, k=k, v=v, mask=mask, layout=layout)
             place = Place(
                 self._step, max(self._total or 0, self._step + 1), model.layers[index],
-                slice(0, call.heads), is_always_dense=isinstance(sharding, str), branch=self._branch,
+                slice(0, call.heads), is_always_dense=isinstance(sharding, str),
+                branch=self._branch,
             )  # fmt: skip
             out = session.run(local, place, history, host)
             return host.run(local) if out is None else out

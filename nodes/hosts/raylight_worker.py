@@ -80,9 +80,7 @@ def _around_pass(
         kernels = [(layer, *_kernel_of(layer)) for layer in layers]
     except Declined as reason:
         kernels = []
-        if not override._has_warned:
-            override._has_warned = True
-            override.session.warn(str(reason))
+        override.stand_aside(str(reason))
     with contextlib.ExitStack() as patches:
         for layer, owner, name in kernels:
             attend = partial(_attend, override, options, layer, getattr(owner, name))
@@ -150,7 +148,7 @@ def _attend(
         "scale": rest.get("softmax_scale"), "transformer_options": options,
         "skip_reshape": True, "skip_output_reshape": False,
     }  # fmt: skip
-    out = override._compute(original, (q, k, v, q.shape[1]), hooked)
+    out = override.compute(original, (q, k, v, q.shape[1]), hooked)
     out = (xfuser(q, k, v, **hooked) if out is None else out).unflatten(2, (q.shape[1], -1))
     return F.pad(out, (0, 0, 0, 0, 0, padding)) if padding else out
 

@@ -4,10 +4,12 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ...integrations.seam import Declined
 from ...integrations.wan_video_wrapper import KEY, Patch
 from ...session.settings import Settings
 from ...session.verdict import OnReport
 from ..attention_pilot import AttentionPilot
+from ..patch import FULLGRAPH
 from .schema import patched_or_unchanged, schema, settings_inputs
 
 _MODEL = io.Custom("WANVIDEOMODEL")
@@ -31,6 +33,8 @@ class WanVideo(io.ComfyNode):
         settings = Settings(**inputs)
 
         def patch(on_report: OnReport) -> Any:
+            if (getattr(model.model, "pipeline", {}).get("compile_args") or {}).get("fullgraph"):
+                raise Declined(FULLGRAPH)
             entry = Patch(model.model.diffusion_model, settings, on_report, model.get_free_memory)
             clone = model.clone()
             clone.model_options.setdefault("transformer_options", {})[KEY] = entry
