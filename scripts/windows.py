@@ -74,11 +74,12 @@ def check(portable: Path, quick: bool) -> None:
         start = time.monotonic()
         done = subprocess.run(
             ["wine", portable / "python_embeded" / "python.exe", *["-s"] * isolated, *arguments],
-            cwd=pack, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+            cwd=pack, stdin=subprocess.DEVNULL, capture_output=True,
         )  # fmt: skip
-        printed = done.stdout.decode(errors="replace")
+        printed, warned = (each.decode(errors="replace") for each in (done.stdout, done.stderr))
         print(f"{time.monotonic() - start:4.0f} s  python {' '.join(arguments)[:60]!r}", flush=True)
-        expect(done.returncode == 0, f"exit code {done.returncode}", printed)
+        is_clean = done.returncode == 0 and "Traceback" not in warned
+        expect(is_clean, f"exit code {done.returncode}, or a traceback", printed + warned)
         return printed
 
     python("-m", "pip", "install", "-r", "requirements.txt")
