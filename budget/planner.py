@@ -55,7 +55,12 @@ class Planner:
         call, at_once = self._call, self._backend.heads_at_once
         if step < call.heads:
             step = at_once(call.part(slice(0, step)))
-        size = len(call.q) if at_once(call) == call.heads else 1
+        fit = (
+            n
+            for n in range(len(call.q), 1, -1)
+            if at_once(call.for_items(slice(0, n))) == call.heads
+        )
+        size = cdiv(len(call.q), cdiv(len(call.q), next(fit, 1)))
         for items in (slice(first, first + size) for first in range(0, len(call.q), size)):
             for group in head_slices(call, at_once(call.for_items(slice(0, 1)))):
                 parts = list(head_slices(call, step, group))

@@ -15,8 +15,8 @@ from environment import DEV, ROOT, prepare
 
 TEST_MODEL, CLIP = ROOT / "scripts" / "testmodel", DEV / "demo.webp"
 STEPS = 5
-#: 32,760 tokens, and 1,950.
-ON_A_GPU, ON_A_CPU = (832, 480, 81), (416, 240, 17)
+#: 32,760 tokens, and 2,100.
+ON_A_GPU, ON_A_CPU = (832, 480, 81), (560, 320, 9)
 _NO_GAIN = (
     "A CPU gains nothing from this pack, so expect the node to be slower. To show what it does to "
     "the picture, the demo lowers min_tokens and makes sparsity run although it saves no time."
@@ -52,7 +52,7 @@ def workflow(size: tuple[int, int, int], settings: dict[str, Any]) -> dict[str, 
             match_image_size=False, spacing_width=8, spacing_color="white",
         ),
         node(
-            "SaveAnimatedWEBP", images=["9", 0], filename_prefix="demo", fps=16, lossless=False,
+            "SaveAnimatedWEBP", images=["9", 0], filename_prefix="demo", fps=16 if length > 16 else 8, lossless=False,
             quality=95, method="fastest",
         ),
         node("TestModelPSNR", frames=["8", 0], reference=["7", 0]),

@@ -11,11 +11,11 @@ STEPS = 4
 
 @pytest.fixture(scope="module")
 def small(comfy):
-    """A studio for 1,200 tokens, and its render without the node."""
+    """A studio for 1,170 tokens, and its render without the node."""
     import fidelity
 
     with torch.inference_mode():
-        studio = fidelity.Studio(fidelity.Size(320, 192, 17), ("bunny",))
+        studio = fidelity.Studio(fidelity.Size(416, 240, 9), ("bunny",))
         return studio, studio.render(studio.model, STEPS)
 
 
@@ -30,29 +30,25 @@ def through_the_node(studio, stock, *choices, **advanced):
 
 @pytest.mark.xdist_group("closed loop")
 def test_the_clip_shows_its_first_frame_and_moves(small):
-    import comfy.utils
     import fidelity
     import testmodel
 
-    picture = fidelity.first_frame("bunny").movedim(3, 1)
-    picture = comfy.utils.common_upscale(picture, 320, 192, "bilinear", "center").movedim(1, 3)
     (video,) = small[1]
-    first, *_, last = testmodel.psnr(video, picture)
-    assert first > 24 and 17 < last < first - 2
+    own, other = (testmodel.psnr(video, fidelity.first_frame(name)) for name in ("bunny", "cat"))
+    assert own[0] > 24 and own[0] - 3 > own[4] > other[4] + 2
 
 
 @pytest.mark.xdist_group("closed loop")
-@pytest.mark.parametrize(("quality", "floor"), [("exact", 80), ("balanced", 36), ("fastest", 28)])
+@pytest.mark.parametrize(("quality", "floor"), [("exact", 80), ("balanced", 39), ("fastest", 29)])
 def test_each_quality_holds_a_floor(small, comfy_device, sparsity_pays, quality, floor):
     psnr, report = through_the_node(*small, "Auto", quality, min_tokens=1024)
-    print(psnr, report["summary"])
     assert bool(report["sparse_steps"]) == (quality != "exact")
     assert psnr > floor
 
 
 @pytest.mark.gpu
 def test_8_bits_leave_no_bias_in_a_render(comfy, comfy_device):
-    """Rounding the weights to nearest gives 45 dB here on Hopper."""
+    """Rounding the weights to nearest gives 45 dB for the worst video on Hopper."""
     import fidelity
 
     studio = fidelity.Studio(fidelity.Size(832, 480, 81))

@@ -53,7 +53,7 @@ def test_a_pip_install_from_git_is_whole_and_runs_in_comfyui_once_linked(tmp_pat
         path.relative_to(source)
         for path in source.rglob("*")
         if path.suffix in (".py", ".cu", ".cuh", ".js", ".css", ".json", ".typed")
-        and path.parent.name not in ("tests", "scripts")
+        and path.relative_to(source).parts[0] not in ("tests", "scripts")
     ]
     git = ["git", "-C", source, "-c", "user.name=Test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
@@ -64,6 +64,7 @@ def test_a_pip_install_from_git_is_whole_and_runs_in_comfyui_once_linked(tmp_pat
         url = f"git+{source.as_uri()}"
         subprocess.run([*pip, "--no-index", "--target", site, url], check=True, cwd=tmp_path)
         assert [path for path in wanted if not (site / "attention_pilot" / path).exists()] == []
+        assert not [*site.rglob("*.npz")]  # the test model
         link = [sys.executable, "-m", "attention_pilot", "link", custom_nodes.parent]
         subprocess.run(link, check=True, cwd=site)
 

@@ -195,6 +195,15 @@ def test_a_result_depends_neither_on_the_batch_nor_on_memory(monkeypatch):
         torch.testing.assert_close(result, alone, atol=1e-5, rtol=1e-5)
 
 
+def test_as_many_batch_items_as_fit_share_their_launches(monkeypatch):
+    items, sizes = [on_a_ring(0.3, 0.6, tokens=1024) for _ in range(4)], []
+    together = planned(*items)
+    monkeypatch.setattr(Chunked, "heads_at_once", lambda _, call: min(2, 6 // len(call.q)))
+    monkeypatch.setattr(Chunked, "run", lambda _, x: sizes.append(len(x.q)) or reference.attend(x))
+    torch.testing.assert_close(planned(*items), together, atol=1e-5, rtol=1e-5)
+    assert sizes == [2, 2]
+
+
 def test_a_result_does_not_depend_on_the_order_in_which_branches_arrive():
     given = {"cond": on_a_ring(0.6, tokens=1024), "uncond": qkv(1024, 1024, 16, heads=1)}
 
