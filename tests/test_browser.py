@@ -206,11 +206,11 @@ def test_two_models_show_their_own_runs_and_the_panel_draws_them(tab):
         pixel = "(c, [x, y]) => [...c.getContext('2d').getImageData(x, y, 1, 1).data]"
         assert canvas.evaluate(pixel, [cell["layer"], cell["step"]])[3] == 255
 
-    labels = panel.locator("option").all_inner_texts()
+    labels = panel.locator(".ap-report option").all_inner_texts()
     assert len(set(labels)) == len(labels)
     for node, other in ((dense, sparse), (sparse, dense)):
         tab.status(node).get_by_role("button", name="Details").click()
-        expect(panel.locator("option:checked")).to_contain_text(f"#{node} ")
+        expect(panel.locator(".ap-report option:checked")).to_contain_text(f"#{node} ")
         with page.expect_response("**/attention_pilot/ticket"):
             panel.get_by_role("button", name=re.compile("Copy report|Copied")).click()
         tab.server.wait_for(lambda node=node: f'Pilot #{node}"' in tab.clipboard(), 30)

@@ -135,7 +135,7 @@ def test_a_bad_check_is_refused(server, body, message):
         server.request("/attention_pilot/check", body)
 
 
-@pytest.mark.parametrize("route", ["check", "recall", "validate", "ticket"])
+@pytest.mark.parametrize("route", ["check", "recall", "passed", "validate", "ticket"])
 @pytest.mark.parametrize(
     ("body", "charset"),
     [(b"{", "utf-8"), (b"\xff", "utf-8"), (b"{}", "none"), (b"[" * 100_000, "utf-8")],

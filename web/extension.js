@@ -6,6 +6,7 @@ import { addStatus, refreshStatuses, watchStatuses } from "./node_status.js";
 import { addPanel, refreshPanel } from "./panel.js";
 import { connect } from "./store.js";
 import { toastFallback } from "./toast.js";
+import { ADD, addCommand } from "./workflow_view.js";
 
 const NODES_WITH_A_BOX = [
   "AttentionPilot",
@@ -16,9 +17,13 @@ const NODES_WITH_A_BOX = [
 
 app.registerExtension({
   name: "AttentionPilot",
+  commands: [addCommand],
+  menuCommands: [{ path: ["Edit"], commands: [ADD] }],
   init() {
-    const href = new URL("style.css", import.meta.url).href;
-    document.head.append(element("link", { rel: "stylesheet", href }));
+    for (const sheet of ["style.css", "workflow.css"]) {
+      const href = new URL(sheet, import.meta.url).href;
+      document.head.append(element("link", { rel: "stylesheet", href }));
+    }
     connect(toastFallback);
   },
   setup() {

@@ -1,14 +1,17 @@
 // The sidebar panel.
 
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { UNTESTED, backendsView, machineView } from "./backends_view.js";
 import { copyButton } from "./copy_button.js";
 import { element, facts, update, verdict } from "./dom.js";
 import { isOfOpenWorkflow } from "./graph.js";
 import { heatmaps } from "./heatmap.js";
+import { watchJobs } from "./job.js";
 import { runView } from "./run_view.js";
 import { check, checkOnce, loadStatus, store, subscribe, ticket } from "./store.js";
 import { askedFor, clock, ownSteps } from "./wording.js";
+import { ADD, drawWorkflow } from "./workflow_view.js";
 
 const ID = "attention-pilot";
 const parts = {};
@@ -16,13 +19,19 @@ const parts = {};
 let picked = null;
 
 export function addPanel() {
-  for (const name of ["report", "machine", "progress", "backends"])
+  for (const name of ["workflow", "report", "machine", "progress", "backends"])
     parts[name] = element(`div.ap-${name}`);
   parts.again = element(
     "button.ap-button",
     { type: "button", onclick: () => check() },
     "Check again",
   );
+  const add = element(
+    "button.ap-button",
+    { type: "button", onclick: () => app.extensionManager.command.execute(ADD) },
+    "Add to this workflow",
+  );
+  add.title = "Puts the node before every sampler and guider that lacks it.";
   const report = copyButton("Copy report", () => ticket(shownRun()));
   report.title = "For a bug ticket. It holds no user name or home path.";
   const section = (title, action, ...body) =>
@@ -31,11 +40,14 @@ export function addPanel() {
     "div.ap.ap-panel",
     {},
     element("h2", {}, "Attention Pilot"),
+    section("Workflow", add, parts.workflow),
     section("Last run", null, parts.report),
     section("Backends", parts.again, parts.progress, parts.backends),
     section("This machine", report, parts.machine),
   );
   subscribe(refreshPanel);
+  watchJobs(refreshPanel);
+  api.addEventListener("graphChanged", refreshPanel);
   app.extensionManager.registerSidebarTab({
     id: ID,
     icon: "pi pi-gauge",
@@ -66,7 +78,7 @@ export async function openPanel({ run, backend }) {
     // Of Flash 2 and Flash 4, say, the one that is installed has the fix that matters.
     const fix = fixes.find((row) => row.dataset.state !== "not installed") ?? fixes[0];
     if (fix) fix.open = true;
-    (fix ?? parts.root.firstChild).scrollIntoView({ block: "nearest" });
+    (fix ?? parts.report).scrollIntoView({ block: "nearest" });
   });
 }
 
@@ -82,6 +94,7 @@ function shownRun() {
 
 export function refreshPanel() {
   if (!parts.root.isConnected) return;
+  drawWorkflow(parts.workflow);
   drawRun();
   const { status, failure } = store;
   update(parts.progress, [status?.checking, failure], () =>

@@ -24,7 +24,7 @@ function changed() {
   for (const listener of listeners) listener();
 }
 
-async function request(route, body) {
+export async function request(route, body) {
   const headers = { "Content-Type": "application/json" };
   const options = body ? { method: "POST", headers, body: JSON.stringify(body) } : {};
   const response = await api.fetchApi(`/attention_pilot/${route}`, options);

@@ -26,3 +26,13 @@ export function ownSteps({ sampled_steps: own, steps }) {
   const [first, last] = [own[0] + 1, own.at(-1) + 1];
   return `${first === last ? `step ${first}` : `steps ${first}-${last}`} of ${steps}`;
 }
+
+export function count(number, noun) {
+  return `${number} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+export function duration(seconds) {
+  const whole = Math.round(seconds);
+  if (seconds >= 120) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
+  return `${seconds.toFixed((seconds < 10) + (seconds < 1))} s`;
+}

@@ -12,6 +12,8 @@ from ...installer.doctor import listed
 from ..validation import settings_refusal
 from . import runs
 from .checkup import Checkup
+from .jobs import find_job
+from .passed import passed
 from .status import status
 from .ticket import ticket
 
@@ -54,6 +56,15 @@ def add_routes(server: Any) -> None:
             raise web.HTTPBadRequest(text=usage)
         await asyncio.to_thread(runs.recall, server, body["job"], body["cached"])
         return web.json_response({})
+
+    @server.routes.post("/attention_pilot/passed")
+    async def post_passed(request: web.Request) -> web.Response:
+        usage = 'Send JSON: {"job": "its id", "worked": ["3"]}.'
+        body = await _object(request, usage)
+        if not (isinstance(body.get("job"), str) and isinstance(body.get("worked"), list)):
+            raise web.HTTPBadRequest(text=usage)
+        job = await asyncio.to_thread(find_job, server, body["job"])
+        return web.json_response(passed(job, body["worked"]))
 
     @server.routes.post("/attention_pilot/validate")
     async def post_validate(request: web.Request) -> web.Response:

@@ -1,0 +1,144 @@
+"""The panel's work on the user's own workflow, in headless Chromium."""
+
+import importlib.resources
+import json
+import os
+
+import pytest
+from browser import NO_CHROMIUM, ComfyPage, chromium, find_chromium
+from playwright.sync_api import expect
+
+pytestmark = pytest.mark.xdist_group("server")
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def _tab(server):
+    """The panel is the same in either renderer, so one will do."""
+    if find_chromium() is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(NO_CHROMIUM)
+    with chromium() as browser:
+        yield ComfyPage(browser, server, os.environ.get("RENDERER", "canvas"))
+
+
+@pytest.fixture
+def tab(_tab):
+    _tab.clear()
+    _tab.dismiss_toasts()
+    yield _tab
+    assert not _tab.errors
+
+
+def prompt(tab):
+    return tab.page.evaluate("async () => (await app.graphToPrompt()).output")
+
+
+def pilots(tab):
+    """For each node, the class that feeds it, and then those that it feeds."""
+    nodes = prompt(tab)
+    return sorted(
+        [
+            nodes[node["inputs"]["model"][0]].get("class_type"),
+            *(each["class_type"] for each in nodes.values() if [key, 0] in each["inputs"].values()),
+        ]
+        for key, node in nodes.items()
+        if node.get("class_type") == "AttentionPilot"
+    )
+
+
+def add(tab):
+    tab.panel().get_by_role("button", name="Add to this workflow").click()
+
+
+def undo_to(tab, before):
+    tab.page.keyboard.press("Control+z")
+    tab.server.wait_for(lambda: prompt(tab) == before, 30)
+
+
+def sampler(tab, wan, model, latent=None, **inputs):
+    return tab.add(
+        "KSampler", 900, 100, model=(model, 0), positive=(wan, 1), negative=(wan, 1),
+        latent_image=latent or (wan, 2), **{"steps": 1, "cfg": 1} | inputs,
+    )  # fmt: skip
+
+
+def into_subgraph(tab, *nodes):
+    tab.page.evaluate(
+        """ids => {
+            app.graph.convertToSubgraph(new Set(ids.map(id => app.graph.getNodeById(id))));
+        }""",
+        list(nodes),
+    )
+
+
+def test_a_node_on_the_branch_that_is_off_is_named_and_the_other_branch_gets_one(tab):
+    wan = tab.add("WeightlessWan", 100, 100, layers=1)
+    unused = tab.add("AttentionPilot", 100, 300, model=(wan, 0), backend="PyTorch")
+    switch = tab.add("ComfySwitchNode", 500, 100, on_true=(unused, 0), on_false=(wan, 0))
+    first = sampler(tab, wan, switch)
+    second = sampler(tab, wan, switch, (first, 0))
+    tab.add("PreviewAny", 900, 500, source=(second, 0))
+    into_subgraph(tab, second)
+    panel = tab.panel()
+    tab.run()
+    expect(tab.toasts(f"Attention Pilot #{unused} never ran")).to_be_visible()
+    expect(panel.locator(".ap-job")).to_contain_text(f"sampler #{first} and #")
+
+    add(tab)
+    add(tab)
+    assert pilots(tab) == [["WeightlessWan", "ComfySwitchNode"]] * 2
+    panel.locator("select[name=quality]").select_option("high")
+    ours = [x["inputs"] for x in prompt(tab).values() if x["class_type"] == "AttentionPilot"]
+    assert [(x["backend"], x["quality"]) for x in ours] == [("PyTorch", "high")] * 2
+    tab.run()
+    expect(panel.locator(".ap-job")).to_have_count(1)
+    expect(panel.locator(".ap-job")).to_contain_text("of sampling in 2 runs")
+
+
+def test_a_subgraph_that_is_used_twice_gets_no_second_node_and_one_undo_restores_it(tab):
+    wan = tab.add("WeightlessWan", 100, 100)
+    into_subgraph(tab, sampler(tab, wan, wan))
+    host = tab.page.evaluate(
+        """() => {
+            const twin = app.graph.nodes.find(node => node.subgraph).clone();
+            app.graph.add(twin);
+            return String(twin.id);
+        }"""
+    )
+    pilot = tab.add("AttentionPilot", 100, 300, model=(wan, 0))
+    shift = tab.add("ModelSamplingSD3", 500, 300, model=(pilot, 0))
+    tab.set(host, model=(shift, 0))
+    into_subgraph(tab, sampler(tab, wan, wan), tab.add("BasicGuider", 900, 500, model=(wan, 0)))
+    for kind in ("BasicScheduler", "AttentionPilotBenchmark"):
+        tab.add(kind, 900, 700, model=(wan, 0))
+    tab.panel().locator("h2").click()  # ComfyUI takes note of changes at a click
+    before = prompt(tab)
+    add(tab)
+    assert [sorted(fed) for _, *fed in pilots(tab)] in (
+        [["BasicGuider", "KSampler"], ["KSampler"], ["ModelSamplingSD3"]],
+        [["KSampler"], ["BasicGuider", "KSampler"], ["ModelSamplingSD3"]],
+    )
+    undo_to(tab, before)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("minimax_h3_i2v", [["ComfySwitchNode", "BasicGuider"]]),
+        ("ltx2_3_i2v", [["LoraLoaderModelOnly", "CFGGuider", "CFGGuider"]]),
+        ("wan2_2_14B_i2v", [["ModelSamplingSD3", "KSamplerAdvanced"]] * 2),
+        ("fastvideo_fasth3_i2v", None),
+    ],
+)
+def test_comfyuis_own_templates_get_the_node_once(tab, name, expected):
+    package = pytest.importorskip("comfyui_workflow_templates_json")
+    template = importlib.resources.files(package) / "templates" / f"video_{name}.json"
+    tab.load(json.loads(template.read_text("utf-8")))
+    before = prompt(tab)
+    add(tab)
+    add(tab)
+    if expected:
+        assert pilots(tab) == expected
+    else:
+        expect(tab.panel()).to_contain_text("Other attention nodes, left as they are:")
+    undo_to(tab, before)
