@@ -92,12 +92,10 @@ class Guard:
         # PyTorch is the better witness, but it must spell blocks out as a mask, and is waited for.
         if self._triton is not None and (self._on_device or call.pattern is not None):
             with self._on_triton() as engine:
-                from ..kernels.ops.judging import judge
+                from ..kernels.ops import judging as fused
 
-                return judge(
-                    sample.compare(call, out, engine), sample.visual, sample.unseen, limits
-                )
-        return judging.judge(sample.compare(call, out).cpu(), sample.visual, sample.unseen, limits)
+                return sample.judge(sample.compare(call, out, engine), limits, fused)
+        return sample.judge(sample.compare(call, out).cpu(), limits)
 
     def repair(self, call: AttentionInputs, out: Tensor, figures: Tensor) -> Download:
         """Overwrite the heads that `figures` marks with the call's own in 16 bits."""

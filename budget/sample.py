@@ -5,6 +5,7 @@ import functools
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,7 @@ from ..core.scratch import head_groups
 from ..kernels import reference
 from ..kernels.engines import TritonEngine
 from ..kernels.reference import judging
+from ..kernels.reference.judging import Limits
 from ..patterns.always_dense import dense_token_numbers
 
 #: PyTorch's comparison widens keys and values, and spells out blocks as a mask. It takes about this
@@ -38,6 +40,8 @@ class Sample:
     visual: range
     #: The share of the rows that is left out.
     unseen: float
+    #: The visual tokens, if it has enough of their rows to judge them in spans.
+    tokens: range | None = None
 
     @classmethod
     def even(cls, call: AttentionInputs, seed: int) -> "Sample":
@@ -58,7 +62,17 @@ class Sample:
             dense = dense_token_numbers(call, slots.int()).expand(*rows.shape[:2], -1)
             weights = F.pad(weights, (0, len(slots)), value=tokens / len(slots))
             rows = torch.cat([rows, dense], 2)
-        return cls(rows, weights, visual, 1)
+        start, stop = (call.layout.start, call.layout.stop) if call.layout else (0, call.seqlen_q)
+        return cls(rows, weights, visual, 1, range(start, stop))
+
+    def judge(self, squares: Tensor, limits: Limits, ops: ModuleType = judging) -> Tensor:
+        """The figures of `judging.judge`, for what `compare` gave."""
+        figures: Tensor = ops.judge(squares, self.visual, self.unseen, limits)
+        if self.tokens and isinstance(self.rows, Tensor):
+            ops.judge_spans(
+                squares, self.rows.to(squares.device), self.tokens, limits.mean, figures
+            )
+        return figures
 
     @torch.no_grad()
     def compare(

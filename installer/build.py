@@ -132,11 +132,12 @@ def _likely_calls(device: Device) -> Iterator[Callable[[], object]]:
 
 
 def _check(backend: Bundled, call: AttentionInputs, sample: Sample) -> None:
-    from ..kernels.ops.judging import judge
+    from ..kernels.ops.judging import judge, judge_spans
 
     assert isinstance(backend.engine, TritonEngine)
     sample.compare(call, call.q, backend.engine)
     for heads in (32, 64):  # each takes that many or fewer
         squares = call.q.new_ones((2, 1, heads, 1), dtype=torch.float64)
         figures = judge(squares, range(1), 0, Limits(1, 1))
+        judge_spans(squares, squares[0].int(), range(1), 1.0, figures)
     backend.engine.recompute(call, figures[:, 2], call.empty_output())

@@ -48,8 +48,8 @@ class Grouped(Ranked):
         with without_autocast(k):
             q_side, k_side = ordering.sides(part.q, k)
             q_order, k_order = ordering.orders(q_side, k_side)
-            queries = grouping.gather_queries(part.q, q_order, q_side.mean)
-            keys = grouping.gather_keys(k, v, k_order, q_side.mean, call.scale)
+            queries = grouping.gather_queries(q_side, q_order)
+            keys = grouping.gather_keys(k_side, v, k_order, q_side.mean, call.scale)
             ranking = grouping.rank_runs(queries, keys, call.scale)
         homes = q_order + call.layout.start if call.layout else q_order
         grouped, dense = replace(part, q=queries.q, k=keys.k, v=keys.v), dense_keys(call, RUN)

@@ -61,9 +61,9 @@ class TopK(Ranked):
         q, k, v = (aligned(x) if fused else x for x in (call.q, *call.ungrouped()))
         homes = torch.arange(call.seqlen_q, device=q.device, dtype=torch.int32)
         homes = homes.repeat(*q.shape[:2], 1)
-        mean = scores.new_zeros((*q.shape[:2], q.shape[3]))
+        ordering, grouping = grouping_helpers(fused)
         with without_autocast(q):
-            distances = grouping_helpers(fused)[1].gather_queries(q, homes, mean).distances
+            distances = grouping.gather_queries(ordering.sides(q, k)[0], homes).distances
         return RankedBlocks(
             Evidence(q, k, v, call.scale, ranking, distances, None),
             homes,

@@ -84,6 +84,31 @@ def test_a_few_odd_rows_neither_break_the_ceiling_nor_hide_from_the_report(tries
     assert tries and report.errors.mean > 0.7 * head_errors(out, *tensors).mean()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_queries_that_fetch_a_loud_value_do_not_break_the_ceiling(tries, seed):
+    """Nor do they hide behind two large query channels that the keys ignore."""
+    torch.manual_seed(seed)
+    q, k, v = on_a_ring(0.8, 0.8, tokens=4096)
+    odd, fetched = torch.randperm(4096)[:6].view(2, 3)
+    tags = torch.nn.functional.normalize(torch.randn(3, 12), dim=1)
+    q[:, :, odd, 2:14], k[:, :, fetched, 2:14] = 8 * tags, 12 * tags
+    q[..., 14:], k[..., 14:] = 100 * torch.randn(4096, 2), 0
+    v[:, :, fetched] *= 30
+    assert_within("balanced", ap.attention(q, k, v, quality="balanced"), q, k, v)
+    assert max(tries[0]) < 0.8
+
+
+def test_a_frame_whose_values_are_faint_is_held_near_the_ceiling(tries):
+    q, k, v = on_a_ring(1.0, 1.0, tokens=4096)
+    around = torch.atan2(k[0, :, :, 1].mean(0), k[0, :, :, 0].mean(0)).argsort()
+    q, k, v = (x[:, :, around] for x in (q, k, v))
+    v[:, :, 2048:] *= 0.01
+    out = ap.attention(q, k, v, quality="balanced")
+    assert tries
+    for frame, own in zip(out.chunk(16, 2), q.chunk(16, 2), strict=True):
+        assert head_errors(frame, own, k, v).mean() < 2.5 * CEILINGS["balanced"]
+
+
 def test_a_loud_easy_batch_item_does_not_hide_a_hard_one(tries):
     q, k, v = (torch.cat(x) for x in zip(on_a_ring(0.1, 0.1), on_a_ring(1.2, 1.2), strict=True))
     v[0] *= 30

@@ -110,10 +110,13 @@ def test_features_are_as_alike_as_the_scores_that_they_stand_for(helpers):
 
 def test_the_fused_helpers_equal_their_twins():
     q, k, v = clustered(1100, 700, 80, heads=1)
+    v[:, :, 333] *= 30
     q_side, k_side = ordering.sides(q, k)
+    for side, same in zip((q_side, k_side), ordering_reference.sides(q, k), strict=True):
+        torch.testing.assert_close(side.metric, same.metric, atol=0, rtol=2e-3)
     q_order, k_order = ordering.orders(q_side, k_side)
     (queries, keys), (same_queries, same_keys) = (
-        (x.gather_queries(q, q_order, q_side.mean), x.gather_keys(k, v, k_order, q_side.mean, 0.1))
+        (x.gather_queries(q_side, q_order), x.gather_keys(k_side, v, k_order, q_side.mean, 0.1))
         for x in (grouping, grouping_reference)
     )
     torch.testing.assert_close(vars(keys), vars(same_keys), atol=2e-3, rtol=2e-3)
@@ -125,6 +128,7 @@ def test_the_fused_helpers_equal_their_twins():
 
     ranking, twin = (x.rank_runs(queries, keys, 0.1) for x in (grouping, grouping_reference))
     assert (ranking.ranks - twin.ranks).abs().max() <= 1
+    assert ranking.ranks[..., k_order.flatten().tolist().index(333) // 32].min() >= 63
     assert (ranking.ranks == twin.ranks).float().mean() > 0.99
     torch.testing.assert_close(ranking.bias, twin.bias, atol=2e-3, rtol=0)
     twin = grouping_reference.ranking_of(ranking.ranks, ranking.bias.clone())

@@ -88,8 +88,8 @@ def test_the_fused_curves_equal_their_twins(kind, dim):
     q, k, v = (x.repeat(1, 1, 1, dim // 16).to(DEVICE).half() for x in on_a_ring(0.8, tokens=700))
     q_side, k_side = ordering.sides(q, k)
     q_order, k_order = ordering.orders(q_side, k_side)
-    queries = grouping.gather_queries(q, q_order, q_side.mean)
-    keys = grouping.gather_keys(k, v, k_order, q_side.mean, scale)
+    queries = grouping.gather_queries(q_side, q_order)
+    keys = grouping.gather_keys(k_side, v, k_order, q_side.mean, scale)
     ranking = grouping.rank_runs(queries, keys, scale)
     evidence = twin.Evidence(queries.q, keys.k, keys.v, scale, ranking, queries.distances, None)
     if kind == "always-dense keys":

@@ -24,7 +24,7 @@ from attention_pilot.kernels.reference.judging import Limits
 from attention_pilot.report.records import HOST
 
 pytest.importorskip("triton")
-from attention_pilot.kernels.ops.judging import judge
+from attention_pilot.kernels.ops.judging import judge, judge_spans
 
 ON_GPU = torch.cuda.is_available()
 
@@ -70,6 +70,21 @@ def test_the_fused_judge_equals_its_twin_at_every_ceiling():
     ceilings = torch.linspace(0.3, 0.6, 16).tolist()
     counts = [len(marked(squares, each, 0.9, visual=range(10, 80))) for each in ceilings]
     assert counts == sorted(counts, reverse=True) and len(set(counts)) > 3 and counts[-1] == 0
+
+
+@pytest.mark.parametrize("judge_spans", [judge_spans, twin.judge_spans])
+@pytest.mark.parametrize(
+    ("faint_errors", "marks"), [((0.2, 0.09, 0.3, 9), [1, 0, 1, 2]), ((0.3, 0, 0, 9), [0, 0, 0, 2])]
+)
+def test_heads_that_spoil_a_faint_frame_are_marked(judge_spans, faint_errors, marks):
+    rows = torch.randperm(480).int().repeat(2, 4, 1).to(DEVICE) * 5 + 70
+    right = torch.ones(2, 4, 480, dtype=torch.float64, device=DEVICE)
+    errors, faint = right * 0.03, (rows[1, 0] >= 770) & (rows[1, 0] < 870)
+    right[1, :, faint], errors[1, :, faint] = 1e-3, torch.tensor(faint_errors).to(right)[:, None]
+    figures = torch.zeros(2, 3, 4, device=DEVICE)
+    figures[1, 2, 3] = 2  # it is redone anyway, and so adds no error
+    judge_spans(torch.stack([right * errors**2, right]), rows, range(70, 2470), 0.05, figures)
+    assert figures[:, 2].tolist() == [[0, 0, 0, 0], marks]
 
 
 @pytest.fixture

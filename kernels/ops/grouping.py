@@ -15,16 +15,17 @@ from ..jit.triton_launch import launch
 from ..operands import padded_dim, row_arguments, strides
 from ..reference import grouping as twin
 from ..reference.grouping import CLUSTERS, Keys, Queries, Ranking, summaries_for
-from ..reference.ordering import BLOCK, RUN
+from ..reference.ordering import BLOCK, RUN, Side
 from .common import LOG2_E, LOWEST, kernel, load_rows
 
 LEVELS, _LEVEL_WIDTH = tl.constexpr(twin.LEVELS), tl.constexpr(twin.LEVEL_WIDTH)
 _LEAST_VALUE_VARIANCE = tl.constexpr(twin.LEAST_VALUE_VARIANCE)
-_LOG_RUN = tl.constexpr(math.log(RUN))
+_LOUD, _LOG_RUN = tl.constexpr(twin.LOUD), tl.constexpr(math.log(RUN))
 _SPREADS_AT_ONCE = 64
 
 
-def gather_queries(q: Tensor, order: Tensor, mean: Tensor) -> Queries:
+def gather_queries(side: Side, order: Tensor) -> Queries:
+    q, mean = side.x, side.mean
     batch, heads, tokens, dim = q.shape
     blocks = cdiv(tokens, BLOCK)
     clusters = (batch, heads, blocks * CLUSTERS)
@@ -34,25 +35,27 @@ def gather_queries(q: Tensor, order: Tensor, mean: Tensor) -> Queries:
     )  # fmt: skip
     launch(
         gather_query_blocks, batch * heads * blocks,
-        *row_arguments(q), order, order.stride(1), mean, *vars(result).values(), heads, tokens,
+        *row_arguments(q), order, order.stride(1), mean, side.metric, *vars(result).values(),
+        heads, tokens,
         ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), BLOCK=BLOCK, CLUSTERS=CLUSTERS,
         num_warps=max(4, padded_dim(dim) // 32),
     )  # fmt: skip
     return result
 
 
-def gather_keys(k: Tensor, v: Tensor, order: Tensor, mean_query: Tensor, scale: float) -> Keys:
+def gather_keys(side: Side, v: Tensor, order: Tensor, mean_query: Tensor, scale: float) -> Keys:
+    k = side.x
     batch, heads, tokens, dim = k.shape
     each = (batch, heads, summaries_for(tokens))
     whole = (batch, heads, each[2] + tokens, dim)
     result = Keys(
         *map(k.new_empty, (whole, whole, (*each, dim))),
-        *map(mean_query.new_empty, (each, (*each, dim), each)),
+        *map(mean_query.new_empty, (each, (*each, dim), each, each)),
     )
     launch(
         gather_key_runs, math.prod(each),
         *row_arguments(k), *row_arguments(v), order, order.stride(1), mean_query, scale,
-        *vars(result).values(), heads, tokens, each[2],
+        side.metric, *vars(result).values(), heads, tokens, each[2],
         ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), RUN=RUN, num_warps=cdiv(dim, 128),
     )  # fmt: skip
     return result
@@ -75,7 +78,7 @@ def rank_runs(queries: Queries, keys: Keys, scale: float) -> Ranking:
     launch(
         rank_by_cost, counts.numel() // twin.LEVELS,
         queries.centroids, queries.sizes, keys.k, keys.outliers, keys.entropies,
-        keys.value_variances, spreads, ranks, counts, bias,
+        keys.value_variances, keys.peaks, spreads, ranks, counts, bias,
         blocks, summaries, tokens, cdiv(tokens, RUN), scale * LOG2_E.value,
         ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), BLOCK=BLOCK, CLUSTERS=CLUSTERS, BLOCKS=at_once,
         STEP=32, num_stages=1,
@@ -120,8 +123,8 @@ def _copy_rows(
 @kernel
 def gather_query_blocks(
     q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64, order: tl.tensor,
-    room: tl.int64, mean: tl.tensor, grouped: tl.tensor, centroids: tl.tensor, sizes: tl.tensor,
-    reach: tl.tensor, distances: tl.tensor, heads: tl.int32, tokens: tl.int32,
+    room: tl.int64, mean: tl.tensor, metric: tl.tensor, grouped: tl.tensor, centroids: tl.tensor,
+    sizes: tl.tensor, reach: tl.tensor, distances: tl.tensor, heads: tl.int32, tokens: tl.int32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, CLUSTERS: tl.constexpr,
 ) -> None:  # fmt: skip
     program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, BLOCK)
@@ -139,6 +142,8 @@ def gather_query_blocks(
     tl.store(
         reach + program * ACTUAL_DIM + channels, tl.sum(x * x, 0) / count + away * away, inside
     )
+    root = tl.sqrt(tl.load(metric + pair * ACTUAL_DIM + channels, inside, 1.0))[None, :]
+    x *= root
     squares = tl.sum(x * x, 1)
     tl.store(distances + start + rows, squares, live)
 
@@ -147,12 +152,12 @@ def gather_query_blocks(
     farthest += first + clusters * (BLOCK // CLUSTERS)
     offsets = base + tl.load(order + farthest, farthest < tokens, 0) * q_row
     seeds = load_rows(q, offsets, farthest < tokens, ACTUAL_DIM, HEAD_DIM).to(tl.float32)
-    seeds = tl.where(farthest[:, None] < tokens, seeds - middle[None, :], 0.0)
+    seeds = tl.where(farthest[:, None] < tokens, (seeds - middle[None, :]) * root, 0.0)
     narrow = x.to(q.dtype.element_ty)
     closeness = tl.dot(narrow, seeds.to(narrow.dtype).T) - tl.sum(seeds * seeds, 1)[None, :] / 2
     members = (tl.argmax(closeness, 1)[None, :] == clusters[:, None]) & live[None, :]
     size = tl.sum(members.to(tl.float32), 1)
-    sums = tl.dot(members.to(tl.float32).to(narrow.dtype), narrow)
+    sums = tl.dot(members.to(tl.float32).to(narrow.dtype), narrow) / root
     places = program * CLUSTERS + clusters
     tl.store(sizes + places, size)
     target = centroids + places[:, None] * ACTUAL_DIM + channels[None, :]
@@ -163,9 +168,9 @@ def gather_query_blocks(
 def gather_key_runs(
     k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
     v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
-    order: tl.tensor, room: tl.int64, mean_query: tl.tensor, scale: tl.float32,
+    order: tl.tensor, room: tl.int64, mean_query: tl.tensor, scale: tl.float32, metric: tl.tensor,
     new_k: tl.tensor, new_v: tl.tensor, outliers: tl.tensor,
-    entropies: tl.tensor, key_variances: tl.tensor, value_variances: tl.tensor,
+    entropies: tl.tensor, key_variances: tl.tensor, value_variances: tl.tensor, peaks: tl.tensor,
     heads: tl.int32, tokens: tl.int32, summaries: tl.int32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -195,6 +200,7 @@ def gather_key_runs(
     tl.store(new_k + summary, mean, inside)
     squares = (x - mean[None, :]) * (x - mean[None, :])
     tl.store(key_variances + own, tl.sum(squares * weights[:, None], 0), inside)
+    squares *= tl.load(metric + pair * ACTUAL_DIM + channels, inside, 0.0)[None, :]
     farthest = tl.arange(0, RUN) == tl.argmax(tl.where(live, tl.sum(squares, 1), -1.0), 0)
     outlier = k + tl.sum(tl.where(farthest, offsets, 0)) * 8 + channels
     tl.store(outliers + own, tl.load(outlier, inside), inside)
@@ -202,6 +208,7 @@ def gather_key_runs(
     token = tl.load(order + pair * room + rows, live, 0)  # kept from above, it spills on sm89
     offsets = pair // heads * v_batch + pair % heads * v_head + token * v_row
     x = _copy_rows(v, offsets, live, new_v + copy, write, ACTUAL_DIM, HEAD_DIM)
+    tl.store(peaks + program, tl.where(slot == run, tl.max(tl.sum(x * x, 1)), 0.0))
     mean = tl.sum(x * weights[:, None], 0)
     tl.store(new_v + summary, mean, inside)
     x -= mean[None, :]
@@ -243,7 +250,7 @@ def _scores(
 @kernel
 def rank_by_cost(
     centroids: tl.tensor, sizes: tl.tensor, new_k: tl.tensor, outliers: tl.tensor,
-    entropies: tl.tensor, value_variances: tl.tensor, spreads: tl.tensor,
+    entropies: tl.tensor, value_variances: tl.tensor, peaks: tl.tensor, spreads: tl.tensor,
     ranks: tl.tensor, counts: tl.tensor, bias: tl.tensor,
     blocks: tl.int32, summaries: tl.int32, tokens: tl.int32, runs: tl.int32, qk_scale: tl.float32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, CLUSTERS: tl.constexpr,
@@ -261,12 +268,15 @@ def rank_by_cost(
     outliers += pair * summaries * ACTUAL_DIM
     entropies += pair * summaries
     value_variances += pair * summaries
+    peaks += pair * summaries
     within, lines = tl.arange(0, STEP), lines * tl.multiple_of(summaries, 128)
 
     top = tl.full((BLOCKS, CLUSTERS), LOWEST, tl.float32)
     total, usual = tl.zeros((BLOCKS, CLUSTERS), tl.float32), tl.zeros((STEP,), tl.float32)
+    all_peaks = tl.zeros((STEP,), tl.float32)
     for start in range(0, summaries, STEP):
         slots = start + within
+        all_peaks += tl.load(peaks + slots)
         spread = tl.load(spreads + lines + slots[None, :])
         lift = (tl.load(entropies + slots)[None, :] + tl.minimum(spread / 2, _LOG_RUN)) * LOG2_E
         scores = _scores(x, new_k, slots, qk_scale, ACTUAL_DIM, BLOCKS) + lift[:, None, :]
@@ -274,7 +284,7 @@ def rank_by_cost(
         total = total * tl.exp2(top - raised) + tl.sum(tl.exp2(scores - raised[:, :, None]), 2)
         top, usual = raised, usual + tl.load(value_variances + slots)
     top += tl.log2(total)
-    gain = 1.0 / (tl.sum(usual) / summaries + 1e-30)
+    gain, loud = 1.0 / (tl.sum(usual) / summaries + 1e-30), tl.sum(all_peaks) * _LOUD / runs
 
     weights = tl.load(sizes + own).reshape(BLOCKS, CLUSTERS) / BLOCK
     found = tl.zeros((LEVELS,), tl.int32)
@@ -288,6 +298,7 @@ def rank_by_cost(
         squares = tl.exp2(2 * tl.minimum(scores - top[:, :, None], 0.0)) * weights[:, :, None]
         variance = tl.load(value_variances + slots)[None, :] * gain + _LEAST_VALUE_VARIANCE
         level = tl.log(tl.sum(squares, 1) * spread * variance + 1e-37) / (2 * _LEVEL_WIDTH) + LEVELS
+        level = tl.where(tl.load(peaks + slots)[None, :] > loud, LEVELS, level)
         level = tl.where(level < LEVELS - 1, tl.maximum(level, 0.0), LEVELS - 1).to(tl.int32)
         rank = level + (rows * 27146 + slots[None, :] * 40503 & 0xFFFF) * (1 / 0x10000)
         tl.store(ranks + places, tl.where(slots[None, :] < runs, rank, -1.0), live)

@@ -76,6 +76,18 @@ def judge(squares: Tensor, visual: range, unseen: float, limits: Limits) -> Tens
     return figures
 
 
+def judge_spans(
+    squares: Tensor, rows: Tensor, tokens: range, limit: float, figures: Tensor
+) -> None:
+    _, batch, heads, count = squares.shape
+    room = max(32, 1 << (heads - 1).bit_length())
+    launch(
+        mark_spans, batch * twin.SPANS, squares, rows, figures.clone(), figures, batch, heads,
+        count, tokens.start, len(tokens), twin.SPAN_LIMIT * limit,
+        SPANS=twin.SPANS, HEADS=room, STEP=max(1, _SQUARES_AT_ONCE // room), num_warps=8,
+    )  # fmt: skip
+
+
 @triton.jit
 def _picked(
     rows: tl.tensor, first: tl.tensor, step: tl.tensor, pair: tl.tensor, count: tl.tensor,
@@ -278,3 +290,26 @@ def mark_heads(
     tl.store(figures + heads, errors, numbers < heads)
     mark = tl.where(whole < float("inf"), mark, _EXACT_NOT_FINITE)
     tl.store(figures + 2 * heads, mark, numbers < heads)
+
+
+@kernel
+def mark_spans(
+    squares: tl.tensor, rows: tl.tensor, before: tl.tensor, figures: tl.tensor, batch: tl.int64,
+    heads: tl.int32, count: tl.int32, first: tl.int32, tokens: tl.int32, limit: tl.float32,
+    SPANS: tl.constexpr, HEADS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program a span of a batch item. Each reads the marks from `before` any wrote."""
+    item, span, numbers = tl.program_id(0) // SPANS, tl.program_id(0) % SPANS, tl.arange(0, HEADS)
+    marks = (item * 3 + 2) * heads + numbers
+    stands = tl.load(before + marks, numbers < heads, 1.0) == 0
+    wrong, right = tl.zeros((HEADS,), tl.float64), tl.zeros((HEADS,), tl.float64)
+    for start in tl.range(0, count, STEP, num_stages=1):
+        columns = start + tl.arange(0, STEP)[None, :]
+        places = (item.to(tl.int64) * heads + numbers[:, None]) * count + columns
+        inside = stands[:, None] & (columns < count)
+        offset = (tl.load(rows + places, inside, 0) - first) * SPANS - span * tokens
+        inside &= (offset >= 0) & (offset < tokens)
+        wrong += tl.sum(tl.load(squares + places, inside, 0.0), 1)
+        right += tl.sum(tl.load(squares + batch * heads * count + places, inside, 0.0), 1)
+    errors = tl.sqrt(wrong / (right + 1e-30))
+    tl.store(figures + marks, _TOO_FAR, tl.minimum(errors, tl.sum(errors) / heads) > limit)

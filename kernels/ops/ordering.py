@@ -11,9 +11,11 @@ from torch import Tensor
 from ...core.blocks import cdiv
 from ..jit.triton_launch import launch
 from ..operands import padded_dim, row_arguments
-from ..reference.ordering import BLOCK, FEATURES, RUN, SAMPLES, Side, basis_samples, levels_for
+from ..reference import ordering as twin
+from ..reference.ordering import FEATURES, SAMPLES, Side, basis_samples, levels_for
 from .common import kernel, load_rows, spread_out
 
+_LEAST_VARIANCE = tl.constexpr(twin.LEAST_VARIANCE)
 _PROJECTED_AT_ONCE = 8192  # elements
 #: Tokens at once and warps, by the least size of the parts.
 _HALVING = [(6000, (1024, 16)), (3000, (512, 8)), (750, (256, 4)), (300, (128, 1)), (0, (64, 1))]
@@ -21,17 +23,17 @@ _HALVING = [(6000, (1024, 16)), (3000, (512, 8)), (750, (256, 4)), (300, (128, 1
 
 def sides(q: Tensor, k: Tensor) -> tuple[Side, Side]:
     batch, heads, queries, dim = q.shape
-    means, gains, bases = (
+    found = [
         q.new_empty((2, batch, heads, *shape), dtype=torch.float32)
-        for shape in ((dim,), (), (dim, FEATURES))
-    )
+        for shape in ((dim,), (), (dim, FEATURES), (dim,))
+    ]
     launch(
-        find_basis, 2 * batch * heads, *row_arguments(q), *row_arguments(k), means, gains, bases,
+        find_basis, 2 * batch * heads, *row_arguments(q), *row_arguments(k), *found,
         batch * heads, heads, queries, k.shape[2], 3,
         ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), FEATURES=FEATURES, SAMPLES=basis_samples(dim),
         num_warps=8,
     )  # fmt: skip
-    return Side(q, means[0], gains[0], bases[0], BLOCK), Side(k, means[1], gains[1], bases[1], RUN)
+    return twin.both_sides(q, k, *found)
 
 
 def features_of(side: Side) -> Tensor:
@@ -110,6 +112,12 @@ def _standardised(rows: tl.tensor, ACTUAL_DIM: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _variances(standardised: tl.tensor) -> tl.tensor:
+    wide = standardised.to(tl.float32)
+    return tl.sum(wide * wide, 0) / wide.shape[0] + _LEAST_VARIANCE
+
+
+@triton.jit
 def _orthonormal(rows: tl.tensor) -> tl.tensor:
     """Gram-Schmidt. A row that the earlier ones nearly span fades to zero."""
     numbers = tl.arange(0, rows.shape[0])[:, None]
@@ -126,7 +134,7 @@ def _orthonormal(rows: tl.tensor) -> tl.tensor:
 def find_basis(
     q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64,
     k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
-    means: tl.tensor, gains: tl.tensor, bases: tl.tensor,
+    means: tl.tensor, gains: tl.tensor, bases: tl.tensor, metrics: tl.tensor,
     lists: tl.int32, heads: tl.int32, seqlen_q: tl.int32, seqlen_k: tl.int32, steps: tl.int32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, FEATURES: tl.constexpr, SAMPLES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -136,9 +144,16 @@ def find_basis(
     sides = (q + (batch * q_batch + head * q_head) * 8, q_row, seqlen_q,
              k + (batch * k_batch + head * k_head) * 8, k_row, seqlen_k)  # fmt: skip
     for_queries = program < lists
-    _, mean, gain = _standardised(
+    channels, columns = tl.arange(0, HEAD_DIM), tl.arange(0, FEATURES)[:, None]
+    others = _sample(sides, program >= lists, ACTUAL_DIM, HEAD_DIM, SAMPLES)
+    metric = _variances(_standardised(others, ACTUAL_DIM)[0])
+    own, mean, gain = _standardised(
         _sample(sides, for_queries, ACTUAL_DIM, HEAD_DIM, SAMPLES), ACTUAL_DIM
     )
+    metric = tl.where(channels < ACTUAL_DIM, tl.sqrt(metric / _variances(own)), 0.0)
+    metric /= tl.max(metric)
+    tl.store(metrics + program * ACTUAL_DIM + channels, metric, channels < ACTUAL_DIM)
+
     basis = _sample(sides, for_queries, ACTUAL_DIM, HEAD_DIM, FEATURES) - mean[None, :]
     # Multiply by the other side's covariance, this side's, and the other's again. As a loop, only
     # one sample is in shared memory at a time.
@@ -149,7 +164,6 @@ def find_basis(
         rows = _normalised(scores) if step == 1 else _orthonormal(scores)
         basis = tl.dot(rows, narrow) * SAMPLES**-0.5
 
-    channels, columns = tl.arange(0, HEAD_DIM), tl.arange(0, FEATURES)[:, None]
     tl.store(means + program * ACTUAL_DIM + channels, mean, channels < ACTUAL_DIM)
     tl.store(gains + program, gain)
     target = bases + (program * ACTUAL_DIM + channels[None, :]) * FEATURES + columns

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from .ordering import BLOCK, RUN, take
+from .ordering import BLOCK, RUN, Side, take
 
 #: A block of queries is represented by the centroids of this many clusters.
 CLUSTERS = 16
@@ -19,6 +19,9 @@ CLUSTERS = 16
 LEVELS, LEVEL_WIDTH = 64, 0.25
 #: The least spread that a run's values are taken to have, over the mean one.
 LEAST_VALUE_VARIANCE = 0.05
+#: A run whose peak is this many times the mean one is never summarised. One query that fetched its
+#: key could hold most of a head's error, and no sample would find that query.
+LOUD = 8
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,8 @@ class Queries:
     sizes: Tensor  # fp32 [batch, heads, blocks * CLUSTERS]
     #: fp32 [batch, heads, blocks, dim]: the mean squared distance from the head's mean query.
     reach: Tensor
-    #: fp32 [batch, heads, tokens]: each query's squared distance from its block's mean.
+    #: fp32 [batch, heads, tokens]: each query's squared distance from its block's mean, in the
+    #: side's metric.
     distances: Tensor
 
 
@@ -46,6 +50,7 @@ class Keys:
     entropies: Tensor  # fp32 [batch, heads, summaries]; -inf for padding
     key_variances: Tensor  # fp32 [batch, heads, summaries, dim], under the same weights
     value_variances: Tensor  # fp32 [batch, heads, summaries], summed over channels
+    peaks: Tensor  # fp32 [batch, heads, summaries]: the largest squared value; zero for padding
 
 
 @dataclass(frozen=True)
@@ -65,31 +70,34 @@ def summaries_for(keys: int) -> int:
     return cdiv(keys, RUN * BLOCK) * BLOCK
 
 
-def gather_queries(q: Tensor, order: Tensor, mean: Tensor) -> Queries:
+def gather_queries(side: Side, order: Tensor) -> Queries:
     """One step of k-means in each block. Its seeds are the farthest of every few rows, so that an
     outlier gets a cluster of its own."""
-    q = take(q, order)
+    assert side.metric is not None
+    q, metric = take(side.x, order), side.metric[:, :, None, None]
     tokens, padding = q.shape[2], -q.shape[2] % BLOCK
     x = F.pad(q.float(), (0, 0, 0, padding)).unflatten(2, (-1, BLOCK))
     live = (torch.arange(tokens + padding, device=q.device) < tokens).view(-1, BLOCK, 1)
     middle = x.sum(3, keepdim=True) / live.sum(1, keepdim=True)
     centred = (x - middle) * live
-    distances = centred.square().sum(4)
+    distances = (centred.square() * metric).sum(4)
     farthest = distances.unflatten(3, (CLUSTERS, -1)).argmax(4)[..., None, None]
     seeds = centred.unflatten(3, (CLUSTERS, -1)).take_along_dim(farthest, 4)[..., 0, :]
-    nearest = (centred @ seeds.mT - seeds.square().sum(4)[..., None, :] / 2).argmax(4, True)
+    pulls = seeds * metric
+    nearest = (centred @ pulls.mT - (seeds * pulls).sum(4)[..., None, :] / 2).argmax(4, True)
     members = ((nearest == torch.arange(CLUSTERS, device=q.device)) & live).float().mT
     sizes = members.sum(4)
     centroids = middle + members @ centred / sizes.clamp_min(1)[..., None]
-    reach = ((x - mean[:, :, None, None]).square() * live).sum(3) / live.sum(1)
+    reach = ((x - side.mean[:, :, None, None]).square() * live).sum(3) / live.sum(1)
     return Queries(
         q, centroids.flatten(2, 3).to(q.dtype), sizes.flatten(2), reach,
         distances.flatten(2)[..., :tokens],
     )  # fmt: skip
 
 
-def gather_keys(k: Tensor, v: Tensor, order: Tensor, mean_query: Tensor, scale: float) -> Keys:
-    k, v = take(k, order), take(v, order)
+def gather_keys(side: Side, v: Tensor, order: Tensor, mean_query: Tensor, scale: float) -> Keys:
+    assert side.metric is not None
+    k, v = take(side.x, order), take(v, order)
     keys, padding = k.shape[2], -k.shape[2] % RUN
     k_runs, v_runs = (F.pad(x.float(), (0, 0, 0, padding)).unflatten(2, (-1, RUN)) for x in (k, v))
     scores = (k.float() @ mean_query[..., None])[..., 0] * scale
@@ -97,7 +105,8 @@ def gather_keys(k: Tensor, v: Tensor, order: Tensor, mean_query: Tensor, scale: 
     weights = scores.softmax(3)[..., None]
     k_means, v_means = ((weights * runs).sum(3) for runs in (k_runs, v_runs))
     squares = (k_runs - k_means[:, :, :, None]).square()
-    farthest = squares.sum(4).masked_fill(scores == -torch.inf, -1).argmax(3)[..., None, None]
+    distances = (squares * side.metric[:, :, None, None]).sum(4)
+    farthest = distances.masked_fill(scores == -torch.inf, -1).argmax(3)[..., None, None]
     slots = torch.arange(summaries_for(keys), device=k.device)
     run = slots.clamp_max(cdiv(keys, RUN) - 1)  # padding repeats the last run
     return Keys(
@@ -107,6 +116,7 @@ def gather_keys(k: Tensor, v: Tensor, order: Tensor, mean_query: Tensor, scale: 
         torch.special.entr(weights).sum((3, 4))[:, :, run].masked_fill(slots > run, -torch.inf),
         (weights * squares).sum(3)[:, :, run],
         (weights * (v_runs - v_means[:, :, :, None]).square()).sum((3, 4))[:, :, run],
+        v_runs.square().sum(4).amax(3)[:, :, run].masked_fill(slots > run, 0),
     )
 
 
@@ -128,6 +138,8 @@ def rank_runs(queries: Queries, keys: Keys, scale: float) -> Ranking:
     variances = variances / (variances.mean(3, True) + 1e-30) + LEAST_VALUE_VARIANCE
     costs = (squares.unflatten(2, (-1, CLUSTERS)).sum(3) * spread * variances + 1e-37).log() / 2
     levels = (costs / LEVEL_WIDTH + LEVELS).nan_to_num(LEVELS).clamp(0, LEVELS - 1).floor()
+    is_loud = keys.peaks > keys.peaks.sum(2, keepdim=True) * (LOUD / runs)
+    levels = levels.masked_fill(is_loud[:, :, None], LEVELS - 1)
     rows, slots = (torch.arange(n, device=levels.device) for n in levels.shape[2:])
     ranks = levels + (rows[:, None] * 27146 + slots * 40503 & 0xFFFF) / 0x10000
     return ranking_of(ranks.masked_fill(slots >= runs, -1), entropies + (spread / 4).clamp_max(1))

@@ -17,6 +17,11 @@ from .ordering import take
 #: A mean error stands if it is under the ceiling by the first of these, in standard errors. If it
 #: does not, heads are redone until it is under by the second.
 MARGINS = (1.0, 2.0)
+#: The visual tokens are also judged in this many spans, each about a frame of a video...
+SPANS = 24
+#: ...whose mean error may read this many times the limit. With the scatter of so few rows, that
+#: keeps it under 2.5 times.
+SPAN_LIMIT = 2.1
 
 
 class Limits(NamedTuple):
@@ -121,6 +126,20 @@ def judge(squares: Tensor, visual: range, unseen: float, limits: Limits) -> Tens
     marks = ((some | more) * Mark.TOO_FAR).where(is_finite[0], Mark.NOT_FINITE)
     marks = marks.where(is_finite[1], Mark.EXACT_NOT_FINITE)
     return torch.stack([of_visual, of_all, marks], 1).float()
+
+
+def judge_spans(
+    squares: Tensor, rows: Tensor, tokens: range, limit: float, figures: Tensor
+) -> None:
+    """In the `figures` of `judge`, also mark the heads that spoil a span of these tokens. A head's
+    norm hides the error of a frame whose values are small."""
+    spans = (rows - tokens.start) * SPANS // len(tokens)
+    members = spans[..., None] == torch.arange(SPANS, device=rows.device)
+    wrong, right = squares[..., None].where(members, 0).sum(3)
+    stands = figures[:, 2] == 0
+    errors = (wrong / (right + 1e-30)).sqrt().where(stands[..., None], 0) / (SPAN_LIMIT * limit)
+    spoils = ((errors > 1) & (errors.mean(1, keepdim=True) > 1)).any(2)
+    figures[:, 2].masked_fill_(spoils, Mark.TOO_FAR)
 
 
 def _misses(squares: Tensor, unseen: float, limits: Limits) -> tuple[Tensor, Tensor]:

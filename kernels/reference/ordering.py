@@ -15,6 +15,8 @@ RUN = 32
 FEATURES = 16
 #: Rows from which a part's leading direction is found.
 SAMPLES = 128
+#: The least variance that a channel is taken to have, over the mean one.
+LEAST_VARIANCE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class Side:
     gain: Tensor  # fp32 [batch, heads]
     basis: Tensor  # fp32 [batch, heads, dim, FEATURES]
     leaf: int  # tokens in a part that is not split further
+    #: fp32 [batch, heads, dim], at most 1: each channel's weight in a squared distance. It is the
+    #: other side's deviation over this one's, so a large channel that moves no score is left out.
+    metric: Tensor | None = None
 
 
 def levels_for(tokens: int, leaf: int) -> int:
@@ -68,7 +73,18 @@ def sides(q: Tensor, k: Tensor) -> tuple[Side, Side]:
         return result
 
     bases = readers(readers(centred[:, :, :, :FEATURES]) @ own).mT
-    return Side(q, means[0], gains[0], bases[0], BLOCK), Side(k, means[1], gains[1], bases[1], RUN)
+    variances = own.diagonal(0, 3, 4) + LEAST_VARIANCE
+    metrics = (variances.flip(0) / variances).sqrt()
+    return both_sides(q, k, means, gains, bases, metrics / metrics.amax(3, keepdim=True))
+
+
+def both_sides(
+    q: Tensor, k: Tensor, means: Tensor, gains: Tensor, bases: Tensor, metrics: Tensor
+) -> tuple[Side, Side]:
+    return (
+        Side(q, means[0], gains[0], bases[0], BLOCK, metrics[0]),
+        Side(k, means[1], gains[1], bases[1], RUN, metrics[1]),
+    )
 
 
 def features_of(side: Side) -> Tensor:
