@@ -24,6 +24,7 @@ from in_comfyui import (
     TRANSFORMERS,
     UNETS,
     counts,
+    with_override,
 )
 from pack_plugin import ROOT
 
@@ -131,11 +132,17 @@ def square(tokens):
 
 
 @pytest.mark.parametrize("name", [*UNETS, *TRANSFORMERS, *CPU_ONLY, "causal_wan"])
-def test_exact_matches_the_unpatched_model(families, name):
+def test_exact_matches_the_unpatched_model(comfy, families, name):
+    """On its PyTorch attention. ComfyUI's default for a CPU rounds otherwise."""
+
+    def on_pytorch(_, *args, **kwargs):
+        return comfy.ldm.modules.attention.attention_pytorch(*args, **kwargs)
+
     case, reports = getattr(families, name)(), []
     sampling = {"steps": 2, "cfg": 2.0 if case.batches else 1.0}
     model = patch(case.model, Settings("PyTorch", "exact"), on_report=reports.append)
-    stock, patched = case.sample(**sampling), case.sample(model, **sampling)
+    stock = case.sample(with_override(case.model, on_pytorch), **sampling)
+    patched = case.sample(model, **sampling)
     torch.testing.assert_close(patched, stock, atol=1e-4, rtol=1e-4)
     assert counts(reports[0]) == {"PyTorch": len(watch(case, **sampling))}
 
