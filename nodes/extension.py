@@ -7,6 +7,7 @@ from server import PromptServer
 from . import methods
 from .attention_pilot import AttentionPilot
 from .benchmark.node import AttentionPilotBenchmark
+from .compare.nodes import CompareResult, CompareStopwatch
 from .hosts.flash_vsr import FlashVSRPipeline
 from .hosts.raylight import Raylight
 from .hosts.wan_video_wrapper import WanVideo
@@ -15,6 +16,7 @@ from .page.routes import add_routes
 
 NODES: list[type[io.ComfyNode]] = [
     AttentionPilot, AttentionPilotBenchmark, *methods.NODES, FlashVSRPipeline, WanVideo, Raylight,
+    CompareStopwatch, CompareResult,
 ]  # fmt: skip
 
 

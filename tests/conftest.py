@@ -8,6 +8,7 @@ import cuda_emulator
 import pytest
 import torch
 from comfy_server import running
+from demo import TEST_MODEL
 from engines import kernel  # noqa: F401
 from in_comfyui import flaky, node, render, sample, stock, wan  # noqa: F401
 from pack_plugin import ROOT
@@ -91,7 +92,7 @@ def comfy_device(comfy, monkeypatch, request):
 @pytest.fixture(scope="session")
 def server(comfyui, _private_cache):
     """One running ComfyUI, for the tests of the xdist group "server"."""
-    with running(sys.executable, comfyui, folder_name="My pack v1.2 (copy)") as server:
+    with running(sys.executable, comfyui, "My pack v1.2 (copy)", other_nodes=TEST_MODEL) as server:
         yield server
 
 

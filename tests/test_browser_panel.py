@@ -3,6 +3,8 @@
 import importlib.resources
 import json
 import os
+import re
+from collections import Counter
 
 import pytest
 from browser import NO_CHROMIUM, ComfyPage, chromium, find_chromium
@@ -10,6 +12,11 @@ from playwright.sync_api import expect
 
 pytestmark = pytest.mark.xdist_group("server")
 expect.set_options(timeout=60_000)
+#: The prompts that Compare would queue.
+JOBS = """async () => {
+    const { jobs, results } = await import("/extensions/attention-pilot/compare_jobs.js");
+    return jobs((await app.graphToPrompt()).output, results()[0], ["stock", "fast"], "Auto");
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +128,63 @@ def test_a_subgraph_that_is_used_twice_gets_no_second_node_and_one_undo_restores
     undo_to(tab, before)
 
 
+def clip_workflow(tab):
+    """A guider and a KSampler in a subgraph, on the test model. Returns the KSampler's id."""
+    model = tab.add("TestModelLoader", 100, 100)
+    latent = tab.add(
+        "WanImageToVideo", 100, 300, positive=(model, 2), negative=(model, 2), vae=(model, 1),
+        width=64, height=48, length=9,
+    )  # fmt: skip
+    pilot = tab.add("AttentionPilot", 500, 100, model=(model, 0), density=0.5, min_tokens=0)
+    first = tab.add(
+        "SamplerCustomAdvanced", 500, 500, latent_image=(latent, 2),
+        noise=(tab.add("RandomNoise", 0, 0), 0), sampler=(tab.add("KSamplerSelect", 0, 0), 0),
+        guider=(tab.add("BasicGuider", 0, 0, model=(pilot, 0), conditioning=(latent, 0)), 0),
+        sigmas=(tab.add("BasicScheduler", 0, 0, model=(model, 0), steps=1), 0),
+    )  # fmt: skip
+    second = sampler(tab, latent, model, (first, 0), denoise=0.5)
+    images = tab.add("VAEDecode", 900, 500, samples=(second, 0), vae=(model, 1))
+    tab.add("SaveVideo", 0, 0, video=(tab.add("CreateVideo", 0, 0, images=(images, 0)), 0))
+    into_subgraph(tab, pilot, first, images)
+    return second
+
+
+def test_compare_shows_clips_in_step_copies_its_table_and_can_be_cancelled(tab):
+    page, panel, dialog = tab.page, tab.panel(), tab.page.locator("dialog.ap")
+    compare = panel.get_by_role("button", name="Compare", exact=True)
+    compare.click()
+    expect(panel.locator(".ap-compare")).to_contain_text("no sampler or guider")
+    second = clip_workflow(tab)
+    panel.get_by_label("fast", exact=True).uncheck()
+    whole = "async () => JSON.stringify(await app.graphToPrompt())"
+    before = page.evaluate(whole)
+    compare.click()
+    expect(dialog.locator("video")).to_have_count(2)
+    stock, ours = dialog.locator("figcaption").all()
+    expect(stock).to_have_text(re.compile(r"^Without the node[\d.]+ s$"))
+    expect(ours).to_contain_text(re.compile(r"s · .+ · ([\d.]+ dB|identical)"))
+    expect(ours.locator(".ap-faint")).to_have_count(2)  # the bare sampler got a node too
+    expect(ours).to_contain_text("Sparsity is set by density 0.5")
+    page.wait_for_function("[...document.querySelectorAll('dialog video')].every(v => v.duration)")
+    dialog.get_by_label("Frame").fill("6")
+    frames = "videos => videos.map(video => Math.floor(30 * video.currentTime))"
+    tab.server.wait_for(lambda: dialog.locator("video").evaluate_all(frames) == [6, 6], 30)
+    dialog.get_by_role("button", name="Copy table").click()
+    tab.server.wait_for(lambda: "| balanced " in tab.clipboard(), 30)
+    assert "64 x 48, 9 frames" in tab.clipboard() and "Launch flags: " in tab.clipboard()
+    page.keyboard.press("Escape")
+    assert page.evaluate(whole) == before
+    assert not list((tab.server.folder / "output").rglob("*.mp4"))
+
+    tab.set(second, steps=5000)
+    compare.click()
+    expect(dialog).to_contain_text("Running")
+    dialog.get_by_role("button", name="Cancel").click()
+    expect(dialog.locator(".ap-media")).to_have_text(["Cancelled"] * 2)
+    dialog.get_by_role("button", name="Close").click()
+    assert tab.server.request("/queue") == {"queue_running": [], "queue_pending": []}
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -139,6 +203,12 @@ def test_comfyuis_own_templates_get_the_node_once(tab, name, expected):
     add(tab)
     if expected:
         assert pilots(tab) == expected
+        stock, fast = tab.page.evaluate(JOBS)
+        samplers = sum(len(fed) for _, *fed in expected)
+        for job, nodes in ((stock, 0), (fast, len(expected))):
+            kinds = Counter(node["class_type"] for node in job.values())
+            assert (kinds["AttentionPilot"], kinds["SaveVideo"]) == (nodes, 0)
+            assert kinds["AttentionPilotCompareStopwatch"] == samplers
     else:
         expect(tab.panel()).to_contain_text("Other attention nodes, left as they are:")
     undo_to(tab, before)

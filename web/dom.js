@@ -9,6 +9,10 @@ export function element(name, properties = {}, ...children) {
   return made;
 }
 
+export function button(label, onclick) {
+  return element("button.ap-button", { type: "button", onclick }, label);
+}
+
 /** A two-column list of [name, value, tone] facts. */
 export function facts(rows) {
   const cells = rows.flatMap(([name, value, tone]) => [

@@ -20,7 +20,7 @@ app.registerExtension({
   commands: [addCommand],
   menuCommands: [{ path: ["Edit"], commands: [ADD] }],
   init() {
-    for (const sheet of ["style.css", "workflow.css"]) {
+    for (const sheet of ["style.css", "workflow.css", "compare.css"]) {
       const href = new URL(sheet, import.meta.url).href;
       document.head.append(element("link", { rel: "stylesheet", href }));
     }

@@ -67,13 +67,14 @@ function total(runs) {
   const times = (x) => `${x.toFixed(x >= 1.25 ? 1 : 2)}x`;
   let [tone, gain] = ["neutral", "nothing gained"];
   if (ratio >= NOISE) [tone, gain] = ["good", `${times(ratio)} faster, ${duration(saved)} saved`];
-  if (ratio <= 1 / NOISE) gain = `${times(1 / ratio)} slower, ${duration(-saved)} lost`;
-  if (fresh.some((report) => report.verdict.tone === "warn")) tone = "warn";
+  if (ratio <= 1 / NOISE)
+    [tone, gain] = ["warn", `${times(1 / ratio)} slower, ${duration(-saved)} lost`];
+  const hidesAWarning = tone !== "warn" && fresh.some((report) => report.verdict.tone === "warn");
   const more = [
     `Estimated, for ${duration(seconds)} of sampling in ${count(timed.length, "run")}.`,
     once >= 0.5 && `That includes ${duration(once)} of compiling and timing, done once.`,
     known.length < timed.length && `No gain is counted for ${timed.length - known.length} of them.`,
-    tone === "warn" && "A run has a warning.",
+    hidesAWarning && "A run has a warning.",
   ];
-  return [tone, `Last job: ${gain}.`, more.filter(Boolean).join(" ")];
+  return [hidesAWarning ? "warn" : tone, `Last job: ${gain}.`, more.filter(Boolean).join(" ")];
 }

@@ -3,8 +3,10 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { UNTESTED, backendsView, machineView } from "./backends_view.js";
+import { compareParts, drawCompare, forgetRefusal } from "./compare_view.js";
+import { comparison } from "./comparison.js";
 import { copyButton } from "./copy_button.js";
-import { element, facts, update, verdict } from "./dom.js";
+import { button, element, facts, update, verdict } from "./dom.js";
 import { isOfOpenWorkflow } from "./graph.js";
 import { heatmaps } from "./heatmap.js";
 import { watchJobs } from "./job.js";
@@ -21,19 +23,11 @@ let picked = null;
 export function addPanel() {
   for (const name of ["workflow", "report", "machine", "progress", "backends"])
     parts[name] = element(`div.ap-${name}`);
-  parts.again = element(
-    "button.ap-button",
-    { type: "button", onclick: () => check() },
-    "Check again",
-  );
-  const add = element(
-    "button.ap-button",
-    { type: "button", onclick: () => app.extensionManager.command.execute(ADD) },
-    "Add to this workflow",
-  );
+  parts.again = button("Check again", () => check());
+  const add = button("Add to this workflow", () => app.extensionManager.command.execute(ADD));
   add.title = "Puts the node before every sampler and guider that lacks it.";
   const report = copyButton("Copy report", () => ticket(shownRun()));
-  report.title = "For a bug ticket. It holds no user name or home path.";
+  report.title = "For the issue form in the pack's repository. It holds no user name or home path.";
   const section = (title, action, ...body) =>
     element("section", {}, element("div.ap-head", {}, element("h3", {}, title), action), ...body);
   parts.root = element(
@@ -41,13 +35,17 @@ export function addPanel() {
     {},
     element("h2", {}, "Attention Pilot"),
     section("Workflow", add, parts.workflow),
+    section("Compare", ...compareParts()),
     section("Last run", null, parts.report),
     section("Backends", parts.again, parts.progress, parts.backends),
     section("This machine", report, parts.machine),
   );
   subscribe(refreshPanel);
   watchJobs(refreshPanel);
-  api.addEventListener("graphChanged", refreshPanel);
+  api.addEventListener("graphChanged", () => {
+    forgetRefusal();
+    refreshPanel();
+  });
   app.extensionManager.registerSidebarTab({
     id: ID,
     icon: "pi pi-gauge",
@@ -95,6 +93,7 @@ function shownRun() {
 export function refreshPanel() {
   if (!parts.root.isConnected) return;
   drawWorkflow(parts.workflow);
+  drawCompare();
   drawRun();
   const { status, failure } = store;
   update(parts.progress, [status?.checking, failure], () =>
@@ -118,15 +117,17 @@ function progressView(checking, failure) {
 /** The list is narrow, so what most often differs comes first. */
 function label(run) {
   const { report } = run;
+  const name = report.subject.node.replace("Attention Pilot", "").trim() || `#${run.node}`;
+  const isCompared = comparison?.rows.some(({ job }) => job === run.job);
   const elsewhere = run.workflow === null ? "API job" : "another workflow";
   return [
     clock(run, { second: "2-digit" }),
-    report.subject.node.replace("Attention Pilot", "").trim() || `#${run.node}`,
+    isCompared ? "Compare" : name,
     askedFor(report),
     ownSteps(report),
     report.subject.model,
     run.cached_from && "cached",
-    !isOfOpenWorkflow(run) && elsewhere,
+    !isOfOpenWorkflow(run) && !isCompared && elsewhere,
   ]
     .filter(Boolean)
     .join(" · ");

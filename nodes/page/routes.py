@@ -5,6 +5,7 @@ from typing import Any
 
 import comfy.model_management
 import comfyui_version
+import torch
 from aiohttp import web
 
 from ...core.device import Device, describe, local_devices
@@ -72,8 +73,9 @@ def add_routes(server: Any) -> None:
         inputs = map(body.get, ("dense_layers", "sparse_start", "sparse_end"))
         return web.json_response({"refusal": await asyncio.to_thread(settings_refusal, *inputs)})
 
-    async def ticket_for(run: runs.Run | None) -> web.Response:
-        text = ticket(await current_status(), comfyui_version.__version__, run)
+    async def ticket_for(run: runs.Run | None, table: str = "") -> web.Response:
+        known, version = await current_status(), comfyui_version.__version__
+        text = await asyncio.to_thread(lambda: ticket(known, version, _memory(), run, table))
         return web.json_response({"text": text})
 
     @server.routes.get("/attention_pilot/ticket")
@@ -83,8 +85,10 @@ def add_routes(server: Any) -> None:
     @server.routes.post("/attention_pilot/ticket")
     async def post_ticket(request: web.Request) -> web.Response:
         """The page sends the run that it shows, which a restarted server no longer has."""
-        usage = 'Send a run as JSON: {"settings": {}, "report": {}}.'
+        usage = 'Send a run as JSON: {"settings": {}, "report": {}}, or {"table": "text"}.'
         run = await _object(request, usage)
+        if isinstance(run.get("table"), str):
+            return await ticket_for(None, run["table"])
         if not all(isinstance(run.get(name), dict) for name in ("settings", "report")):
             raise web.HTTPBadRequest(text=usage)
         return await ticket_for(run)
@@ -94,6 +98,14 @@ def _devices() -> list[Device]:
     """ComfyUI's device, then the other GPUs. Under `--cpu` no GPU is touched."""
     main = describe(comfy.model_management.get_torch_device())
     return list(dict.fromkeys([main, *local_devices()])) if main.is_gpu else [main]
+
+
+def _memory() -> str:
+    def size(where: str) -> str:
+        return f"{comfy.model_management.get_total_memory(torch.device(where)) / 2**30:.1f} GiB"
+
+    gpus = [f"{size(each.where)} VRAM on {each.where}" for each in _devices() if each.is_gpu]
+    return ", ".join([*gpus, f"{size('cpu')} RAM"])
 
 
 async def _object(request: web.Request, usage: str) -> dict[str, Any]:

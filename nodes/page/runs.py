@@ -1,10 +1,11 @@
 """Send each sampling run's report to the page, and keep the latest for a page that loads later."""
 
+import contextlib
 import json
 import threading
 import time
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -19,12 +20,23 @@ EVENT = "attention_pilot.run"
 KEPT = 64
 _runs: list[Run] = []
 _lock = threading.Lock()
+_is_muted = threading.Event()
 
 
 def recent() -> list[Run]:
     """Oldest first."""
     with _lock:
         return list(_runs)
+
+
+@contextlib.contextmanager
+def unreported() -> Iterator[None]:
+    """For a run that is only a warm-up."""
+    _is_muted.set()
+    try:
+        yield
+    finally:
+        _is_muted.clear()
 
 
 def shown_id(hidden: Any) -> str | None:
@@ -40,7 +52,7 @@ def reporter(hidden: Any, settings: Settings) -> OnReport:
     node, server = shown_id(hidden), running_server()
 
     def publish(report: dict[str, Any]) -> None:
-        if node is None or server is None:
+        if node is None or server is None or _is_muted.is_set():
             return
         job = find_job(server)
         sampler = server.last_node_id if server.client_id else None  # it is kept for a client only

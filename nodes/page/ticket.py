@@ -1,4 +1,4 @@
-"""The text that a user pastes into a bug ticket."""
+"""The text that a user pastes into the repository's issue form."""
 
 import contextlib
 import getpass
@@ -6,11 +6,14 @@ import importlib.metadata
 import json
 import os
 import re
+import sys
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ...installer import doctor
+from . import machine
 
+_PACK = Path(__file__).parents[2]
 #: A traceback may hold a path with either slash, or with its backslashes doubled.
 _SLASH = r"[\\/]+"
 #: Any account's folder, such as the short form of the user's own, or the Windows one under WSL.
@@ -19,9 +22,18 @@ _ACCOUNT = re.compile(
 )
 
 
-def ticket(status: dict[str, Any], comfyui: str, run: dict[str, Any] | None) -> str:
+def ticket(
+    status: dict[str, Any], comfyui: str, memory: str, run: dict[str, Any] | None, table: str = ""
+) -> str:
+    """`table` is Compare's, which then comes first."""
     toolkit = f"ROCm {status['rocm']}" if status["rocm"] else f"CUDA {status['cuda'] or 'none'}"
-    parts = [f"Attention Pilot {_version()}, in ComfyUI {comfyui}, {toolkit}"]
+    parts = [table, ""] if table else []
+    parts += [
+        f"Attention Pilot {_version()}, in ComfyUI {comfyui}, {toolkit}",
+        f"Commit {machine.commit(_PACK) or 'unknown'}, driver {machine.driver() or 'unknown'}",
+        f"Memory: {memory}",
+        f"Launch flags: {machine.launch_flags(sys.argv[1:])}",
+    ]
     parts.append(doctor.render(status, tracebacks=True))
     if run is not None:
         report = {name: value for name, value in run["report"].items() if name != "cells"}
@@ -38,7 +50,7 @@ def ticket(status: dict[str, Any], comfyui: str, run: dict[str, Any] | None) -> 
 def _version() -> str:
     """A clone has it in its pyproject.toml, and a pip install in its metadata."""
     with contextlib.suppress(OSError):
-        project = (Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8")
+        project = (_PACK / "pyproject.toml").read_text("utf-8")
         if found := re.search(r'^version = "(.+)"', project, re.MULTILINE):
             return found[1]
     try:
