@@ -21,11 +21,11 @@ JOBS = """async () => {
 
 @pytest.fixture(scope="module")
 def _tab(server):
-    """The panel is the same in either renderer, so one will do."""
+    """The panel is the same in either renderer. Only the Vue one measures a new node again."""
     if find_chromium() is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(NO_CHROMIUM)
     with chromium() as browser:
-        yield ComfyPage(browser, server, os.environ.get("RENDERER", "canvas"))
+        yield ComfyPage(browser, server, "vue")
 
 
 @pytest.fixture
@@ -57,7 +57,15 @@ def add(tab):
     tab.panel().get_by_role("button", name="Add to this workflow").click()
 
 
+def settle(tab):
+    """Nodes take their size when they are drawn, and ComfyUI takes note of changes at a click."""
+    for _ in range(3):
+        tab.page.evaluate("new Promise(requestAnimationFrame)")
+    tab.panel().locator("h2").click()
+
+
 def undo_to(tab, before):
+    settle(tab)
     tab.page.keyboard.press("Control+z")
     tab.server.wait_for(lambda: prompt(tab) == before, 30)
 
@@ -116,9 +124,8 @@ def test_a_subgraph_that_is_used_twice_gets_no_second_node_and_one_undo_restores
     shift = tab.add("ModelSamplingSD3", 500, 300, model=(pilot, 0))
     tab.set(host, model=(shift, 0))
     into_subgraph(tab, sampler(tab, wan, wan), tab.add("BasicGuider", 900, 500, model=(wan, 0)))
-    for kind in ("BasicScheduler", "AttentionPilotBenchmark"):
-        tab.add(kind, 900, 700, model=(wan, 0))
-    tab.panel().locator("h2").click()  # ComfyUI takes note of changes at a click
+    tab.add("BasicScheduler", 900, 700, model=(wan, 0))
+    settle(tab)
     before = prompt(tab)
     add(tab)
     assert [sorted(fed) for _, *fed in pilots(tab)] in (
@@ -152,6 +159,7 @@ def clip_workflow(tab):
 def test_compare_shows_clips_in_step_copies_its_table_and_can_be_cancelled(tab):
     page, panel, dialog = tab.page, tab.panel(), tab.page.locator("dialog.ap")
     compare = panel.get_by_role("button", name="Compare", exact=True)
+    tab.add("AttentionPilotBenchmark", 900, 700, model=(tab.add("WeightlessWan", 0, 0), 0))
     compare.click()
     expect(panel.locator(".ap-compare")).to_contain_text("no sampler or guider")
     second = clip_workflow(tab)
@@ -198,6 +206,7 @@ def test_comfyuis_own_templates_get_the_node_once(tab, name, expected):
     package = pytest.importorskip("comfyui_workflow_templates_json")
     template = importlib.resources.files(package) / "templates" / f"video_{name}.json"
     tab.load(json.loads(template.read_text("utf-8")))
+    settle(tab)
     before = prompt(tab)
     add(tab)
     add(tab)

@@ -44,9 +44,20 @@ def row(comfy, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("sampler", ["euler_ancestral", "uni_pc", "ddpm"])
 def test_the_warm_up_leaves_the_result_as_it_is(wan, sample, timed, sampler):
-    """Without a seed, these draw from torch's own generator."""
+    """Without a seed, two of these draw from torch's own generator."""
     model, laps = timed(wan)
     assert torch.equal(sample(model, 3, sampler)[0], sample(wan, 3, sampler)[0])
+    assert len(laps) == 1
+
+
+@pytest.mark.parametrize("family", ["minimax_h3", "ltx2", "wan_i2v"])
+def test_it_does_so_with_sound_and_guidance_and_through_the_node(comfy, node, timed, family):
+    import families
+
+    case = getattr(families, family)()
+    piloted = node(case.model)
+    model, laps = timed(piloted)
+    assert torch.equal(case.sample(model, 2, cfg=2.0), case.sample(piloted, 2, cfg=2.0))
     assert len(laps) == 1
 
 
@@ -125,7 +136,9 @@ def test_the_commit_is_gits_however_it_is_stored(tmp_path):
 
 
 def test_launch_flags_keep_only_values_that_cannot_be_private():
-    given = "--fast fp16_accumulation --reserve-vram=1.5 --listen 10.0.0.2 --output-directory=client"
+    given = (
+        "--fast fp16_accumulation --reserve-vram=1.5 --listen 10.0.0.2 --output-directory=client"
+    )
     assert machine.launch_flags(given.split()) == (
         "--fast fp16_accumulation --reserve-vram 1.5 --listen <hidden> --output-directory <hidden>"
     )

@@ -52,6 +52,8 @@ export function addToWorkflow() {
         node.connect(0, port.node, port.slot);
       }
     }
+    // The order is saved, so the next Run would otherwise make a second step to undo.
+    for (const { graph } of added) graph.updateExecutionOrder();
   });
   return added;
 }
@@ -66,6 +68,8 @@ function hasSameSource(one, other) {
 function addBeside(port, settings) {
   const { graph } = port.node;
   const node = LiteGraph.createNode(PILOT);
+  // The Vue renderer would round it later, which makes a second step to undo.
+  node.setSize([...node.size].map(Math.ceil));
   node.pos = freePlace(graph, node.size, port.node.pos);
   graph.add(node);
   for (const [name, value] of settings) setWidget(node, name, value);
