@@ -184,7 +184,7 @@ def test_the_ticket_holds_the_last_run_and_no_user_name_or_home(server, install)
     assert "no ~/lib.so for <user>" in text and home not in text
     assert torch.__version__ in text and '"sparse_end": 0.77' in text
     assert re.search(r"^Memory: .*\d GiB RAM\nLaunch flags: .*--disable-api-nodes", text, re.M)
-    assert str(server.folder) not in text and "\nCommit unknown, driver " in text
+    assert "--base-directory <hidden>" in text and "\nCommit unknown, driver " in text
     version = re.match(r"Attention Pilot (\d\S*), in ComfyUI", text)[1]
     assert f'\nversion = "{version}"' in (ROOT / "pyproject.toml").read_text("utf-8")
 

@@ -22,7 +22,7 @@ def passed(job: Job, worked: Container[str]) -> dict[str, str | None]:
     warning = None
     if bare and idle:
         warning = (
-            f"Attention Pilot {_listed(idle)} never ran: sampler {_listed(bare)} got its model "
+            f"Attention Pilot {_listed(idle)} never ran: the model reached sampler {_listed(bare)} "
             "another way. The node may be on a branch that is switched off, or lead nowhere. "
             '"Add to this workflow" puts one on every way to a sampler.'
         )
