@@ -11,6 +11,13 @@ from .records import Dense, Fallback, Outcome, WhyDense, phrase
 from .report import Report
 from .wording import NEUTRAL, WARN, Data, explained, worded
 
+#: The last two are meant to keep some calls dense, so they count only if nothing else does.
+_RANKS: dict[WhyDense, int] = {
+    Dense.SPARSE_PATH_FAILED: -1,
+    Dense.IN_DENSE_LAYERS: 1,
+    Dense.OUTSIDE_THE_WINDOW: 2,
+}
+
 
 @dataclass(frozen=True)
 class CallSize:
@@ -119,7 +126,7 @@ class Statistics(Report):
             "time": self._time() if run["finished"] and self.calls else None,
         }
         is_unused = run["sparsity"] and run["finished"] and self.calls and not self._sparse_steps
-        if is_unused and not bypasses:
+        if is_unused and not (bypasses or run["tuning_outcome"]):
             of_pattern = next((why for why in fallbacks if why.choice is None), None)
             fallbacks = [why for why in fallbacks if why is not of_pattern]
             reason = of_pattern.reason if of_pattern else why_dense or "it left nothing out"
@@ -132,13 +139,12 @@ class Statistics(Report):
 
     def _why_dense(self, run: Data) -> str | None:
         """Why the settings allowed sparsity and none of the longest calls had any."""
-        # The last two are meant to keep some calls dense, so they count only if nothing else does.
-        rank = {Dense.SPARSE_PATH_FAILED: -1, Dense.IN_DENSE_LAYERS: 1, Dense.OUTSIDE_THE_WINDOW: 2}
-        reasons = [why for why, _ in self._longest.kept_dense.most_common()]
-        why = min(
-            reasons, key=lambda x: rank.get(x, 0) if isinstance(x, Dense) else 0, default=None
-        )
-        return None if why is None else explained(why, self._longest.tokens, run)
+        longest = self._longest
+        reasons = [why for why, _ in longest.kept_dense.most_common()]
+        if longest.kept_dense.total() < longest.calls.total():  # others were free to be sparse
+            reasons = [why for why in reasons if _RANKS.get(why, 0) <= 0]
+        why = min(reasons, key=lambda each: _RANKS.get(each, 0), default=None)
+        return None if why is None else explained(why, longest.tokens, run)
 
     def _time(self) -> Data | None:
         model = self.model_clock.seconds() - self.measuring_seconds

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from ..core.choices import Quality
+from ..core.choices import Choice, Quality
 from .records import HOST, Dense, WhyDense, phrase
 
 #: A report, as docs/report.md describes it.
@@ -43,7 +43,8 @@ def worded(data: Data) -> Data:
 def verdict(data: Data) -> Data:
     """The words of its headline and lines are ASCII, which any console can print."""
     time, speedup, saved = data["time"], None, None
-    if time and time["saved_seconds"] is not None and not data["unapplied"]:
+    takes_credit = not (data["unapplied"] or data["tuning_outcome"])
+    if time and time["saved_seconds"] is not None and takes_credit:
         saved = time["saved_seconds"] - time["measuring_seconds"]
         speedup = 1 + saved / (time["model_seconds"] + time["measuring_seconds"])
     tone, headline, ran = _headline(data, speedup, saved)
@@ -77,17 +78,21 @@ def _headline(data: Data, speedup: float | None, saved: Any) -> tuple[str, str, 
         return NEUTRAL, "Stopped early.", ran_on
     if data["unapplied"]:
         return WARN, data["unapplied"][0], ran_on
+    if tuned := data["tuning_outcome"]:
+        return GOOD, tuned, [*ran_on, "Tuning is dense, so it saves no time."]
     if speedup is None and not on_host:
         return NEUTRAL, f"Ran on {kernel}. The speed-up was not measured.", not_sparse
     if speedup is not None:
         next_time, ran = time["step_speedup"], ran_on + not_sparse
+        setup = time["measuring_seconds"]
+        cost = f", counting {_duration(setup)} of one-off setup" * (setup >= _WORTH_TELLING)
         if speedup >= _NOISE:
-            return GOOD, f"{_times(speedup)} faster, {_duration(saved)} saved.", ran
+            return GOOD, f"{_times(speedup)} faster, {_duration(saved)} saved{cost}.", ran
         if next_time >= _NOISE:
             hope = f"The next run should be {_times(next_time)} faster."
             return NEUTRAL, f"Nothing gained yet. {hope}", ran
         if next_time <= 1 / _NOISE:
-            return WARN, f"{_times(1 / speedup)} slower, {_duration(-saved)} lost.", ran
+            return WARN, f"{_times(1 / speedup)} slower, {_duration(-saved)} lost{cost}.", ran
     if on_host and longest["fallbacks"]:
         return NEUTRAL, f"Nothing gained: the calls fell back to {kernel}.", not_sparse
     if why_dense:
@@ -105,8 +110,7 @@ def _account(data: Data, ran: list[str], speedup: float | None) -> Iterator[tupl
     """What ran, at what error and what cost."""
     if ran := ran + _sparse_steps(data):
         yield NEUTRAL, " ".join(ran)
-    if data["error"] is not None:
-        yield _error(data)
+    yield _error(data)
     if time := data["time"]:
         if speedup is not None and not 1 / _NOISE < time["step_speedup"] < _NOISE:
             yield NEUTRAL, f"Sampling time, estimated against {_plain(time['baseline'])}."
@@ -116,7 +120,11 @@ def _account(data: Data, ran: list[str], speedup: float | None) -> Iterator[tupl
 
 def _error(data: Data) -> tuple[str, str]:
     error, quality = data["error"], Quality(data["quality"])
-    text = f"Error {_percent(error['mean'])}"
+    if error is None:
+        if data["sparse_steps"] or set(data["choices"]) - {Choice.PYTORCH.value}:
+            return NEUTRAL, "The error was not estimated."
+        return NEUTRAL, "This node added no error beyond rounding."
+    text = f"Estimated error {_percent(error['mean'])}"
     size = f"{_percent(quality.ceiling)} " if quality.ceiling else ""
     ceiling = f"the {size}ceiling of {quality.value}"
     if data["sparsity"] and data["sparse_steps"]:
@@ -148,7 +156,7 @@ def _details(data: Data, speedup: float | None) -> Iterator[list[str]]:
     if error := data["error"]:
         call, head = _percent(error["worst_call"]), _percent(error["worst_head"])
         checked = _count(error["checked_calls"], "checked call")
-        yield ["Error", f"worst call {call}, worst head {head}, in {checked}"]
+        yield ["Error", f"worst call {call}, worst head {head}, estimated in {checked}"]
     told = [each["text"] for each in data["notices"]]
     yield from (["Note", event] for event in data["events"] if event not in told)
 
@@ -160,7 +168,7 @@ def what_ran(data: Data) -> str:
     sentences = [", ".join("{backend} x{count}".format(**row) for row in data["calls"]) + "."]
     sentences += [f"Fallbacks: {told}." if told else "No fallbacks.", *data["events"]]
     if error := data["error"]:
-        sentences.append(f"Error {error['mean']:.3f}, worst call {error['worst_call']:.3f}.")
+        sentences.append("Estimated error {mean:.3f}, worst call {worst_call:.3f}.".format(**error))
     return " ".join(sentences)
 
 
@@ -183,7 +191,7 @@ def _summary(data: Data) -> str:
                 f"{'saved' if saved > 0 else 'lost'} (attention {time['attention_speedup']:.2f}x, "
                 f"sampling {data['verdict']['speedup']:.2f}x)."
             )
-    return " ".join(sentences + data["warnings"])
+    return " ".join(filter(None, [*sentences, data["tuning_outcome"], *data["warnings"]]))
 
 
 def _sparse_steps(data: Data) -> list[str]:

@@ -325,7 +325,8 @@ class Session:
                 settle()
 
     def _data(self, finished: bool, warnings: list[str]) -> dict[str, Any]:
-        notes = self._pattern.notes if isinstance(self._pattern, SparseMethod) else []
+        method = self._pattern if isinstance(self._pattern, SparseMethod) else None
+        notes = method.notes if method else []
         steps = self.steps or self._last_step + 1
         policy = self.policy
         run = {
@@ -334,6 +335,7 @@ class Session:
             "quality": policy.quality.value,
             "ceiling": None if policy.sets_sparsity else policy.quality.ceiling,
             "sparsity": policy.sparsity,
+            "tuning_outcome": method and method.tuning_outcome,
             "min_tokens": policy.min_tokens,
             "finished": finished,
             "steps": steps,

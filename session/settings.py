@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from ..budget.attend import sparsifies
 from ..core.choices import Choice, Quality, parse
@@ -71,10 +71,12 @@ class SparseMethod(ABC):
     """Picks a pattern for each call of a run."""
 
     #: How reports name it.
-    title: ClassVar[str] = "the pattern"
+    title: str = "the pattern"
     #: False for a method that a model was trained with, or that brings a schedule of its own:
     #: `sparse_start`, `sparse_end` and `min_tokens` then do not apply.
     scheduled: bool = True
+    #: For a method that tunes, and is dense on purpose: a sentence on what the run has made.
+    tuning_outcome: str | None = None
 
     @property
     def notes(self) -> list[str]:

@@ -50,7 +50,7 @@ def reasons(report):
 def test_the_chosen_backend_runs(report, site):
     site.add("spas_sage_attn", sparge("fork", [89], (128, 64)))
     run(report, "sparge")
-    assert report.summary() == "Sparge x1. No fallbacks. Error 0.000, worst call 0.000."
+    assert report.summary() == "Sparge x1. No fallbacks. Estimated error 0.000, worst call 0.000."
 
 
 def test_sparge_falls_to_triton(report):

@@ -330,10 +330,12 @@ def test_tuned_thresholds_are_saved_and_drive_a_later_run(wan, nodes, method, pi
         block.self_attn.norm_q.weight.data *= 4
     (models / "mine.json").write_text("someone's work")
     output = method("SpargeTuner", l1=0.2, name="mine", block_size="64x64")
-    patched, reports = piloted(wan.model, output, dense_layers="0", **ALWAYS)
+    patched, reports = piloted(wan.model, output, dense_layers="0", min_tokens=0)
     for _ in range(2):
         assert distance(wan.sample(patched, steps=2), wan.sample(steps=2)) < 1e-5
-    assert "saved as models/attention_pilot/mine_2.json" in str(reports[0]["warnings"])
+    told = reports[0]["verdict"]
+    assert told["headline"] == "Thresholds are saved as models/attention_pilot/mine_2.json."
+    assert (told["tone"], told["speedup"], reports[0]["warnings"]) == ("good", None, [])
     assert sorted(path.name for path in models.iterdir()) == ["mine.json", "mine_2.json"]
     assert (models / "mine.json").read_text() == "someone's work"
     assert "mine_2.json" in nodes["Sparge"].INPUT_TYPES()["required"]["thresholds"][1]["options"]

@@ -45,13 +45,14 @@ def sliding_tile(window):
 
 def test_the_console_has_the_verdict_first_and_then_the_summary(render, slow_host, caplog):
     _, report = render("PyTorch", **SPARSE)
-    told, time, error = report["verdict"], report["time"], report["error"]["mean"]
+    told, error = report["verdict"], report["error"]["mean"]
     assert told["tone"] == "good" and caplog.records[-1].levelno == logging.INFO
     assert caplog.messages[-1].splitlines() == [
-        f"Attention Pilot on WAN21_T2V: {time['step_speedup']:.1f}x faster, "
-        f"{time['saved_seconds']:.0f} s saved.",
+        f"Attention Pilot on WAN21_T2V: {told['speedup']:.1f}x faster, "
+        f"{told['saved_seconds']:.0f} s saved.",
         "  Ran on PyTorch. Sparse in steps 2-5 of 5, at 30% density.",
-        f"  Error {error:.0%}, with no limit: density 0.3 switches off the 5% ceiling of balanced.",
+        f"  Estimated error {error:.0%}, with no limit: density 0.3 switches off the 5% ceiling of "
+        "balanced.",
         "  Sampling time, estimated against ComfyUI's attention.",
         report["summary"],
     ]
@@ -73,10 +74,10 @@ def test_a_split_schedule_names_its_steps_and_the_models_file(wan, render, caplo
     ("model", "saved", "measuring", "tone", "headline"),
     [
         (95, 38, 0, "good", "1.4x faster, 38 s saved."),
-        (90, 43, 5, "good", "1.4x faster, 38 s saved."),
+        (90, 43, 5, "good", "1.4x faster, 38 s saved, counting 5.0 s of one-off setup."),
         (1000, 150, 0, "good", "1.15x faster, 2 min 30 s saved."),
         (4, 2, 2.5, "neutral", "Nothing gained yet. The next run should be 1.5x faster."),
-        (9, -2, 1.5, "warn", "1.5x slower, 3.5 s lost."),
+        (9, -2, 1.5, "warn", "1.5x slower, 3.5 s lost, counting 1.5 s of one-off setup."),
         (100, 2, 0, "neutral", "Nothing gained: attention is only 8% of this model's time."),
     ],
 )
@@ -106,10 +107,28 @@ def test_a_small_picture_gains_nothing_and_says_why(render, monkeypatch):
 def test_the_error_stands_beside_its_ceiling(render, flaky):
     flaky("True", "out *= 1.01")
     _, report = render("Sage", **TWO_STEPS)
-    assert "Error 1%, under the 5% ceiling of balanced." in lines(report)
+    assert "Estimated error 1%, under the 5% ceiling of balanced." in lines(report)
     report["error"]["worst_call"] = 0.062
-    over = "Error 1%, and at worst 6.2%: over the 5% ceiling of balanced."
+    over = "Estimated error 1%, and at worst 6.2%: over the 5% ceiling of balanced."
     assert {"tone": "warn", "text": over} in verdict(report)["lines"]
+
+
+def test_a_run_without_a_checked_call_still_speaks_of_error(render):
+    _, report = render("PyTorch", "exact", sampling={"steps": 1})
+    assert report["error"] is None and "This node added no error beyond rounding." in lines(report)
+    unchecked = {"verdict": verdict(report | {"choices": ["Sage"]})}
+    assert "The error was not estimated." in lines(unchecked)
+
+
+def test_a_pattern_that_keeps_all_does_not_blame_the_steps_that_are_dense_anyway(render, slow_host):
+    from attention_pilot.nodes.method import Method
+
+    class All(Method):
+        def pattern(self, call, place):
+            return ap.patterns.TopK(1.0)
+
+    _, report = render("PyTorch", method=All(), min_tokens=384, **TWO_STEPS)
+    assert_takes_no_credit(report, "Nothing gained from the pattern: it left nothing out.")
 
 
 def test_cross_attention_is_no_news(render, flaky, monkeypatch):

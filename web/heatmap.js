@@ -45,7 +45,7 @@ export function heatmaps({ cells, steps, ceiling }) {
     }),
     heatmap(cells, size, {
       field: "error",
-      title: "Error",
+      title: "Estimated error",
       ramp: AMBERS,
       top,
       pick: Math.max,

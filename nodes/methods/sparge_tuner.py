@@ -48,7 +48,7 @@ class SpargeTunerMethod(Method):
     settings: Settings = field(default_factory=Settings)
     blocks: Blocks | None = None
     tuning: _Tuning = field(default_factory=_Tuning)
-    _outcome: str = field(default="", init=False)
+    _failure: str = field(default="", init=False)
 
     def __post_init__(self) -> None:
         SpargeTuner(self.l1, self.block_size)
@@ -75,7 +75,8 @@ class SpargeTunerMethod(Method):
     @property
     def notes(self) -> list[str]:
         saving = f"Thresholds are saved in models/{FOLDER} after each run."
-        return [f"{self.title}: attention stays dense. {self._outcome or saving}"]
+        told = f"{self.title}: attention stays dense. {self._failure or saving}"
+        return [] if self.tuning_outcome else [told]
 
     def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
         if self.blocks is None or (layer := self.blocks.now.layer) is None:
@@ -87,16 +88,16 @@ class SpargeTunerMethod(Method):
         self, executor: Any, guider: Any, sigmas: Tensor, /, *args: Any, **kwargs: Any
     ) -> Any:
         assert self.blocks is not None
-        self._outcome, self.blocks.longest_call = "Nothing was saved.", 0
+        self.tuning_outcome, self._failure, self.blocks.longest_call = None, "Nothing was saved.", 0
         if self.tuning.path is not None and not self.tuning.path.exists():
             self.tuning.by_layer, self.tuning.path = {}, None  # deleting the file starts afresh
         self._check_steps(guider.model_patcher, sigmas)
         _check_folder()
         result = executor(guider, sigmas, *args, **kwargs)
         try:
-            self._outcome = f"Thresholds are saved as models/{FOLDER}/{self._save().name}."
+            self.tuning_outcome = f"Thresholds are saved as models/{FOLDER}/{self._save().name}."
         except (OSError, ValueError) as error:  # the render is still worth having
-            self._outcome = f"Nothing was saved ({one_line(error)})."
+            self._failure = f"Nothing was saved ({one_line(error)})."
         return result
 
     def _check_steps(self, model: Any, sigmas: Tensor) -> None:
