@@ -53,7 +53,7 @@ class Override:
         self, model: Any, owner: _Owner, method: Method | None, earlier: Earlier | None
     ) -> None:
         """Puts its wrappers on the `ModelPatcher`, in place of those of an earlier such node."""
-        self._settings, self._owner = owner.settings, owner
+        self.settings, self._owner = owner.settings, owner
         self._replaced: list[_Owner] = []
         for wrapper in model.get_wrappers("outer_sample", NODE_KEY):
             self._replaced = [*wrapper.__self__._replaced, wrapper.__self__._owner]
@@ -63,7 +63,8 @@ class Override:
         self.layouts.install(model)
         set_wrapper(model, "outer_sample", NODE_KEY, self.around_sampling)
         set_wrapper(model, "calc_cond_batch", NODE_KEY, self.around_forward_pass)
-        self._recompiled_in_vain = self._has_reported = False
+        self._recompiled_in_vain = False
+        self.last_report: dict[str, Any] | None = None
         self._open(model)
 
     def __call__(self, func: Attention, /, *args: Any, **kwargs: Any) -> Any:
@@ -172,8 +173,8 @@ class Override:
         self.originals.forget_run()
         self.layouts.forget_run()
         self.session: Session = Session(
-            **asdict(self._settings), steps=self._steps.total, layers=self._blocks.layers or None,
-            pattern=self._method, sparse_steps=self._steps.window(self._settings),
+            **asdict(self.settings), steps=self._steps.total, layers=self._blocks.layers or None,
+            pattern=self._method, sparse_steps=self._steps.window(self.settings),
             sampled_steps=self._steps.own,
             free_memory=partial(free_memory, model) if run else None,
         )  # fmt: skip
@@ -269,7 +270,7 @@ class Override:
     def _tell(self, finished: bool) -> None:
         try:
             session, earlier = self.session, self.originals.earlier
-            if finished and self._has_reported and not (self._was_reached or self._blocks.visits):
+            if finished and self.last_report and not (self._was_reached or self._blocks.visits):
                 return  # a cache has replayed the last run, whose report stands
             if finished:
                 self._warn_of_neighbours()
@@ -291,7 +292,7 @@ class Override:
             subject = Subject(node_name(self._owner.node), _model_name(self._sampled_model))
             warnings += [_tell_replaced(each, subject) for each in self._replaced]
             session.close(finished, warnings)
-            self._has_reported = True
+            self.last_report = session.report | {"subject": asdict(subject)}
             announce(session.report, subject, self._owner.on_report)
         except Exception:  # a finished render is worth more than its report
             _log.exception("Attention Pilot could not report on the run.")

@@ -58,7 +58,7 @@ class Sparge(Pattern):
     @property
     def keeps_all(self) -> bool:
         """Whether every head is dense, whatever the data."""
-        return self.cdf is not None and min(_each(self.cdf, 1)) == 1
+        return min(_each(self.top_k or self.cdf or 0, 1)) == 1
 
     def for_heads(self, heads: slice) -> "Sparge":
         return replace(self, **{name: values[heads] for name, values in self._by_head().items()})

@@ -12,10 +12,11 @@ from attention_pilot.nodes.benchmark.results import Results, Row
 from attention_pilot.nodes.benchmark.trials import parse_trials
 from attention_pilot.nodes.method import Method
 from attention_pilot.nodes.patch import patch
-from attention_pilot.patterns import TopK
+from attention_pilot.patterns import Sparge, TopK
 from attention_pilot.session.settings import Settings
 
 pytestmark = pytest.mark.xdist_group("comfyui")
+TOO_SMALL = "this render has 960 tokens, and sparsity starts at 12,288 (min_tokens)"
 
 
 @pytest.fixture(scope="module")
@@ -95,13 +96,12 @@ def test_a_setting_that_never_applied_is_marked_and_takes_no_credit(benchmark):
     lines = ["Auto high density=0.1", "Auto fastest", f"{sparse} sparse_start=1"]
     results, _ = benchmark("\n".join([*lines, f"{sparse} dense_layers=7-9"]), warm_up=0)
     assert [row.not_applied for row in results.trials] == [
-        "never went sparse (below min_tokens)",
-        "never went sparse (below min_tokens)",
-        "never went sparse (outside the sparse steps)",
+        *[f"never went sparse: {TOO_SMALL}"] * 2,
+        "never went sparse: no step of this sampler lies between sparse_start and sparse_end",
         "dense_layers names none of the layers 0-1",
     ]
     assert results.table().startswith("No setting can be ranked.")
-    assert len(re.findall(r"\| - +\|[^|]+\| Not applied: ", results.table())) == 4
+    assert len(re.findall(r"\| +- \|[^|]+\|[^|]+ \(not applied\) \|", results.table())) == 4
 
 
 def test_a_patched_model_is_timed_as_it_is(benchmark, wan):
@@ -112,6 +112,37 @@ def test_a_patched_model_is_timed_as_it_is(benchmark, wan):
     assert theirs.difference == ours.difference > 1e-4 and len(latents) == 4
     idle = benchmark("PyTorch exact", patched=wan.clone(), warm_up=0)[0].trials[0]
     assert idle.not_applied == "its result is exactly that of stock"
+    too_small = patch(wan, Settings("PyTorch", "exact", density=0.2))
+    dense = benchmark("PyTorch exact", patched=too_small, warm_up=0)[0].trials[0]
+    assert dense.not_applied == f"never went sparse: {TOO_SMALL}"
+
+
+@pytest.mark.parametrize(
+    ("keep", "similarity", "why"),
+    [
+        (0.5, -1, None),
+        (0.5, 0.99, "the pattern kept every block"),
+        (1, -1, "never went sparse: it keeps every block"),
+    ],
+)
+def test_a_pattern_that_keeps_every_block_is_not_ranked(benchmark, keep, similarity, why):
+    from attention_pilot.nodes.methods.sparge import SpargeMethod
+
+    method = SpargeMethod(Sparge(keep, similarity=similarity))
+    results, _ = benchmark("PyTorch exact pattern min_tokens=512", pattern=method, warm_up=0)
+    (row,) = results.trials
+    assert row.not_applied == why and (row.difference < 1e-4) == bool(why)
+
+
+def test_a_late_refusal_keeps_the_other_rows(benchmark, tmp_path, monkeypatch):
+    from attention_pilot.nodes.methods import sparge_tuner
+
+    monkeypatch.setattr(sparge_tuner, "_folder", lambda: tmp_path)
+    tuner = sparge_tuner.SpargeTunerMethod(0.1, (128, 128), "mine")
+    results, latents = benchmark("PyTorch exact\nAuto high pattern\nPyTorch high", pattern=tuner)
+    assert [row.name for row in results.trials] == ["PyTorch exact", "PyTorch high"]
+    assert len(latents) == len(results.rows)
+    assert "Auto high pattern failed: The Sparge Tuner could tune nothing: " in results.table()
 
 
 def test_the_noise_is_measured_on_stock_before_and_after(benchmark, monkeypatch):

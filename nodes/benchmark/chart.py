@@ -173,4 +173,6 @@ def _draw_legend(sheet: _Sheet, results: Results, colours: list[str]) -> float:
         y = sheet.paragraph((70, y), row.name, 500, _FAINT if row.not_applied else _INK)
         if row.remark:
             y = sheet.paragraph((70, y), row.remark, _RIGHT - 70, FLOOR_COLOUR)
+    for failure in results.failures:
+        y = sheet.paragraph((_MARGIN, y + 8), failure, _RIGHT - _MARGIN, FLOOR_COLOUR)
     return sheet.paragraph((_MARGIN, y + 14), results.small_print(), _RIGHT - _MARGIN, _FAINT)

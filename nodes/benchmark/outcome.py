@@ -2,8 +2,7 @@
 
 from ...core.choices import Choice
 from ...report.wording import Data
-from ...session.settings import parse_layers
-from .trials import Trial
+from ...session.settings import Settings, parse_layers
 
 
 def what_ran(report: Data) -> str:
@@ -14,9 +13,9 @@ def what_ran(report: Data) -> str:
     return f"{report['longest_calls']['kernel']}; sparse calls at {report['density']:.0%} density"
 
 
-def why_not_applied(trial: Trial, report: Data) -> str | None:
-    """None if the run was what the line says."""
-    settings, choice = trial.settings, Choice(trial.settings.backend)
+def why_not_applied(settings: Settings, report: Data, kept_all: bool = False) -> str | None:
+    """None if the run was what its settings say. `kept_all` is about its pattern's blocks."""
+    choice = Choice(settings.backend)
     if not report["calls"]:
         return "the model's attention never reached it"
     if not any(choice in (Choice.AUTO, Choice(each)) for each in report["choices"]):
@@ -25,9 +24,11 @@ def why_not_applied(trial: Trial, report: Data) -> str | None:
             if choice is Choice.AUTO
             else f"{choice.value} never ran"
         )
-    if trial.may_be_sparse and not report["sparse_steps"]:
-        reason = next((each["reason"] for each in report["longest_calls"]["kept_dense"]), None)
-        return f"never went sparse ({reason})" if reason else "never went sparse"
+    if (report["sparsity"] or settings.allows_sparsity) and not report["sparse_steps"]:
+        reason = report["longest_calls"]["why_dense"]
+        return f"never went sparse: {reason}" if reason else "never went sparse"
+    if kept_all:
+        return "the pattern kept every block"
     layers = 1 + max((cell["layer"] for cell in report["cells"]), default=0)
     spans = parse_layers(settings.dense_layers, layers)
     if spans and not any(layer in span for span in spans for layer in range(layers)):

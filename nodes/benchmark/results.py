@@ -1,10 +1,14 @@
 """What the benchmark found, and the same as a table."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 #: Times that differ by no more than this share are never ranked.
 LEAST_NOISE = 0.03
+_TABLE_HEAD = (
+    "|  # | Seconds | Speed-up | Difference | Setting |\n"
+    "| -: | ------: | -------: | ---------: | ------- |"
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Results:
     notes: list[str]
     #: By what share two times of the same work may differ.
     noise: float = LEAST_NOISE
+    #: A sentence for each setting that stopped with an error, and so has no row.
+    failures: list[str] = field(default_factory=list)
 
     @property
     def rows(self) -> list[Row]:
@@ -79,23 +85,19 @@ class Results:
         return f"{self.conditions}. Times within {self.noise:.0%} count as the same."
 
     def table(self) -> str:
-        """Markdown that also lines up as plain text."""
-        cells: list[tuple[str, ...]] = [
-            ("#", "Setting", "Seconds", "Speed-up", "Difference", "Ran")
-        ]
-        cells += [
-            (
-                str(number),
-                row.name,
-                *self.figures(row),
-                ". ".join(filter(None, (row.remark, row.ran))),
-            )
+        """Markdown that also lines up as plain text. Only its last column can be long, so that a
+        narrow node wraps no figure."""
+        lines = [_TABLE_HEAD]
+        for number, row in enumerate(self.rows, 1):
+            seconds, speed_up, moved = self.figures(row)
+            name = row.name + " (not applied)" * bool(row.not_applied)
+            lines.append(f"| {number:2} | {seconds:>7} | {speed_up:>8} | {moved:>10} | {name} |")
+        accounts = [
+            f"{number}. {'. '.join(filter(None, (row.remark, f'Ran: {row.ran}')))}."
             for number, row in enumerate(self.rows, 1)
         ]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        cells.insert(1, tuple("-" * width for width in widths))
-        lines = [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells]
-        return "\n\n".join([self.verdict(), "\n".join(lines), self.small_print(), *self.notes])
+        parts = [self.verdict(), "\n".join(lines), *self.failures, "\n".join(accounts)]
+        return "\n\n".join([*parts, self.small_print(), *self.notes])
 
     def _speed_up(self, row: Row) -> str:
         return f"{self.stock.seconds / row.seconds:.2f}x"

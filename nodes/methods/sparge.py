@@ -34,7 +34,7 @@ class SpargeMethod(Method):
 
     def pattern(self, call: AttentionInputs, place: Place) -> Pattern | str:
         if self.blocks is None:
-            return self.untuned
+            return "it keeps every block" if self.untuned.keeps_all else self.untuned
         if (layer := self.blocks.now.layer) is None:
             return OUTSIDE
         tuned = self.tuned[layer].for_heads(place.heads)
