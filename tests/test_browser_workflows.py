@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -24,7 +25,8 @@ BOXES = """() => app.graph.nodes.map(node => {
 
 
 @pytest.fixture(scope="module", params=RENDERERS)
-def tab(request, server):
+def tab(request, server, comfyui):
+    shutil.copy(comfyui / "input" / "example.png", server.folder / "input")
     if find_chromium() is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(NO_CHROMIUM)
     with chromium() as browser:

@@ -84,8 +84,8 @@ def test_every_node_has_tooltips_a_help_page_and_search_aliases(server):
 def test_the_examples_are_offered_as_templates(server):
     (names,) = server.request("/workflow_templates").values()
     assert sorted(names) == [
-        "Benchmark on Wan", "Flux text to image", "MiniMax H3 video with sound",
-        "Wan 2.2 in four steps", "Wan text to video",
+        "Benchmark on Wan", "Flux text to image", "LTX-2 video with sound",
+        "MiniMax H3 video with sound", "Wan 2.2 in four steps", "Wan image to video",
     ]  # fmt: skip
 
 
