@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import uuid
 
 import pytest
 import torch
@@ -89,6 +90,36 @@ def command(tab, name):
     tab.page.evaluate("name => void app.extensionManager.command.execute(name)", name)
 
 
+def checkpoint(tab):
+    """As after a click. Newer front ends fold a change into the last checkpoint within 50 ms."""
+    tab.page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()")
+    tab.page.wait_for_timeout(100)
+
+
+def into_subgraph(tab, *nodes):
+    """The id and the type of the node that then holds them."""
+    return tab.page.evaluate(
+        """ids => {
+            const moved = new Set(ids.map(id => app.graph.getNodeById(id)));
+            const { node } = app.graph.convertToSubgraph(moved);
+            return [String(node.id), node.type];
+        }""",
+        nodes,
+    )
+
+
+def box_inside(tab, host):
+    inner = tab.page.evaluate(
+        """id => {
+            const host = app.rootGraph.getNodeById(id);
+            app.canvas.openSubgraph(host.subgraph, host);
+            return String(host.subgraph.nodes.find(node => node.type === "AttentionPilot").id);
+        }""",
+        host,
+    )
+    return tab.status(inner)
+
+
 def number_in(text):
     return float(re.search(r"\d[\d.]*(e-\d+)?", text)[0])
 
@@ -114,7 +145,7 @@ def test_a_missing_backend_from_the_dropdown_to_the_saved_workflow(tab):
     sampler = add_sampler(tab, wan, pilot)
     status = tab.status(pilot)
     has_gpu = torch.cuda.is_available()
-    expect(status).to_contain_text("Auto times the" if has_gpu else "Auto: no fast backend works")
+    expect(status).to_contain_text("Auto times the" if has_gpu else "Auto: only PyTorch")
     expect(ticks(status)).to_have_count(int(has_gpu))
     assert page.locator(".lg-node .ap-status").count() == (tab.renderer == "vue")
 
@@ -231,23 +262,66 @@ def test_a_run_stays_with_its_node(tab):
     told = run["report"]["verdict"]["headline"]
     expect(headline(tab.status(pilot))).to_have_text(told)
 
-    page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()")
+    checkpoint(tab)
+    first = page.evaluate("app.graph.serialize()")
     command(tab, "Comfy.DuplicateWorkflow")
     page.wait_for_function(
         "id => app.graph.id !== id && app.graph.nodes.length", arg=run["workflow"]
     )
-    expect(tab.status(pilot)).to_contain_text("in another copy of this workflow")
+    expect(tab.status(pilot)).to_contain_text("before this copy was made")
     expect(headline(tab.status(pilot))).to_have_text(told)
 
+    # A later run of that copy is nothing to a second copy of the first workflow.
+    copy = page.evaluate("app.graph.id")
+    other = run | {"workflow": copy, "job": "later", "ended": run["ended"] + 0.001, "dropped": []}
+    other["report"] = run["report"] | {"subject": {"node": "", "model": "the copy's model"}}
+    page.evaluate("run => app.api.dispatchCustomEvent('attention_pilot.run', run)", other)
+    expect(tab.status(pilot)).to_contain_text("the copy's model")
+    tab.set(pilot, quality="high")
+    checkpoint(tab)
+    tab.load(first | {"id": str(uuid.uuid4())})
+    expect(tab.status(pilot)).to_contain_text("WAN21_T2V")
+
     # The same workflow, in which a new node has the id of the one that ran.
-    workflow = page.evaluate("app.graph.serialize()") | {"id": run["workflow"]}
-    for node in workflow["nodes"]:
+    for node in first["nodes"]:
         node["properties"].pop("attention_pilot_key", None)
-    tab.load(workflow)
+    tab.load(first)
     expect(tab.status(pilot)).to_contain_text(NO_RUN)
     tab.run()
     expect(tab.status(pilot)).to_contain_text(", cached")
     expect(headline(tab.status(pilot))).to_have_text(told)
+
+
+def test_a_run_is_current_only_while_all_that_leads_to_the_node_is_as_it_was(tab):
+    page, wan = tab.page, add_wan(tab)
+    share = tab.add("PrimitiveFloat", 100, 150, value=0.5)
+    pilot = add_pilot(tab, wan, backend="PyTorch", quality="exact", sparse_start=(share, 0))
+    pattern = tab.add("AttentionPilotSparge", 1500, 650)
+    add_sampler(tab, wan, pilot)
+    tab.run()
+
+    def check(status, is_current):
+        checkpoint(tab)
+        expect(status.locator(".ap-run")).to_have_count(1)
+        expect(status.locator(".ap-run:first-child")).to_have_count(int(is_current))
+
+    status = tab.status(pilot)
+    check(status, True)
+    for value in (0.6, 0.5):
+        tab.set(share, value=value)
+        check(status, value == 0.5)
+    tab.set(pilot, pattern=(pattern, 0))
+    check(status, False)
+    page.evaluate("id => app.graph.getNodeById(id).disconnectOutput(0)", pattern)
+    check(status, True)
+
+    page.evaluate("id => app.canvas.select(app.graph.getNodeById(id))", pilot)
+    command(tab, "Comfy.Canvas.ToggleSelectedNodes.Bypass")
+    check(status, False)
+    expect(status).to_contain_text("This node is bypassed")
+    assert ticks(status).count() == 0
+    command(tab, "Comfy.Canvas.ToggleSelectedNodes.Bypass")
+    check(box_inside(tab, into_subgraph(tab, pilot)[0]), True)
 
 
 def test_what_never_applied_gets_a_warning_and_no_tick(tab):
@@ -269,7 +343,7 @@ def test_what_never_applied_gets_a_warning_and_no_tick(tab):
 
 
 def test_bad_values_are_shown_in_the_box_and_refused(tab):
-    wan = add_wan(tab)
+    page, wan = tab.page, add_wan(tab)
     pilot = add_pilot(tab, wan, backend="PyTorch", sparse_start=0.9, sparse_end=0.5)
     add_sampler(tab, wan, pilot)
     status = tab.status(pilot)
@@ -281,11 +355,20 @@ def test_bad_values_are_shown_in_the_box_and_refused(tab):
     assert ticks(status).count() == 0
     with pytest.raises(RuntimeError, match=r"refused the workflow.*neither a layer number"):
         tab.queue()
+    blamed = "id => app.lastNodeErrors?.[id].errors.map(each => each.extra_info.input_name)"
+    assert page.wait_for_function(blamed, arg=pilot).json_value() == ["dense_layers"]
 
     tab.set(pilot, dense_layers=(tab.add("PrimitiveString", 100, 150, value="first"), 0))
     expect(ticks(status)).to_have_count(1)
     tab.queue()
     expect(status).to_contain_text("The last job stopped here: dense_layers: 'first' is neither")
+
+    kind, error = tab.finish()["status"]["messages"][-1]
+    tab.clear()
+    assert add_pilot(tab, add_wan(tab), backend="PyTorch") == pilot
+    page.evaluate("([kind, error]) => app.api.dispatchCustomEvent(kind, error)", [kind, error])
+    checkpoint(tab)
+    expect(tab.status(pilot)).to_contain_text("is ready")
 
 
 def test_a_warning_can_be_read_in_both_themes(tab):
@@ -352,14 +435,9 @@ def test_the_box_suits_a_node_with_fewer_inputs(tab):
 
 def test_the_box_follows_undo_and_a_linked_backend(tab):
     pilot = tab.add("AttentionPilot", 450, 150, backend="Sage")
-    # Newer front ends fold a change into the last checkpoint if it comes within 50 ms of it.
-    checkpoint = """async () => {
-        app.extensionManager.workflow.activeWorkflow.changeTracker.checkState();
-        await new Promise((resolve) => setTimeout(resolve, 100));
-    }"""
-    tab.page.evaluate(checkpoint)
+    checkpoint(tab)
     tab.set(pilot, backend="PyTorch")
-    tab.page.evaluate(checkpoint)
+    checkpoint(tab)
     box = tab.page.locator(".ap-status:visible")
     expect(box).to_contain_text("is ready")
     tab.page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
@@ -369,30 +447,16 @@ def test_the_box_follows_undo_and_a_linked_backend(tab):
 
 
 def test_a_node_in_a_subgraph_that_is_used_twice_shows_both_runs(tab):
-    page, wan = tab.page, add_wan(tab)
+    wan = add_wan(tab)
     pilot = add_pilot(tab, wan, backend="PyTorch", quality="exact")
     add_sampler(tab, wan, pilot)
-    host, kind = page.evaluate(
-        """id => {
-            const { node } = app.graph.convertToSubgraph(new Set([app.graph.getNodeById(id)]));
-            return [String(node.id), node.type];
-        }""",
-        pilot,
-    )
+    host, kind = into_subgraph(tab, pilot)
     twin = tab.add(kind, 850, 150, model=(wan, 0))
     add_sampler(tab, wan, twin)
     unused = add_pilot(tab, wan, 60)
     tab.run()
     expect(tab.status(unused)).to_contain_text(NO_RUN)
-    inner = page.evaluate(
-        """id => {
-            const host = app.graph.getNodeById(id);
-            app.canvas.openSubgraph(host.subgraph, host);
-            return String(host.subgraph.nodes[0].id);
-        }""",
-        host,
-    )
-    heads = tab.status(inner).locator(".ap-run .ap-head")
+    heads = box_inside(tab, host).locator(".ap-run .ap-head")
     expect(heads).to_contain_text([f"in #{host},", f"in #{twin},"])
 
 
@@ -415,7 +479,7 @@ def test_the_benchmark_shows_its_progress_chart_and_table(tab):
         outputs = tab.run()["outputs"]
     assert chart.value.headers["content-type"] == "image/png"
     assert outputs[node]["images"][0]["filename"] in chart.value.url
-    names = re.findall(r"^\| \d \| (.+?) +\|", outputs[table]["text"][0], re.MULTILINE)
+    names = re.findall(r"^\|  \d \|.* \| (.+?) \|$", outputs[table]["text"][0], re.MULTILINE)
     assert names == ["Stock ComfyUI", "Another exact kernel", "PyTorch exact"]
     assert len(outputs[latents]["text"]) == 3
     page.wait_for_function("id => progress.some(p => p.node === id && p.value === 6)", arg=node)

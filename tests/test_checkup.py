@@ -23,7 +23,7 @@ from attention_pilot.nodes.page.ticket import anonymous
 
 RTX_4090 = gpu("sm89")
 MISSING, BROKEN = Problem(Kind.MISSING), Problem(Kind.BROKEN, "DLL load failed")
-NOTHING_FAST = "no fast backend works on this machine"
+NOTHING_FAST = "only PyTorch's kernels work on this machine"
 QUANTISES = "it quantises, which exact forbids"
 
 

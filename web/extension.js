@@ -3,6 +3,7 @@
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
 import { addStatus, refreshStatuses, watchStatuses } from "./node_status.js";
+import { afterLoad, beforeLoad } from "./own_runs.js";
 import { addPanel, refreshPanel } from "./panel.js";
 import { connect } from "./store.js";
 import { toastFallback } from "./toast.js";
@@ -33,7 +34,9 @@ app.registerExtension({
   nodeCreated(node) {
     if (NODES_WITH_A_BOX.includes(node.comfyClass)) addStatus(node);
   },
+  beforeConfigureGraph: beforeLoad,
   afterConfigureGraph() {
+    afterLoad();
     refreshStatuses();
     refreshPanel();
   },

@@ -1,11 +1,12 @@
-// Match the server's runs to the nodes of the open workflow.
+// Read the nodes of the open workflow.
 
 import { app } from "../../scripts/app.js";
 
 /** Saved with the node. The server reads it from a job's workflow, in nodes/page/jobs.py. */
 const KEY = "attention_pilot_key";
+const OFF = { 2: "muted", 4: "bypassed" };
 
-function root() {
+export function root() {
   return app.rootGraph ?? app.graph;
 }
 
@@ -25,14 +26,17 @@ export function giveKey(node) {
   node.properties[KEY] = Math.random().toString(36).slice(2);
 }
 
+export function keyOf(node) {
+  return node.properties[KEY];
+}
+
 export function isOfOpenWorkflow(run) {
   return run.workflow === root()?.id;
 }
 
-/** The runs of one use of a node. Until it has any in this workflow, those from before a copy. */
-export function runsOf({ node, id }, runs) {
-  const all = runs.filter((run) => run.node === id && run.key === node.properties[KEY]);
-  return all.some(isOfOpenWorkflow) ? all.filter(isOfOpenWorkflow) : all;
+/** "bypassed" or "muted" if the node is, or a subgraph around it. */
+export function whyOff({ node, hosts }) {
+  return [...hosts, node].map(({ mode }) => OFF[mode]).find(Boolean);
 }
 
 /** The value of a widget, or undefined if the node has none such, or a link supplies it. */

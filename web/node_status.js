@@ -3,16 +3,19 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element, update, verdict } from "./dom.js";
-import { giveKey, isOfOpenWorkflow, placements, runsOf, valueOf } from "./graph.js";
+import { giveKey, isOfOpenWorkflow, placements, valueOf, whyOff } from "./graph.js";
+import { crashAt, watchJobs } from "./queued.js";
+import { runsOf } from "./own_runs.js";
 import { openPanel } from "./panel.js";
 import { checkOnce, refusalOf, store, subscribe } from "./store.js";
 import { runView } from "./run_view.js";
+import { signature } from "./signature.js";
 import { clock } from "./wording.js";
 
 // The box never resizes the node, which would change the saved workflow. Longer text scrolls.
 const HEIGHT = 160;
 const WIDTH = 360;
-const NO_RUN = "After a run, this shows what it gained, and at what error.";
+const NO_RUN = "After a run, this shows what it gained, and its estimated error.";
 /** The inputs that the server refuses some values of. */
 const CHECKED = ["dense_layers", "sparse_start", "sparse_end"];
 const BUILT_IN = "Triton-sparse";
@@ -32,7 +35,7 @@ export function addStatus(node) {
     getMinHeight: () => HEIGHT,
   });
   widget.serialize = false; // keeps it out of the saved workflow
-  boxes.set(node, { box, frame, crash: null });
+  boxes.set(node, { box, frame });
   node.setSize([Math.max(node.size[0], WIDTH), node.computeSize()[1]]);
 
   for (const each of node.widgets) refreshAfter(each, "callback");
@@ -51,18 +54,7 @@ function refreshAfter(owner, method) {
 export function watchStatuses() {
   subscribe(refreshStatuses);
   api.addEventListener("graphChanged", refreshStatuses);
-  api.addEventListener("execution_start", () => noteCrash(null));
-  api.addEventListener("execution_error", ({ detail }) => noteCrash(detail));
-  refreshStatuses();
-}
-
-/** What cannot be refused in the queue, such as a value from a link, stops the job at the node. */
-function noteCrash(error) {
-  for (const { node, id } of placements().filter((use) => boxes.has(use.node))) {
-    if (!error) boxes.get(node).crash = null;
-    else if (error.node_id === id && error.node_type === node.comfyClass)
-      boxes.get(node).crash = `The last job stopped here: ${error.exception_message.trim()}`;
-  }
+  watchJobs(refreshStatuses);
   refreshStatuses();
 }
 
@@ -92,13 +84,11 @@ function replaceStaleFrame(node, frame) {
 }
 
 function draw(node, uses) {
-  const { box, frame, crash } = boxes.get(node);
+  const { box, frame } = boxes.get(node);
   replaceStaleFrame(node, frame);
   const last = uses.flatMap((use) => lastJob(use, uses.length > 1));
   const backend = valueOf(node, "backend");
-  const fault = refusalOf(Object.fromEntries(CHECKED.map((name) => [name, valueOf(node, name)])));
-  const [tone, text, hasFix] =
-    fault || crash ? ["bad", fault || crash] : outlook(backend, valueOf(node, "quality"));
+  const [tone, text, hasFix] = obstacle(node, uses) ?? outlook(backend, valueOf(node, "quality"));
   const hasProblem = tone === "bad" || tone === "warn";
   // A run with today's settings says more than the outlook. No tick stands beside a warning.
   const runLeads = tone !== "bad" && last.some(({ isCurrent }) => isCurrent);
@@ -114,6 +104,15 @@ function draw(node, uses) {
     if (runLeads) return [...runs, tone === "warn" && ahead];
     return [ahead, ...runs, !runs.length && element("p.ap-faint", {}, NO_RUN)];
   });
+}
+
+/** [tone, text] if the node cannot run as it is. */
+function obstacle(node, uses) {
+  if (uses.every(whyOff)) return ["neutral", `This node is ${whyOff(uses[0])}, so it does nothing.`];
+  const fault = refusalOf(Object.fromEntries(CHECKED.map((name) => [name, valueOf(node, name)])));
+  if (fault) return ["bad", fault];
+  const crash = uses.map(crashAt).find(Boolean);
+  return crash && ["bad", `The last job stopped here: ${crash}`];
 }
 
 /** [tone, text, whether the panel has a fix] */
@@ -137,29 +136,31 @@ function outlook(backend, quality) {
       ];
     }
     default: {
-      const instead = `${known.runs} runs instead${known.untested ? ", if it passes its test" : ""}.`;
-      return ["warn", `${backend}: ${known.reason}. ${instead}`, known.state === "unusable"];
+      const proviso = known.untested ? ", if it passes its test" : "";
+      const instead = backend === "Auto" ? "" : ` ${known.runs} runs instead${proviso}.`;
+      return ["warn", `${backend}: ${known.reason}.${instead}`, known.state === "unusable"];
     }
   }
 }
 
 /** The runs of the last job that sampled through this use of the node, the latest first. */
 function lastJob(use, isShared) {
-  const all = runsOf(use, store.runs);
+  const all = runsOf(use);
   const runs = all.filter((run) => run.job === all.at(-1).job);
   const captioned = runs.map((run, index) => {
-    const isCurrent = Object.entries(run.settings).every(
-      ([name, was]) => (valueOf(use.node, name) ?? was) === was,
-    );
+    // A job need not run the settings that the workflow has.
+    const hasSameInputs =
+      run.signature === signature(use) &&
+      Object.entries(run.settings).every(([name, was]) => (valueOf(use.node, name) ?? was) === was);
     const caption = [
       runs.length > 1 && `run ${index + 1} of ${runs.length}`,
       isShared && `in #${use.hosts.map((host) => host.id).join(":")}`,
       clock(run),
       run.cached_from && "cached",
-      !isOfOpenWorkflow(run) && "in another copy of this workflow",
-      !isCurrent && "with other settings",
+      !isOfOpenWorkflow(run) && "before this copy was made",
+      !hasSameInputs && "with other settings",
     ];
-    return { run, caption, isCurrent };
+    return { run, caption, isCurrent: hasSameInputs && !whyOff(use) };
   });
   return captioned.reverse();
 }

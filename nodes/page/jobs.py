@@ -9,6 +9,8 @@ from typing import Any
 #: The property in which the page gives each node a random key. Unlike the node's id it is never
 #: reused, and unlike the workflow's id it outlasts Save As.
 KEY = "attention_pilot_key"
+#: Where the page notes, in a queued node's `_meta`, a hash of all that leads to the node.
+SIGNATURE = "attention_pilot_signature"
 
 
 def running_server() -> Any:
@@ -25,7 +27,8 @@ class Job:
 
     def place_of(self, node: str) -> dict[str, str | None]:
         """The fields of a run that tell the page whose it is."""
-        place: dict[str, str | None] = {"node": node, "job": self.id, "workflow": None, "key": None}
+        place: dict[str, str | None] = {"node": node, "job": self.id}
+        place |= dict.fromkeys(("workflow", "key", "signature"))
         try:
             graph = workflow = self.extra["extra_pnginfo"]["workflow"]
             place["workflow"] = str(workflow["id"])
@@ -34,6 +37,7 @@ class Job:
                 found = _with_id(graph["nodes"], part)
                 graph = _with_id(subgraphs, found["type"])
             place["key"] = str(found["properties"][KEY])
+            place["signature"] = str(self.prompt[node]["_meta"][SIGNATURE])
         except (KeyError, TypeError, AttributeError):
             pass
         return place

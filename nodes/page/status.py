@@ -80,5 +80,5 @@ def _auto_outlook(quality: Quality, device: Device, findings: doctor.Findings) -
         title = fast[0].title
         return {"state": "untested", "runs": title, "untested": title, "reason": None}
     runs = doctor.next_in_line(Choice.AUTO, device, findings, exact)
-    title, reason = runs.title if runs else HOST, "no fast backend works on this machine"
+    title, reason = runs.title if runs else HOST, "only PyTorch's kernels work on this machine"
     return {"state": "unusable", "runs": title, "untested": None, "reason": reason}
