@@ -101,7 +101,7 @@ def test_a_setting_that_never_applied_is_marked_and_takes_no_credit(benchmark):
         "dense_layers names none of the layers 0-1",
     ]
     assert results.table().startswith("No setting can be ranked.")
-    assert len(re.findall(r"\| +- \|[^|]+\|[^|]+ \(not applied\) \|", results.table())) == 4
+    assert len(re.findall(r"\| +- \|[^|]+\|[^|]+ \(not applied\)\n", results.table())) == 4
 
 
 def test_a_patched_model_is_timed_as_it_is(benchmark, wan):

@@ -479,7 +479,7 @@ def test_the_benchmark_shows_its_progress_chart_and_table(tab):
         outputs = tab.run()["outputs"]
     assert chart.value.headers["content-type"] == "image/png"
     assert outputs[node]["images"][0]["filename"] in chart.value.url
-    names = re.findall(r"^\|  \d \|.* \| (.+?) \|$", outputs[table]["text"][0], re.MULTILINE)
+    names = re.findall(r"^\|  \d \|.* \| (.+)$", outputs[table]["text"][0], re.MULTILINE)
     assert names == ["Stock ComfyUI", "Another exact kernel", "PyTorch exact"]
     assert len(outputs[latents]["text"]) == 3
     page.wait_for_function("id => progress.some(p => p.node === id && p.value === 6)", arg=node)

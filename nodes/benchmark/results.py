@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 #: Times that differ by no more than this share are never ranked.
 LEAST_NOISE = 0.03
 _TABLE_HEAD = (
-    "|  # | Seconds | Speed-up | Difference | Setting |\n"
-    "| -: | ------: | -------: | ---------: | ------- |"
+    "|  # | Seconds | Speed-up | Difference | Setting\n"
+    "| -: | ------: | -------: | ---------: | -------"
 )
 
 
@@ -91,7 +91,7 @@ class Results:
         for number, row in enumerate(self.rows, 1):
             seconds, speed_up, moved = self.figures(row)
             name = row.name + " (not applied)" * bool(row.not_applied)
-            lines.append(f"| {number:2} | {seconds:>7} | {speed_up:>8} | {moved:>10} | {name} |")
+            lines.append(f"| {number:2} | {seconds:>7} | {speed_up:>8} | {moved:>10} | {name}")
         accounts = [
             f"{number}. {'. '.join(filter(None, (row.remark, f'Ran: {row.ran}')))}."
             for number, row in enumerate(self.rows, 1)
