@@ -54,6 +54,8 @@ function refreshAfter(owner, method) {
 export function watchStatuses() {
   subscribe(refreshStatuses);
   api.addEventListener("graphChanged", refreshStatuses);
+  // Front end 1.62 announces some changes late, such as a bypass from the keyboard.
+  for (const event of ["keyup", "click"]) document.addEventListener(event, refreshStatuses, true);
   watchJobs(refreshStatuses);
   refreshStatuses();
 }

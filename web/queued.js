@@ -15,7 +15,12 @@ let lastError = null;
 export function watchJobs(onChange) {
   const queuePrompt = api.queuePrompt;
   api.queuePrompt = function (number, job, ...rest) {
-    const nodes = sign(job.output);
+    let nodes = new Map();
+    try {
+      nodes = sign(job.output);
+    } catch (error) {
+      console.error(error); // another pack's node may be unreadable, and the job matters more
+    }
     const accepted = (answer) => {
       keepOneRefusalEach(answer); // a job with one valid output is queued
       jobs.set(answer?.prompt_id, { workflow: job.workflow?.id, nodes });
