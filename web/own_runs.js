@@ -33,7 +33,7 @@ export function beforeLoad(loaded) {
   const { activeWorkflow, openWorkflows } = app.extensionManager.workflow;
   original = [activeWorkflow, ...openWorkflows]
     .map((each) => each?.activeState)
-    .find((each) => each && each.id !== loaded.id && outline(each) === outline(loaded));
+    .find((each) => each && outline(each) === outline(loaded));
 }
 
 export function afterLoad() {

@@ -2,12 +2,14 @@
 //
 // `app.graphToPrompt` would tell too, but it makes widgets upload files and draw random text.
 
+import { idOf } from "./wires.js";
+
 /**
  * A hash of the values of one use of a node, and of all the nodes before it. It holds no ids, and
  * sees through the borders of subgraphs, so that moving nodes into one does not change it.
  */
 export function signature({ node, hosts }, known = new Map()) {
-  const id = [...hosts, node].map((each) => each.id).join(":");
+  const id = idOf({ node, hosts });
   if (known.has(id)) return known.get(id);
   known.set(id, null); // ends a loop of links
   const values = new Map(node.widgets?.filter(isSent).map(({ name, value }) => [name, value]));
