@@ -48,9 +48,10 @@ def check_example(tab, name):
     page.evaluate("w => app.loadGraphData(w, true, true, null, {openSource: 'template'})", example)
     models = [model for node in example["nodes"] for model in node["properties"].get("models", [])]
     for model in models:
-        link = page.locator(f"a[href='{model['url']}']:visible")
+        link = page.locator(f"a[href^='{model['url']}']:visible")
         expect(link).to_be_in_viewport(ratio=1)
     assert link.bounding_box()["height"] >= 10
+    assert link.evaluate("a => getComputedStyle(a).color === getComputedStyle(a.parentNode).color")
     for one, other in itertools.combinations(page.evaluate(BOXES), 2):
         assert any(one[n + 2] <= other[n] or other[n + 2] <= one[n] for n in (0, 1)), (one, other)
 

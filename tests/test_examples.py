@@ -18,12 +18,11 @@ def nodes_of(path):
 @each_example
 def test_the_note_links_each_file_under_its_folder(path):
     nodes = nodes_of(path)
-    (note,) = (node for node in nodes if node["type"] == "MarkdownNote")
-    assert "bgcolor" not in note, "the light theme turns it as grey as the links"
+    (note,) = (node["widgets_values"][0] for node in nodes if node["type"] == "MarkdownNote")
     listed = {
         (folder, *link)
-        for folder, links in re.findall(r"\*\*models/(\w+)\*\*([^*]+)", note["widgets_values"][0])
-        for link in re.findall(r"\[(.+?)\]\((.+?)\)", links)
+        for folder, links in re.findall(r"\*\*models/(\w+)\*\*([^*]+)", note)
+        for link in re.findall(r"\[(.+?)\]\((.+?)#attention-pilot\)", links)
     }
     models = [model for node in nodes for model in node["properties"].get("models", [])]
     assert listed == {(model["directory"], model["name"], model["url"]) for model in models}
