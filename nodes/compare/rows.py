@@ -94,7 +94,7 @@ def _account(report: Data) -> str:
     if longest["why_dense"] and not report["sparse_steps"]:
         told.append(f"Not sparse: {longest['why_dense']}.")
     if report["error"]:
-        told.append(f"Attention error {report['error']['mean']:.1%}.")
+        told.append(f"Estimated attention error {report['error']['mean']:.1%}.")
     return " ".join(told)
 
 
