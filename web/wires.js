@@ -1,7 +1,7 @@
 // Follow the open workflow's wires backwards, through subgraphs, switches and reroutes.
 // A port is one input of one use of a node: { node, hosts, slot }.
 
-import { placements } from "./graph.js";
+import { placements, whyOff } from "./graph.js";
 
 export const PILOT = "AttentionPilot";
 const ATTENTION = /attention|attn|(?<![a-z])sage|sparge|sparse/i;
@@ -16,9 +16,8 @@ export function nameOf(use) {
   return `${title.replace(/ \(Sage, .*/, "")} #${idOf(use)}`;
 }
 
-/** Neither it nor a subgraph around it is muted or bypassed. */
-export function isOn({ node, hosts }) {
-  return [...hosts, node].every(({ mode }) => mode === LiteGraph.ALWAYS);
+export function isOn(use) {
+  return !whyOff(use);
 }
 
 export function linkInto({ node, slot }) {
