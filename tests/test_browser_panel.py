@@ -98,6 +98,7 @@ def test_a_node_on_the_branch_that_is_off_is_named_and_the_other_branch_gets_one
     tab.run()
     expect(tab.toasts(f"Attention Pilot #{unused} never ran")).to_be_visible()
     expect(panel.locator(".ap-job")).to_contain_text(f"sampler #{first} and #")
+    expect(tab.status(unused)).to_contain_text("sampled without this node")
 
     add(tab)
     add(tab)
@@ -108,6 +109,7 @@ def test_a_node_on_the_branch_that_is_off_is_named_and_the_other_branch_gets_one
     tab.run()
     expect(panel.locator(".ap-job")).to_have_count(1)
     expect(panel.locator(".ap-job")).to_contain_text("of sampling in 2 runs")
+    expect(tab.status(unused)).not_to_contain_text("sampled without this node")
 
 
 def test_a_subgraph_that_is_used_twice_gets_no_second_node_and_one_undo_restores_it(tab):

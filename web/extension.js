@@ -2,6 +2,7 @@
 
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
+import { watchJobEnds } from "./job.js";
 import { addStatus, refreshStatuses, watchStatuses } from "./node_status.js";
 import { afterLoad, beforeLoad } from "./own_runs.js";
 import { addPanel, refreshPanel } from "./panel.js";
@@ -30,6 +31,10 @@ app.registerExtension({
   setup() {
     addPanel();
     watchStatuses();
+    watchJobEnds(() => {
+      refreshStatuses();
+      refreshPanel();
+    });
   },
   nodeCreated(node) {
     if (NODES_WITH_A_BOX.includes(node.comfyClass)) addStatus(node);

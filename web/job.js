@@ -9,10 +9,10 @@ import { count, duration } from "./wording.js";
 
 /** As in a run's verdict: an estimate has to be this far from 1 to be told. */
 const NOISE = 1.03;
-/** By workflow, the server's word on the last job that sampled: { job, workflow, warning }. */
+/** By workflow, the server's word on the last job that sampled: { job, workflow, warning, idle }. */
 const lastJobs = new Map();
 
-export function watchJobs(onChange) {
+export function watchJobEnds(onChange) {
   let worked = new Set();
   api.addEventListener("execution_start", () => (worked = new Set()));
   api.addEventListener("progress", ({ detail }) => worked.add(detail.node));
@@ -31,11 +31,22 @@ export function watchJobs(onChange) {
   });
 }
 
+/** For the open workflow, unless a later job has sampled since. */
+function lastWord() {
+  const run = store.runs.findLast(isOfOpenWorkflow);
+  const told = [...lastJobs.values()].find(isOfOpenWorkflow);
+  return told && run?.ended > told.after && run.job !== told.job ? undefined : told;
+}
+
+/** [tone, text] for a node's box, if the last job sampled past all its uses. */
+export function wasPassed(uses) {
+  if (!uses.every(({ id }) => lastWord()?.idle.includes(id))) return undefined;
+  return ["warn", "The last job sampled without this node. Is it on a branch that is switched off?"];
+}
+
 /** Of the open workflow's last job: [tone, headline, small print] for each thing to say. */
 export function lastJob() {
-  const all = store.runs.filter(isOfOpenWorkflow);
-  let told = [...lastJobs.values()].find(isOfOpenWorkflow);
-  if (told && all.at(-1)?.ended > told.after && all.at(-1).job !== told.job) told = undefined;
+  const [all, told] = [store.runs.filter(isOfOpenWorkflow), lastWord()];
   const runs = all.filter((run) => run.job === (told ?? all.at(-1)).job);
   return [told?.warning && ["warn", told.warning], runs.length && total(runs)].filter(Boolean);
 }

@@ -6,6 +6,7 @@ import { element, update, verdict } from "./dom.js";
 import { giveKey, isOfOpenWorkflow, placements, valueOf, whyOff } from "./graph.js";
 import { crashAt, watchJobs } from "./queued.js";
 import { runsOf } from "./own_runs.js";
+import { wasPassed } from "./job.js";
 import { openPanel } from "./panel.js";
 import { checkOnce, refusalOf, store, subscribe } from "./store.js";
 import { runView } from "./run_view.js";
@@ -90,7 +91,8 @@ function draw(node, uses) {
   replaceStaleFrame(node, frame);
   const last = uses.flatMap((use) => lastJob(use, uses.length > 1));
   const backend = valueOf(node, "backend");
-  const [tone, text, hasFix] = obstacle(node, uses) ?? outlook(backend, valueOf(node, "quality"));
+  const [tone, text, hasFix] =
+    obstacle(node, uses) ?? wasPassed(uses) ?? outlook(backend, valueOf(node, "quality"));
   const hasProblem = tone === "bad" || tone === "warn";
   // A run with today's settings says more than the outlook. No tick stands beside a warning.
   const runLeads = tone !== "bad" && last.some(({ isCurrent }) => isCurrent);

@@ -9,7 +9,6 @@ import { copyButton } from "./copy_button.js";
 import { button, element, facts, update, verdict } from "./dom.js";
 import { isOfOpenWorkflow } from "./graph.js";
 import { heatmaps } from "./heatmap.js";
-import { watchJobs } from "./job.js";
 import { runView } from "./run_view.js";
 import { check, checkOnce, loadStatus, store, subscribe, ticket } from "./store.js";
 import { askedFor, clock, ownSteps } from "./wording.js";
@@ -41,7 +40,6 @@ export function addPanel() {
     section("This machine", report, parts.machine),
   );
   subscribe(refreshPanel);
-  watchJobs(refreshPanel);
   api.addEventListener("graphChanged", () => {
     forgetRefusal();
     refreshPanel();

@@ -9,7 +9,7 @@ from . import runs
 from .jobs import Job
 
 
-def passed(job: Job, worked: Container[str]) -> dict[str, str | None]:
+def passed(job: Job, worked: Container[str]) -> dict[str, Any]:
     """For a job that has ended. `worked` holds the ids of the nodes that showed progress."""
     own = [run for run in runs.recent() if run["job"] == job.id]
     sampled = [node for node, entry in job.prompt.items() if node in worked and _samples(entry)]
@@ -28,7 +28,7 @@ def passed(job: Job, worked: Container[str]) -> dict[str, str | None]:
         )
         logging.getLogger("attention_pilot").warning("%s", warning)
     workflow = job.place_of(sampled[0])["workflow"] if sampled else None
-    return {"workflow": workflow, "warning": warning}
+    return {"workflow": workflow, "warning": warning, "idle": idle if bare else []}
 
 
 def _samples(entry: dict[str, Any]) -> bool:
