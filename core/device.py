@@ -128,8 +128,8 @@ def wait_for(device: torch.device) -> None:
 def download(x: Tensor) -> Callable[[], Tensor]:
     """Start copying `x` to the CPU. The function that is returned waits for the copy."""
     if not x.is_cuda:
-        copy = x.cpu()
-        return lambda: copy
+        array = x.cpu().numpy().copy()  # as from a GPU, nothing stays in the device's allocator
+        return lambda: torch.from_numpy(array)
     copy, done = x.to("cpu", non_blocking=True), torch.cuda.Event()
     done.record(torch.cuda.current_stream(x.device))
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+from collections import deque
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -116,8 +117,9 @@ class Session:
         #: By signature, once its calls go straight to the host: counts so many of them.
         self._passed_through: dict[Hashable, Callable[[int], None]] = {}
         self._branches: dict[Hashable, _Branch] = {}
-        #: By layer: waits for the check of its last call, and counts that call.
-        self._unsettled: dict[LayerState | None, Callable[[], None]] = {}
+        #: By layer: each waits for the check of one of its last calls, and counts that call.
+        #: Threads may share a layer, so an entry stays, and only its queue is emptied.
+        self._unsettled: dict[LayerState | None, deque[Callable[[], None]]] = {}
         self._awaits_sparsity = self.policy.sets_sparsity
         #: Why calls of this forward pass were dense. None stands for one that had no such reason.
         self._why_dense: set[WhyDense | None] = set()
@@ -252,7 +254,7 @@ class Session:
         if waits or not (result.checks or result.pattern_errors):
             settle()
         else:
-            self._unsettled[state] = settle
+            self._unsettled.setdefault(state, deque()).append(settle)
         return out
 
     def _settle(
@@ -320,8 +322,12 @@ class Session:
                 state.clear()
 
     def _settle_for(self, *layers: LayerState | None) -> None:
-        for layer in layers:
-            if settle := self._unsettled.pop(layer, None):
+        for queue in filter(None, map(self._unsettled.get, layers)):
+            while queue:
+                try:
+                    settle = queue.popleft()
+                except IndexError:  # another thread was quicker
+                    break
                 settle()
 
     def _data(self, finished: bool, warnings: list[str]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import pytest
 import torch
 from in_comfyui import (
     SLOT,
+    counts,
     options_of,
     require,
     with_override,
@@ -233,7 +234,8 @@ def test_threads_keep_their_own_layers_and_streams(rig, stock, backend):
         results = list(pool.map(passes, inputs))
         assert all(kernels_enabled())  # PyTorch's switches are shared between threads
     assert (
-        override.session.statistics.calls.total() == 60 and not override.session.statistics.events
+        sum(counts(override.session.report).values()) == 60
+        and not override.session.statistics.events
     )
     for tensors, outs, dense in zip(inputs, results, expected, strict=True):
         assert all(map(torch.equal, outs, passes(tensors, wait=lambda: None)))
