@@ -66,7 +66,7 @@ def _install(python: str, comfyui: Path) -> None:
     sources = (comfyui / "requirements.txt", ROOT / "scripts" / "requirements.txt")
     lines = [line for source in sources for line in source.read_text("utf-8").splitlines()]
     # The templates are hundreds of megabytes of example media.
-    wanted = "\n".join(line for line in lines if "workflow-templates" not in line)
+    wanted = "\n".join(line for line in lines if "workflow-templates==" not in line)
     stamp = DEV / "venv" / hashlib.sha256(wanted.encode()).hexdigest()[:16]
     if not stamp.exists():
         print("Installing torch and ComfyUI's requirements (several GB, once)", flush=True)

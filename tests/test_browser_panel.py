@@ -205,8 +205,8 @@ def test_compare_shows_clips_in_step_copies_its_table_and_can_be_cancelled(tab):
     ],
 )
 def test_comfyuis_own_templates_get_the_node_once(tab, name, expected):
-    package = pytest.importorskip("comfyui_workflow_templates_json")
-    template = importlib.resources.files(package) / "templates" / f"video_{name}.json"
+    package = importlib.resources.files("comfyui_workflow_templates_json")
+    template = package / "templates" / f"video_{name}.json"
     tab.load(json.loads(template.read_text("utf-8")))
     settle(tab)
     before = prompt(tab)
