@@ -146,7 +146,7 @@ def test_a_cancel_within_a_block_leaves_every_model_as_it_was(comfy, wan, node, 
     assert not hooks_on(wan) and torch.equal(sample(wan)[0], before)
     again, second_summary = sample(model)
     assert torch.equal(again, whole) and "33.3% density x12" in summary
-    assert second_summary.partition(" Error")[0] == summary.partition(" Error")[0]
+    assert second_summary.partition(" Attention took")[0] == summary.partition(" Attention took")[0]
 
 
 def test_a_replaced_sdpa_is_reported_and_not_taken_for_exact(
