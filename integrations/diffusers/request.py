@@ -186,11 +186,10 @@ class Request:
         with self.lock:
             return self._session.report
 
-    def close(self, finished: bool) -> bool:
-        """Returns whether it was open."""
+    def close(self, finished: bool) -> None:
         with self.lock:
             if self.is_closed:
-                return False
+                return
             self.is_closed = True
             if self._is_ring:
                 self._session.warn(RING)
@@ -198,7 +197,6 @@ class Request:
             elif finished and self._expects_calls and not self._was_reached:
                 self._session.warn(_NOT_REACHED)
             self._session.close(finished, list(self._warnings))
-            return True
 
 
 def _misfit(model: Model) -> str:

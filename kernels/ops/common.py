@@ -34,6 +34,11 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=integers + unaligned)
 
 
+def padded_heads(heads: int) -> int:
+    """For a kernel that holds all heads at once. Up to 32 share one compilation."""
+    return max(32, 1 << (heads - 1).bit_length())
+
+
 @triton.jit
 def load_rows(
     x: tl.tensor,

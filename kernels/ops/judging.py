@@ -16,7 +16,7 @@ from ..reference import judging as twin
 from ..reference.judging import Limits, Mark
 from ..tile_configs import Tile
 from .attention import tile_16bit
-from .common import LOG2_E, LOWEST, kernel, load_rows
+from .common import LOG2_E, LOWEST, kernel, load_rows, padded_heads
 from .tile_lists import key_bias
 
 #: A sample has too few rows to fill a GPU, so the keys are split to make about this many programs.
@@ -67,7 +67,7 @@ def compare(
 def judge(squares: Tensor, visual: range, unseen: float, limits: Limits) -> Tensor:
     _, batch, heads, rows = squares.shape
     figures = squares.new_empty((batch, 3, heads), dtype=torch.float32)
-    room = max(32, 1 << (heads - 1).bit_length())
+    room = padded_heads(heads)
     launch(
         mark_heads, batch, squares, figures, batch, heads, rows, visual.start, visual.stop,
         *map(float, (unseen, *limits)),
@@ -80,7 +80,7 @@ def judge_spans(
     squares: Tensor, rows: Tensor, tokens: range, limit: float, figures: Tensor
 ) -> None:
     _, batch, heads, count = squares.shape
-    room = max(32, 1 << (heads - 1).bit_length())
+    room = padded_heads(heads)
     launch(
         mark_spans, batch * twin.SPANS, squares, rows, figures.clone(), figures, batch, heads,
         count, tokens.start, len(tokens), twin.SPAN_LIMIT * limit,

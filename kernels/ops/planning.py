@@ -17,7 +17,7 @@ from ..reference import ordering
 from ..reference import planning as twin
 from ..reference.ordering import Side
 from ..reference.planning import Evidence
-from .common import LOG2_E, LOWEST, kernel, load_rows, spread_out
+from .common import LOG2_E, LOWEST, kernel, load_rows, padded_heads, spread_out
 from .grouping import LEVELS
 from .ordering import features_of
 
@@ -98,7 +98,7 @@ def allocate(
     thresholds, densities = (curves.new_empty((batch, heads)) for _ in "td")
     launch(
         share_the_error, batch, curves, counts.sum(2), gains, thresholds, densities, heads,
-        mean_aim, head_aim, HEADS=max(32, 1 << (heads - 1).bit_length()), num_warps=8,
+        mean_aim, head_aim, HEADS=padded_heads(heads), num_warps=8,
     )  # fmt: skip
     return thresholds, densities
 

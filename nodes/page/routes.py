@@ -51,21 +51,14 @@ def add_routes(server: Any) -> None:
 
     @server.routes.post("/attention_pilot/recall")
     async def post_recall(request: web.Request) -> web.Response:
-        usage = 'Send JSON: {"job": "its id", "cached": ["3"]}.'
-        body = await _object(request, usage)
-        if not (isinstance(body.get("job"), str) and isinstance(body.get("cached"), list)):
-            raise web.HTTPBadRequest(text=usage)
-        await asyncio.to_thread(runs.recall, server, body["job"], body["cached"])
+        job, cached = await _job_and_nodes(request, "cached")
+        await asyncio.to_thread(runs.recall, server, job, cached)
         return web.json_response({})
 
     @server.routes.post("/attention_pilot/passed")
     async def post_passed(request: web.Request) -> web.Response:
-        usage = 'Send JSON: {"job": "its id", "worked": ["3"]}.'
-        body = await _object(request, usage)
-        if not (isinstance(body.get("job"), str) and isinstance(body.get("worked"), list)):
-            raise web.HTTPBadRequest(text=usage)
-        job = await asyncio.to_thread(find_job, server, body["job"])
-        return web.json_response(passed(job, body["worked"]))
+        job, worked = await _job_and_nodes(request, "worked")
+        return web.json_response(passed(await asyncio.to_thread(find_job, server, job), worked))
 
     @server.routes.post("/attention_pilot/validate")
     async def post_validate(request: web.Request) -> web.Response:
@@ -106,6 +99,15 @@ def _memory() -> str:
 
     gpus = [f"{size(each.where)} VRAM on {each.where}" for each in _devices() if each.is_gpu]
     return ", ".join([*gpus, f"{size('cpu')} RAM"])
+
+
+async def _job_and_nodes(request: web.Request, key: str) -> tuple[str, list[Any]]:
+    """A job's id, and the ids of its nodes that are listed under `key`."""
+    usage = f'Send JSON: {{"job": "its id", "{key}": ["3"]}}.'
+    body = await _object(request, usage)
+    if not (isinstance(body.get("job"), str) and isinstance(body.get(key), list)):
+        raise web.HTTPBadRequest(text=usage)
+    return body["job"], body[key]
 
 
 async def _object(request: web.Request, usage: str) -> dict[str, Any]:
