@@ -38,6 +38,7 @@ def attend(call: AttentionInputs, request: Request, may_plan: bool) -> Result:
     with on_device(call.q.device):
         sparse = _not_sparse()
         if call.pattern is not None:
+            call = replace(call, layout=call.layout and call.layout.for_patterns())
             sparse, call = _under_pattern(call, request), replace(call, pattern=None)
         elif may_plan and request.checks and sparsifies(context.choice, request.quality):
             candidate = _plannable(call, request)
@@ -93,7 +94,7 @@ def _plannable(
     work, keys, skippable = compute.size_of(call)
     if not costs.pays(work, keys, 0):
         return Dense.TOO_SHORT
-    if not costs.pays(work, keys, 1 - skippable) or request.state.backs_off():
+    if not costs.pays(work, keys, 1 - skippable) or request.state.backs_off(request.is_early):
         return Dense.WOULD_NOT_PAY
     return call, backends
 

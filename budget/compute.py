@@ -21,7 +21,7 @@ from .sample import Sample
 
 def planned(request: Request, backend: Backend, call: AttentionInputs, step: int) -> Result:
     """Plan, compute, judge and repair. A head that fails is redone dense."""
-    ceiling, out = request.quality.ceiling, _room(backend, call, step)
+    ceiling, out = request.plan_ceiling, _room(backend, call, step)
     planner = Planner(call, backend, ceiling, request.state.seed)
     for items, heads, work in planner.plan(step):
         out = _fill(out, call, items, heads, backend, work)

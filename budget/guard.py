@@ -54,6 +54,12 @@ class Request:
     on_device: Container[Choice] = ()
     #: False if nobody will read how far a pattern is from dense attention.
     is_reported: bool = True
+    #: True in a step before `sparse_start`, where a plan has a tighter ceiling.
+    is_early: bool = False
+
+    @property
+    def plan_ceiling(self) -> float:
+        return self.quality.early_ceiling if self.is_early else self.quality.ceiling
 
 
 def limits_under(ceiling: float) -> Limits:

@@ -43,7 +43,7 @@ class Result:
             state.record_misses(recomputed, outcome.precision)
         if self.price is not None:
             density, paid = self.price(recomputed)
-            state.record_plan(paid)
+            state.record_plan(request.is_early, paid)
             outcome = replace(outcome, density=density)
             if density == 1:
                 outcome = replace(outcome, blocks=Blocks.ALL, why_dense=Dense.WOULD_NOT_PAY)

@@ -26,10 +26,18 @@ class Backoff:
             self._left, self._next_pause = self._next_pause, 3 * self._next_pause + 1
 
 
+#: By whether the step is early: a plan that does not pay there may well pay later.
+Backoffs = dict[bool, Backoff]
+
+
+def backoffs(first_pause: int = 1) -> Backoffs:
+    return {is_early: Backoff(first_pause) for is_early in (False, True)}
+
+
 class LayerState:
     """Keep one for each layer. It only saves time: the ceiling holds without it too."""
 
-    def __init__(self, number: int = 0, of_all_layers: Backoff | None = None) -> None:
+    def __init__(self, number: int = 0, of_all_layers: Backoffs | None = None) -> None:
         """Layers of another `number` sample other rows. `of_all_layers` counts until any layer's
         plan has paid, so that a model where none does is soon left dense."""
         self._number, self._of_all_layers = number, of_all_layers
@@ -37,7 +45,7 @@ class LayerState:
         self._start(None)
 
     def _start(self, kind: object) -> None:
-        self._kind, self._backoff = kind, Backoff(_FIRST_PAUSE)
+        self._kind, self._backoffs = kind, backoffs(_FIRST_PAUSE)
         #: Each call of each layer samples other rows.
         self.seed = self._number
         #: The coarsest arithmetic that has been worth trying for its dense calls.
@@ -57,17 +65,17 @@ class LayerState:
             self._start(kind)
         self.seed += 1
 
-    def backs_off(self) -> bool:
+    def backs_off(self, is_early: bool) -> bool:
         """Whether to leave this call dense without planning it. Ask once for each call."""
-        shared = self._of_all_layers
-        if self._backoff.skips_a_call():
+        shared = self._of_all_layers[is_early] if self._of_all_layers else None
+        if self._backoffs[is_early].skips_a_call():
             return True
         return shared is not None and not shared.has_paid and shared.skips_a_call()
 
-    def record_plan(self, paid: bool) -> None:
-        self._backoff.record(paid)
+    def record_plan(self, is_early: bool, paid: bool) -> None:
+        self._backoffs[is_early].record(paid)
         if self._of_all_layers is not None:
-            self._of_all_layers.record(paid)
+            self._of_all_layers[is_early].record(paid)
 
     def record_misses(self, share: float, precision: Precision) -> None:
         """This share of the heads was redone, since that precision was too coarse for them."""

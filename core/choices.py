@@ -52,6 +52,11 @@ class Quality(Enum):
         return _LEVELS[self.value][0]
 
     @property
+    def early_ceiling(self) -> float:
+        """For a sparse call in the first steps, where the same error costs a render far more."""
+        return round(0.4 * self.ceiling, 3)
+
+    @property
     def precision(self) -> Precision:
         """The coarsest arithmetic that can stay under the ceiling."""
         return _LEVELS[self.value][1]

@@ -233,9 +233,15 @@ def validated_inputs(
 def _check_layout(layout: Layout, queries: int, keys: int) -> None:
     if not isinstance(layout, Layout):
         raise ValueError(f"layout must be a Layout(start, stop) or None, not {layout!r}.")
-    if layout.tokens and not layout.stop <= queries == keys:
+    last_query, last_key = layout.spans[-1][1], layout.of_keys.spans[-1][1]
+    if layout.keys is not None and (last_query > queries or last_key > keys):
         raise ValueError(
-            f"A layout that stops at token {layout.stop} needs self-attention over at least that "
+            f"A layout that stops at query {last_query} and at key {last_key} does not fit "
+            f"{queries} queries and {keys} keys."
+        )
+    if layout.keys is None and layout.tokens and not last_query <= queries == keys:
+        raise ValueError(
+            f"A layout that stops at token {last_query} needs self-attention over at least that "
             f"many, not {queries} queries and {keys} keys."
         )
 

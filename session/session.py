@@ -19,7 +19,7 @@ from ..backend_loader.base import Backend
 from ..budget.attend import attend
 from ..budget.guard import Request
 from ..budget.result import Result
-from ..budget.state import Backoff, LayerState
+from ..budget.state import Backoffs, LayerState, backoffs
 from ..core.choices import Choice, Quality
 from ..core.clock import setup_seconds
 from ..core.device import Device, on_device
@@ -60,7 +60,7 @@ _LASTING = (None, Dense.BELOW_MIN_TOKENS, Dense.ALWAYS_DENSE)
 class _Branch:
     """The calls of one signature in one branch, which come in a fixed order."""
 
-    backoff: Backoff = field(default_factory=Backoff)
+    backoffs: Backoffs = field(default_factory=backoffs)
     layers: dict[Hashable, LayerState] = field(default_factory=dict)
     #: The layer of the last planned call. Until one has paid, the next call waits to hear of it.
     on_trial: LayerState | None = None
@@ -223,9 +223,9 @@ class Session:
             route = autotune.route(call, self._context, host)
         branch = self._branches.setdefault((host.name, call.signature, place.branch), _Branch())
         if (state := branch.layers.get(layer_key)) is None:
-            state = LayerState(place.layer + place.step, branch.backoff)
+            state = LayerState(place.layer + place.step, branch.backoffs)
             branch.layers |= {} if layer_key is None else {layer_key: state}
-        self._settle_for(state, None if branch.backoff.has_paid else branch.on_trial)
+        self._settle_for(state, None if branch.backoffs[False].has_paid else branch.on_trial)
 
         allowed = policy.apply(call, place) if policy.allows_sparsity else None
         waits = layer_key is None or state.is_suspect
