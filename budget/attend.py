@@ -1,6 +1,6 @@
 """Decide how a call is computed: under its pattern, under the error budget, or else dense."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +12,7 @@ from ..backend_loader.base import Backend
 from ..core.choices import Choice, Precision, Quality
 from ..core.device import on_device
 from ..core.inputs import AttentionInputs
+from ..core.layout import Layout
 from ..dispatch import autotune
 from ..dispatch.loop import dispatch
 from ..dispatch.priority import PriorityList, priority_for, supported
@@ -21,6 +22,10 @@ from ..report.records import Blocks, Dense, Fallback, Outcome, WhyDense
 from . import compute
 from .guard import Request
 from .result import Result
+
+#: References that are less of the visual tokens get too few sampled rows to be judged on their own.
+#: As queries they then stay dense.
+_LEAST_REFERENCES = 1 / 8
 
 
 def sparsifies(choice: Choice, quality: Quality) -> bool:
@@ -85,9 +90,12 @@ def _plannable(
     choice, top_k = request.context.choice, replace(call, pattern=TopK(), binding=False)
     on_sparge = choice is Choice.SPARGE and any(supported(top_k, (Sparge,)))
     pattern: Ranked = TopK() if on_sparge else Grouped()
-    if reason := pattern.why_unsupported(call):
+    for layout in _layouts(call.layout, pattern):
+        call = replace(top_k, pattern=pattern, layout=layout)
+        if not (reason := pattern.why_unsupported(call)):
+            break
+    else:
         return f"{type(pattern).__name__} {reason}"
-    call = replace(top_k, pattern=pattern)
     backends = tuple(kind for kind in priority_for(call, choice, False) if kind.costs)
     if (costs := next((each.costs for each in supported(call, backends)), None)) is None:
         return Dense.NO_SPARSE_KERNEL
@@ -97,6 +105,19 @@ def _plannable(
     if not costs.pays(work, keys, 1 - skippable) or request.state.backs_off(request.is_early):
         return Dense.WOULD_NOT_PAY
     return call, backends
+
+
+def _layouts(layout: Layout | None, pattern: Ranked) -> Iterator[Layout | None]:
+    """To plan under, the sparsest first. A mask may touch the references, and spare the rest."""
+    if layout is None or not pattern.reorders:
+        yield layout and layout.for_patterns()
+        return
+    if layout.references and layout.tokens > (1 - _LEAST_REFERENCES) * layout.sparse_tokens:
+        yield replace(layout, references=(), keys=layout.of_keys)
+    else:
+        yield layout
+    if layout.references or layout.of_keys.references:
+        yield layout.with_dense_references()
 
 
 def _under_pattern(call: AttentionInputs, request: Request) -> Result:

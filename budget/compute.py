@@ -3,6 +3,7 @@
 Each takes at most `step` heads at a time, and gives the same result for any `step`.
 """
 
+import math
 from dataclasses import replace
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from ..core.inputs import AttentionInputs
 from ..core.scratch import head_slices
 from ..dispatch.health import unchecked
 from ..report.records import Blocks, Outcome
+from .calibration import even_rows
 from .guard import NO_LIMITS, Guard, Request, limits_under
 from .planner import Planner
 from .result import Result
@@ -20,15 +22,18 @@ from .sample import Sample
 
 
 def planned(request: Request, backend: Backend, call: AttentionInputs, step: int) -> Result:
-    """Plan, compute, judge and repair. A head that fails is redone dense."""
+    """Plan, compute, calibrate, judge and repair. A head that fails is redone dense."""
     ceiling, out = request.plan_ceiling, _room(backend, call, step)
-    planner = Planner(call, backend, ceiling, request.state.seed)
+    # An early ceiling is so tight that 8 bits use up what calibration leaves of it.
+    is_bold = not (request.is_early or request.state.has_missed_a_plan)
+    planner = Planner(call, backend, ceiling, request.state.seed, counts_on_calibration=is_bold)
     for items, heads, work in planner.plan(step):
         out = _fill(out, call, items, heads, backend, work)
         del work  # before the next is made
     assert out is not None
     guard, whole = Guard(request, backend, call, is_planned=True), replace(call, pattern=None)
-    sample = Sample.weighted(whole, planner.rows, planner.weights)
+    guard.calibrate(whole, out, planner.rows[0])
+    sample = Sample.weighted(whole, planner.rows[1], planner.weights)
     figures = guard.judge(whole, out, limits_under(ceiling), sample)
     check = guard.repair(whole, out, figures)
 
@@ -43,7 +48,8 @@ def planned(request: Request, backend: Backend, call: AttentionInputs, step: int
 
 
 def patterned(request: Request, backend: Backend, call: AttentionInputs, step: int) -> Result:
-    """Each group of heads is judged and repaired under the very blocks that it was computed on."""
+    """Each group of heads is judged and repaired under the very blocks that it was computed on.
+    If only the density binds, the result is then calibrated."""
     assert call.pattern is not None
     outcome = _outcome(backend, call, Blocks.PATTERN, call.pattern.density)
     if not request.checks:
@@ -60,9 +66,12 @@ def patterned(request: Request, backend: Backend, call: AttentionInputs, step: i
             checks.append(guard.repair(work, out[:, heads], figures))
             del work
     assert out is not None
+    whole = replace(call, pattern=None)
+    if not call.binding:
+        guard.calibrate(whole, out, even_rows(call, request.state.seed))
     if backend.takes_blocks and not request.is_reported:
         return Result(out, outcome, tuple(checks))
-    against_dense = guard.judge(replace(call, pattern=None), out, NO_LIMITS)
+    against_dense = guard.judge(whole, out, NO_LIMITS)
     if not backend.takes_blocks:
         guard.hold_to_the_pattern(call, against_dense)
     return Result(out, outcome, tuple(checks), (download(against_dense),))
@@ -77,9 +86,11 @@ def dense(request: Request, backend: Backend, call: AttentionInputs, step: int) 
 
 
 def size_of(call: AttentionInputs) -> tuple[int, int, float]:
-    """A batch item's work, its keys, and the share of its scores that may be left out."""
-    visual = 1.0 if call.layout is None else call.layout.tokens / call.seqlen_k
-    return call.work // len(call.q), call.seqlen_k, visual**2
+    """A batch item's work; the keys of a square call that streams as much for its work; and the
+    share of its scores that may be left out."""
+    queries, keys = call.seqlen_q, call.seqlen_k
+    skippable = math.prod(call.sparse_tokens) / (queries * keys)
+    return call.work // len(call.q), 3 * queries * keys // (queries + 2 * keys), skippable
 
 
 def _room(backend: Backend, call: AttentionInputs, step: int) -> Tensor | None:

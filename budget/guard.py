@@ -27,6 +27,7 @@ from ..kernels.engines import TritonEngine
 from ..kernels.reference import judging
 from ..kernels.reference.judging import Limits, Mark
 from ..report.records import Event
+from . import calibration
 from .sample import Sample, exact
 from .state import LayerState
 
@@ -89,6 +90,13 @@ class Guard:
             self.limits = _ROUNDING
         elif call.pattern is not None:  # whose own error the user has accepted, and no ceiling
             self.limits = limits_under(0.1 if precision < Precision.INT8 else 0.05)
+
+    def calibrate(self, call: AttentionInputs, out: Tensor, rows: Tensor | range) -> None:
+        """By the same kernels whether the call waits or not, since this decides the result."""
+        if self._triton is not None:
+            with self._on_triton() as engine:
+                return calibration.calibrate(call, out, rows, engine)
+        calibration.calibrate(call, out, rows)
 
     def judge(
         self, call: AttentionInputs, out: Tensor, limits: Limits, sample: Sample | None = None

@@ -14,9 +14,13 @@ from ..core.scratch import head_slices
 from ..kernels.reference import planning as planning_reference
 from ..kernels.reference.ordering import BLOCK
 from ..patterns.ranked import Ranked, RankedBlocks
+from .sample import kinds_of
 
 #: Plans aim at this share of the ceiling. The rest is for what their sample misses, and for 8 bits.
 _AIM = 0.86
+#: The same, for a plan that counts on calibration. That takes about a quarter off a real head's
+#: error. Half of it is spent, since a model's output gains less than its calls do.
+_CALIBRATED_AIM = 0.97
 #: No head is planned above this multiple of the ceiling.
 _HEAD_AIM = 1.2
 #: Rows sampled from each head, and at least from all heads together. The error of a mean over
@@ -33,9 +37,13 @@ class Planner:
     item alone, and so a plan depends neither on the batch nor on the free memory.
     """
 
-    def __init__(self, call: AttentionInputs, backend: Backend, ceiling: float, seed: int) -> None:
+    def __init__(
+        self, call: AttentionInputs, backend: Backend, ceiling: float, seed: int,
+        counts_on_calibration: bool = False,
+    ) -> None:  # fmt: skip
         self._call, self._backend, self._seed = call, backend, seed
-        self._aims = (_AIM * ceiling, _HEAD_AIM * ceiling)
+        aim = _CALIBRATED_AIM if counts_on_calibration else _AIM
+        self._aims = (aim * ceiling, _HEAD_AIM * ceiling)
         self._ops: ModuleType = planning_reference
         if backend.has_triton:
             from ..kernels.ops import planning
@@ -45,9 +53,9 @@ class Planner:
         shape = (*call.q.shape[:2], cdiv(max(_ROWS, wanted), BLOCK) * BLOCK)
         #: [batch, heads]: the share of the visual scores that is computed exactly.
         self.densities = call.q.new_empty(shape[:2], dtype=torch.float32)
-        #: [batch, heads, n]: rows that the plan has not seen, to judge the result on; and how many
-        #: rows each stands for. They are drawn where the risk is.
-        self.rows = call.q.new_empty(shape, dtype=torch.int32)
+        #: [2, batch, heads, n], drawn where the risk is: the rows that the plan rests on, and as
+        #: many that it has not seen, to judge the result on; and how many each of those stands for.
+        self.rows = call.q.new_empty((2, *shape), dtype=torch.int32)
         self.weights = call.q.new_empty(shape, dtype=torch.float32)
 
     def plan(self, step: int) -> Iterator[tuple[slice, slice, AttentionInputs]]:
@@ -82,11 +90,17 @@ class Planner:
     def _curves(self, held: list[RankedBlocks], items: slice, heads: slice) -> tuple[Tensor, ...]:
         """Each head's error at every density, and what else `allocate` needs to know of it."""
         ranked = held[0] if held else self._rank(items, heads)
-        evidence, ops, count = ranked.evidence, self._ops, self.rows.shape[2]
+        evidence, ops, count = ranked.evidence, self._ops, self.rows.shape[3]
         with without_autocast(evidence.q):
             rows, weights = ops.pick_rows(evidence.distances, count, self._seed, heads.start)
-            self.rows[items, heads] = ranked.homes.gather(2, rows[1].long())
+            self.rows[:, items, heads] = homes = ranked.homes[None].take_along_dim(rows.long(), 3)
             self.weights[items, heads] = weights[1]
             sketch = ops.sketch_of(evidence.v, heads.start)
-            curves = ops.error_curves(evidence, sketch, rows[0], weights[0])
-        return curves, evidence.ranking.counts, sketch.gain
+            errors = ops.error_curves(evidence, sketch, rows[0], weights[0])
+        # torch's order of summing varies with the number of heads, which would show in float32.
+        curves, layout = errors.sum(2, dtype=torch.float64), self._call.layout
+        if layout is not None and layout.references:  # a head is as bad as its worse kind of rows
+            kinds = kinds_of(homes[0], layout)
+            each = (errors * kinds[..., None]).sum(3, dtype=torch.float64)
+            curves = (each / (each[..., :1] + 1e-30)).amax(0) * curves[..., :1]
+        return curves.float(), evidence.ranking.counts, sketch.gain

@@ -44,6 +44,7 @@ class Result:
         if self.price is not None:
             density, paid = self.price(recomputed)
             state.record_plan(request.is_early, paid)
+            state.has_missed_a_plan |= recomputed > 0 and not request.is_early
             outcome = replace(outcome, density=density)
             if density == 1:
                 outcome = replace(outcome, blocks=Blocks.ALL, why_dense=Dense.WOULD_NOT_PAY)

@@ -15,17 +15,17 @@ from ..backend_loader.backends.pytorch import Fused
 from ..core.blocks import cdiv, heads_of
 from ..core.device import describe
 from ..core.inputs import AttentionInputs
-from ..core.layout import NO_VISUAL_TOKENS
+from ..core.layout import NO_VISUAL_TOKENS, Layout
 from ..core.scratch import head_groups
 from ..kernels import reference
 from ..kernels.engines import TritonEngine
 from ..kernels.reference import judging
 from ..kernels.reference.judging import Limits
-from ..patterns.always_dense import dense_token_numbers
+from ..patterns.always_dense import numbered
 
 #: PyTorch's comparison widens keys and values, and spells out blocks as a mask. It takes about this
 #: many elements of each at once.
-_AT_ONCE = 1 << 25
+AT_ONCE = 1 << 25
 #: About how many rows are sampled, unless a planner has chosen them; and how many always-dense
 #: rows are then added.
 _ROWS, _ALWAYS_DENSE_ROWS = 128, 32
@@ -40,38 +40,42 @@ class Sample:
     visual: range
     #: The share of the rows that is left out.
     unseen: float
-    #: The visual tokens, if it has enough of their rows to judge them in spans.
-    tokens: range | None = None
+    #: Of the call, if the sample has enough rows to judge parts of it on their own.
+    layout: Layout | None = None
 
     @classmethod
     def even(cls, call: AttentionInputs, seed: int) -> "Sample":
-        """Rows that end with the last one. Each `seed` picks others."""
-        spacings, layout = _spacings(call.seqlen_q), call.layout or NO_VISUAL_TOKENS
-        spacing = spacings[seed % len(spacings)]
-        rows = range((call.seqlen_q - 1) % spacing, call.seqlen_q, spacing)
+        rows, layout = spaced(call.seqlen_q, _ROWS, seed), call.layout or NO_VISUAL_TOKENS
         visual = range(bisect_left(rows, layout.start), bisect_left(rows, layout.stop))
         return cls(rows, None, visual or range(len(rows)), 1 - len(rows) / call.seqlen_q)
 
     @classmethod
     def weighted(cls, call: AttentionInputs, rows: Tensor, weights: Tensor) -> "Sample":
         """A planner's rows, and some always-dense ones."""
-        visual = range(rows.shape[2])
-        if call.layout is not None and call.has_dense_tokens:
-            tokens = call.seqlen_q - call.layout.tokens
-            slots = torch.arange(0, tokens, cdiv(tokens, _ALWAYS_DENSE_ROWS), device=rows.device)
-            dense = dense_token_numbers(call, slots.int()).expand(*rows.shape[:2], -1)
-            weights = F.pad(weights, (0, len(slots)), value=tokens / len(slots))
-            rows = torch.cat([rows, dense], 2)
-        start, stop = (call.layout.start, call.layout.stop) if call.layout else (0, call.seqlen_q)
-        return cls(rows, weights, visual, 1, range(start, stop))
+        visual, layout = range(rows.shape[2]), call.layout or Layout(0, call.seqlen_q)
+        if tokens := call.seqlen_q - layout.sparse_tokens:
+            dense = numbered(layout, call.seqlen_q, rows.device)[1]
+            dense = dense[:: cdiv(tokens, _ALWAYS_DENSE_ROWS)]
+            weights = F.pad(weights, (0, len(dense)), value=tokens / len(dense))
+            rows = torch.cat([rows, dense.expand(*rows.shape[:2], -1)], 2)
+        return cls(rows, weights, visual, 1, layout)
 
     def judge(self, squares: Tensor, limits: Limits, ops: ModuleType = judging) -> Tensor:
-        """The figures of `judging.judge`, for what `compare` gave."""
+        """The figures of `judging.judge`, for what `compare` gave. With references, the visual
+        errors are theirs or the picture's, whichever are worse."""
         figures: Tensor = ops.judge(squares, self.visual, self.unseen, limits)
-        if self.tokens and isinstance(self.rows, Tensor):
-            ops.judge_spans(
-                squares, self.rows.to(squares.device), self.tokens, limits.mean, figures
-            )
+        if self.layout is None or isinstance(self.rows, range):
+            return figures
+        rows, visual = self.rows.to(squares.device), slice(self.visual.stop)
+        if self.layout.references:
+            own = squares[:, None, ..., visual] * kinds_of(rows[..., visual], self.layout)
+            both = ops.judge(own.flatten(1, 2), self.visual, self.unseen, limits)
+            picture, references = both.chunk(2)
+            is_worse = references[:, 0].sum(1) > picture[:, 0].sum(1)
+            figures[:, 0] = references[:, 0].where(is_worse[:, None], picture[:, 0])
+            figures[:, 2] = figures[:, 2].maximum(picture[:, 2].maximum(references[:, 2]))
+        tokens = range(self.layout.spans[0][0], self.layout.spans[-1][1])
+        ops.judge_spans(squares, rows, tokens, limits.mean, figures)
         return figures
 
     @torch.no_grad()
@@ -79,17 +83,28 @@ class Sample:
         self, call: AttentionInputs, out: Tensor, engine: TritonEngine | None = None
     ) -> Tensor:
         """See `judging.compare`. The call's pattern, if any, must have chosen its blocks."""
-        is_plain = not call.causal and (call.mask is None or call.masks_keys_only)
-        if engine is not None and is_plain and call.q.element_size() == 2:
+        if engine is not None and is_plain(call):
             return engine.compare(call, self.rows, self.weights, out)
         is_fused = call.pattern is None and describe(call.q.device).sm
         squares = []
-        for heads in head_groups(call, 1 if is_fused else cdiv(call.k.numel(), _AT_ONCE)):
+        for heads in head_groups(call, 1 if is_fused else cdiv(call.k.numel(), AT_ONCE)):
             rows = self.rows if isinstance(self.rows, range) else self.rows[:, heads]
             weights = None if self.weights is None else heads_of(self.weights, heads)
             work = call.arranged(heads)
             squares.append(judging.compare(work, rows, weights, out[:, heads], exact))
         return torch.cat(squares, 2)
+
+
+def is_plain(call: AttentionInputs) -> bool:
+    """Whether the Triton kernel can compute sampled rows of it exactly."""
+    is_unmasked = not call.causal and (call.mask is None or call.masks_keys_only)
+    return is_unmasked and call.q.element_size() == 2
+
+
+def kinds_of(rows: Tensor, layout: Layout) -> Tensor:
+    """bool [2, ...]: which of these visual rows are the picture's, and which are references."""
+    in_picture = (layout.start <= rows) & (rows < layout.stop)
+    return torch.stack([in_picture, ~in_picture])
 
 
 def exact(call: AttentionInputs) -> Tensor:
@@ -102,13 +117,19 @@ def exact(call: AttentionInputs) -> Tensor:
         with contextlib.suppress(RuntimeError):  # its failure must not count against a backend
             if next(fused.not_supported_reasons(call), None) is None:
                 return fused.run(call)
-    groups = head_groups(call, cdiv(call.k.numel() * call.gqa_ratio, _AT_ONCE))
+    groups = head_groups(call, cdiv(call.k.numel() * call.gqa_ratio, AT_ONCE))
     return torch.cat([reference.attend(call.part(heads)) for heads in groups], 1)
 
 
+def spaced(tokens: int, most: int, seed: int) -> range:
+    """Rows that end with the last one. Each `seed` picks others."""
+    spacings = _spacings(cdiv(tokens, most))
+    spacing = spacings[seed % len(spacings)]
+    return range((tokens - 1) % spacing, tokens, spacing)
+
+
 @functools.lru_cache(256)
-def _spacings(queries: int) -> list[int]:
+def _spacings(least: int) -> list[int]:
     """Primes, so that the rows do not fall in a few columns of a frame."""
-    least = cdiv(queries, _ROWS)
     near = range(least, least * 3 // 2 + 1)
     return [n for n in near if all(n % d for d in range(2, math.isqrt(n) + 1))]

@@ -54,6 +54,8 @@ class LayerState:
         self.is_suspect = False
         #: Whether heads have missed their limit, and the backend was found not to be at fault.
         self.has_hard_heads = False
+        #: Whether heads of a planned call were redone, so that later plans must leave more room.
+        self.has_missed_a_plan = False
 
     def part(self, first_head: int) -> "LayerState":
         """For a caller that computes the layer's heads in groups."""

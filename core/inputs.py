@@ -145,7 +145,14 @@ class AttentionInputs:
     @property
     def has_dense_tokens(self) -> bool:
         """Whether some tokens must not be approximated."""
-        return self.layout is not None and self.layout.tokens < max(self.seqlen_q, self.seqlen_k)
+        return self.sparse_tokens != (self.seqlen_q, self.seqlen_k)
+
+    @property
+    def sparse_tokens(self) -> tuple[int, int]:
+        """How many of the queries, and of the keys, may be made sparse."""
+        if self.layout is None:
+            return self.seqlen_q, self.seqlen_k
+        return self.layout.sparse_tokens, self.layout.of_keys.sparse_tokens
 
     @property
     def signature(self) -> Hashable:

@@ -15,11 +15,13 @@ import torch
 from ..backend_loader import probe
 from ..backend_loader.backends.bundled import BUNDLED, Bundled, Triton
 from ..backend_loader.child import run_in_child
+from ..budget.calibration import calibrate, even_rows
 from ..budget.planner import Planner
 from ..budget.sample import Sample
 from ..core.choices import Precision, Quality
 from ..core.device import Device, on_device
 from ..core.inputs import AttentionInputs, validated_inputs
+from ..core.layout import Layout
 from ..core.problem import one_line
 from ..kernels.engines import TritonEngine
 from ..kernels.jit.dry_run import dry_run
@@ -111,8 +113,11 @@ def _likely_calls(device: Device) -> Iterator[Callable[[], object]]:
         planner = Planner(call, backend_for(call), 0.1, 0)
         for *_, work in planner.plan(call.heads):
             run(work)
-        sample = Sample.weighted(call, planner.rows, planner.weights)
-        _check(backends[-1], replace(call, pattern=None), sample)
+        whole, engine = replace(call, pattern=None), backends[-1].engine
+        assert isinstance(engine, TritonEngine)
+        for rows in (planner.rows[0], even_rows(call, 0)):
+            calibrate(whole, call.empty_output(), rows, engine)
+        _check(backends[-1], whole, Sample.weighted(call, planner.rows[1], planner.weights))
 
     def run_checked(call: AttentionInputs) -> None:
         run(work := call.arranged(fused=True).as_call())
@@ -128,6 +133,7 @@ def _likely_calls(device: Device) -> Iterator[Callable[[], object]]:
         yield partial(run, replace(short, precision=Precision.FULL))
         long = replace(zeros(_LONG, dim, dtype), pattern=Grouped())
         yield partial(run_planned, long)
+        yield partial(run_planned, replace(long, layout=Layout(_SHORT, _LONG)))  # with text
         yield from (partial(run_checked, call) for call in (short, padded, long))
 
 

@@ -12,9 +12,10 @@ from torch import Tensor
 from ..core.blocks import BlockMask, cdiv
 from ..core.device import without_autocast
 from ..core.inputs import AttentionInputs, PreparedInputs
-from ..kernels.reference.ordering import BLOCK, RUN
+from ..kernels.reference.grouping import room_for, summaries_for
+from ..kernels.reference.ordering import BLOCK, RUN, Rows
 from ..kernels.reference.planning import Evidence
-from .always_dense import dense_keys, masks_visual_tokens, visual_part, with_dense_tokens
+from .always_dense import gather_dense_keys, masks_visual_tokens, numbered, with_dense_tokens
 from .ranked import Ranked, RankedBlocks
 from .scores import grouping_helpers
 
@@ -42,24 +43,46 @@ class Grouped(Ranked):
         )
 
     def rank(self, call: AttentionInputs, fused: bool) -> RankedBlocks:
+        """Tokens are gathered once, straight into the tensors that the kernel reads: the visual
+        queries and then the others; the always-dense keys, the summaries and the visual keys."""
         ordering, grouping = grouping_helpers(fused)
-        part = visual_part(call)
-        k, v = part.ungrouped()  # each query head groups the keys its own way
+        k, v = call.ungrouped()  # each query head groups the keys its own way
+        call, (seqlen_q, seqlen_k) = replace(call, k=k, v=v), call.sparse_tokens
+        leading = cdiv(call.seqlen_k - seqlen_k, RUN) * RUN
+        q = room_for(call.q, call.seqlen_q)
+        k, v = (room_for(x, leading + summaries_for(seqlen_k) + seqlen_k) for x in (k, v))
+        visual: Rows = (None, None)
+        dense_queries = dense_keys = None
+        if call.layout is not None and call.has_dense_tokens:
+            of_queries = of_keys = numbered(call.layout, call.seqlen_q, q.device)
+            if call.layout.keys is not None:
+                of_keys = numbered(call.layout.keys, call.seqlen_k, q.device)
+            visual, dense_queries = (of_queries[0], of_keys[0]), of_queries[1]
+            q[:, :, seqlen_q:] = call.q.index_select(2, dense_queries)
+            if leading:
+                first = (k[:, :, :leading], v[:, :, :leading])
+                dense_keys = (*first, gather_dense_keys(call, of_keys[1], first))
+
         with without_autocast(k):
-            q_side, k_side = ordering.sides(part.q, k)
-            q_order, k_order = ordering.orders(q_side, k_side)
-            queries = grouping.gather_queries(q_side, q_order)
-            keys = grouping.gather_keys(k_side, v, k_order, q_side.mean, call.scale)
+            q_side, k_side = ordering.sides(call.q, call.k, visual)
+            homes, k_order = ordering.orders(q_side, k_side)
+            queries = grouping.gather_queries(q_side, homes, q[:, :, :seqlen_q])
+            rest = (k[:, :, leading:], v[:, :, leading:])
+            keys = grouping.gather_keys(k_side, call.v, k_order, q_side.mean, call.scale, rest)
             ranking = grouping.rank_runs(queries, keys, call.scale)
-        homes = q_order + call.layout.start if call.layout else q_order
-        grouped, dense = replace(part, q=queries.q, k=keys.k, v=keys.v), dense_keys(call, RUN)
+        grouped = replace(call, q=q, k=k, v=v, mask=None, layout=None)
 
         def keep(thresholds: Tensor) -> PreparedInputs:
-            kept = grouping.keep_runs(ranking, thresholds, cdiv(part.seqlen_k, RUN))
-            visual = PreparedInputs(grouped, BlockMask(kept, self.block_size, ranking.bias), homes)
-            return visual if dense is None else with_dense_tokens(visual, call, dense)
+            kept = grouping.keep_runs(ranking, thresholds, cdiv(seqlen_k, RUN))
+            blocks = BlockMask(kept, self.block_size, ranking.bias)
+            if dense_queries is None:
+                return PreparedInputs(grouped, blocks, homes)
+            order = torch.cat([homes, dense_queries.expand(*homes.shape[:2], -1)], 2)
+            return PreparedInputs(
+                grouped, with_dense_tokens(blocks, call, dense_keys and dense_keys[2]), order
+            )
 
         evidence = Evidence(
-            queries.q, keys.k, keys.v, call.scale, ranking, queries.distances, dense
+            queries.q, keys.k, keys.v, call.scale, ranking, queries.distances, dense_keys
         )
         return RankedBlocks(evidence, homes, keep)

@@ -10,7 +10,7 @@ from ..core.blocks import BlockMask, cdiv
 from ..core.device import without_autocast
 from ..core.inputs import AttentionInputs, PreparedInputs
 from ..kernels.operands import aligned
-from ..kernels.reference.grouping import LEVELS, ranking_of, summaries_for
+from ..kernels.reference.grouping import LEVELS, ranking_of, room_for, summaries_for
 from ..kernels.reference.ordering import BLOCK, RUN
 from ..kernels.reference.planning import Evidence
 from .always_dense import keep_dense_tokens
@@ -63,7 +63,8 @@ class TopK(Ranked):
         homes = homes.repeat(*q.shape[:2], 1)
         ordering, grouping = grouping_helpers(fused)
         with without_autocast(q):
-            distances = grouping.gather_queries(ordering.sides(q, k)[0], homes).distances
+            side = ordering.sides(q, k)[0]
+            distances = grouping.gather_queries(side, homes, room_for(q, call.seqlen_q)).distances
         return RankedBlocks(
             Evidence(q, k, v, call.scale, ranking, distances, None),
             homes,

@@ -115,10 +115,13 @@ def test_the_fused_helpers_equal_their_twins():
     for side, same in zip((q_side, k_side), ordering_reference.sides(q, k), strict=True):
         torch.testing.assert_close(side.metric, same.metric, atol=0, rtol=2e-3)
     q_order, k_order = ordering.orders(q_side, k_side)
-    (queries, keys), (same_queries, same_keys) = (
-        (x.gather_queries(q_side, q_order), x.gather_keys(k_side, v, k_order, q_side.mean, 0.1))
-        for x in (grouping, grouping_reference)
-    )
+
+    def gathered(helpers):
+        own, *rest = (grouping_reference.room_for(q, n)[:, :, 32:] for n in (1132, 860, 860))
+        keys = helpers.gather_keys(k_side, v, k_order, q_side.mean, 0.1, rest)
+        return helpers.gather_queries(q_side, q_order, own), keys
+
+    (queries, keys), (same_queries, same_keys) = map(gathered, (grouping, grouping_reference))
     torch.testing.assert_close(vars(keys), vars(same_keys), atol=2e-3, rtol=2e-3)
     for name in ("q", "reach", "distances"):
         torch.testing.assert_close(getattr(queries, name), getattr(same_queries, name))

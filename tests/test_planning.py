@@ -88,8 +88,9 @@ def test_the_fused_curves_equal_their_twins(kind, dim):
     q, k, v = (x.repeat(1, 1, 1, dim // 16).to(DEVICE).half() for x in on_a_ring(0.8, tokens=700))
     q_side, k_side = ordering.sides(q, k)
     q_order, k_order = ordering.orders(q_side, k_side)
-    queries = grouping.gather_queries(q_side, q_order)
-    keys = grouping.gather_keys(k_side, v, k_order, q_side.mean, scale)
+    queries = grouping.gather_queries(q_side, q_order, torch.empty_like(q))
+    into = [grouping.room_for(k, 128 + 700) for _ in "kv"]
+    keys = grouping.gather_keys(k_side, v, k_order, q_side.mean, scale, into)
     ranking = grouping.rank_runs(queries, keys, scale)
     evidence = twin.Evidence(queries.q, keys.k, keys.v, scale, ranking, queries.distances, None)
     if kind == "always-dense keys":
@@ -102,7 +103,9 @@ def test_the_fused_curves_equal_their_twins(kind, dim):
     sketch, same = (helpers.sketch_of(evidence.v, 3) for helpers in (planning, twin))
     torch.testing.assert_close(vars(sketch), vars(same), atol=1e-5, rtol=1e-4)
     rows, weights = (x[0] for x in twin.pick_rows(queries.distances, 12, 0, 0))
-    curves, expected = (x.error_curves(evidence, sketch, rows, weights) for x in (planning, twin))
+    curves, expected = (
+        x.error_curves(evidence, sketch, rows, weights).sum(2) for x in (planning, twin)
+    )
     errors, expected_errors = ((x / x[..., :1]).sqrt() for x in (curves, expected))
     torch.testing.assert_close(curves[..., 0], expected[..., 0], atol=0, rtol=0.01)
     small = expected_errors < 0.5

@@ -1,11 +1,15 @@
 """The Triton kernel, which runs on every supported GPU and takes every call."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
+
 from torch import Tensor
 
 from ...core.choices import Precision
 from ...core.costs import Costs
 from ...core.device import Device
 from ...core.inputs import AttentionInputs, PreparedInputs
+from ...core.layout import Span
 from ..jit.private_triton import import_triton
 from ..operands import aligned, padded_dim
 from ..tile_configs import MIN_BLOCK_M, MIN_BLOCK_N, configs_for
@@ -70,8 +74,25 @@ class TritonEngine(Engine):
         tile = self.configs.half[padded_dim(call.head_dim)]
         return compare(launchable(call).arranged(), rows, weights, aligned(out), tile)
 
+    def calibrate(
+        self, call: AttentionInputs, rows: Tensor | range, out: Tensor, spans: Sequence[Span]
+    ) -> None:
+        """See `reference.calibration.calibrate`."""
+        from ..ops.calibration import calibrate
+
+        tile = self.configs.half[padded_dim(call.head_dim)]
+        with _in_place(out) as padded:
+            calibrate(launchable(call).arranged(), rows, padded, spans, tile)
+
     def recompute(self, call: AttentionInputs, marks: Tensor, out: Tensor) -> None:
         """Overwrite the heads that `marks` names on the device, computing them in 16 bits."""
-        self.launch(launchable(call).arranged(), Precision.FULL, padded := aligned(out), marks)
-        if padded is not out:
-            out.copy_(padded[..., : out.shape[3]])
+        with _in_place(out) as padded:
+            self.launch(launchable(call).arranged(), Precision.FULL, padded, marks)
+
+
+@contextlib.contextmanager
+def _in_place(out: Tensor) -> Iterator[Tensor]:
+    """`out` as a kernel can write it."""
+    yield (padded := aligned(out))
+    if padded is not out:
+        out.copy_(padded[..., : out.shape[3]])

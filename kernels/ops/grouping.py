@@ -4,6 +4,7 @@ Fused twins of the functions in `reference.grouping`. Tensors must be 16-bit and
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -24,38 +25,39 @@ _LOUD, _LOG_RUN = tl.constexpr(twin.LOUD), tl.constexpr(math.log(RUN))
 _SPREADS_AT_ONCE = 64
 
 
-def gather_queries(side: Side, order: Tensor) -> Queries:
+def gather_queries(side: Side, order: Tensor, into: Tensor) -> Queries:
     q, mean = side.x, side.mean
-    batch, heads, tokens, dim = q.shape
+    batch, heads, tokens, dim = into.shape
     blocks = cdiv(tokens, BLOCK)
     clusters = (batch, heads, blocks * CLUSTERS)
     result = Queries(
-        q.new_empty(q.shape), q.new_empty((*clusters, dim)),
+        into, q.new_empty((*clusters, dim)),
         *map(mean.new_empty, (clusters, (batch, heads, blocks, dim), (batch, heads, tokens))),
     )  # fmt: skip
     launch(
         gather_query_blocks, batch * heads * blocks,
         *row_arguments(q), order, order.stride(1), mean, side.metric, *vars(result).values(),
-        heads, tokens,
+        into.stride(1) // dim, heads, tokens,
         ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), BLOCK=BLOCK, CLUSTERS=CLUSTERS,
         num_warps=max(4, padded_dim(dim) // 32),
     )  # fmt: skip
     return result
 
 
-def gather_keys(side: Side, v: Tensor, order: Tensor, mean_query: Tensor, scale: float) -> Keys:
+def gather_keys(
+    side: Side, v: Tensor, order: Tensor, mean_query: Tensor, scale: float, into: Sequence[Tensor]
+) -> Keys:
     k = side.x
-    batch, heads, tokens, dim = k.shape
+    (batch, heads, tokens), dim = order.shape, k.shape[3]
     each = (batch, heads, summaries_for(tokens))
-    whole = (batch, heads, each[2] + tokens, dim)
     result = Keys(
-        *map(k.new_empty, (whole, whole, (*each, dim))),
+        into[0], into[1], k.new_empty((*each, dim)),
         *map(mean_query.new_empty, (each, (*each, dim), each, each)),
-    )
+    )  # fmt: skip
     launch(
         gather_key_runs, math.prod(each),
         *row_arguments(k), *row_arguments(v), order, order.stride(1), mean_query, scale,
-        side.metric, *vars(result).values(), heads, tokens, each[2],
+        side.metric, *vars(result).values(), into[0].stride(1) // dim, heads, tokens, each[2],
         ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), RUN=RUN, num_warps=cdiv(dim, 128),
     )  # fmt: skip
     return result
@@ -79,7 +81,7 @@ def rank_runs(queries: Queries, keys: Keys, scale: float) -> Ranking:
         rank_by_cost, counts.numel() // twin.LEVELS,
         queries.centroids, queries.sizes, keys.k, keys.outliers, keys.entropies,
         keys.value_variances, keys.peaks, spreads, ranks, counts, bias,
-        blocks, summaries, tokens, cdiv(tokens, RUN), scale * LOG2_E.value,
+        blocks, summaries, keys.k.stride(1) // dim, cdiv(tokens, RUN), scale * LOG2_E.value,
         ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), BLOCK=BLOCK, CLUSTERS=CLUSTERS, BLOCKS=at_once,
         STEP=32, num_stages=1,
     )  # fmt: skip
@@ -124,9 +126,11 @@ def _copy_rows(
 def gather_query_blocks(
     q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64, order: tl.tensor,
     room: tl.int64, mean: tl.tensor, metric: tl.tensor, grouped: tl.tensor, centroids: tl.tensor,
-    sizes: tl.tensor, reach: tl.tensor, distances: tl.tensor, heads: tl.int32, tokens: tl.int32,
+    sizes: tl.tensor, reach: tl.tensor, distances: tl.tensor,
+    pitch: tl.int32, heads: tl.int32, tokens: tl.int32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, CLUSTERS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`pitch` is the rows from one head of `grouped` to the next."""
     program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, BLOCK)
     pair, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK
     rows, channels = first + tl.arange(0, BLOCK), tl.arange(0, HEAD_DIM)
@@ -134,8 +138,8 @@ def gather_query_blocks(
     base, start = pair // heads * q_batch + pair % heads * q_head, pair.to(tl.int64) * tokens
     order += pair * room
     offsets = base + tl.load(order + rows, live, 0) * q_row
-    x = _copy_rows(q, offsets, live, grouped + (start + first) * ACTUAL_DIM, live,
-                   ACTUAL_DIM, HEAD_DIM)  # fmt: skip
+    grouped += (pair.to(tl.int64) * pitch + first) * ACTUAL_DIM
+    x = _copy_rows(q, offsets, live, grouped, live, ACTUAL_DIM, HEAD_DIM)
     middle = tl.sum(x, 0) / count
     x = tl.where(live[:, None], x - middle[None, :], 0.0)
     away = middle - tl.load(mean + pair * ACTUAL_DIM + channels, inside, 0.0)
@@ -171,7 +175,7 @@ def gather_key_runs(
     order: tl.tensor, room: tl.int64, mean_query: tl.tensor, scale: tl.float32, metric: tl.tensor,
     new_k: tl.tensor, new_v: tl.tensor, outliers: tl.tensor,
     entropies: tl.tensor, key_variances: tl.tensor, value_variances: tl.tensor, peaks: tl.tensor,
-    heads: tl.int32, tokens: tl.int32, summaries: tl.int32,
+    pitch: tl.int32, heads: tl.int32, tokens: tl.int32, summaries: tl.int32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a summary."""
@@ -182,7 +186,7 @@ def gather_key_runs(
     live, inside = rows < tokens, channels < ACTUAL_DIM
     token = tl.load(order + pair * room + rows, live, 0)
     write = rows < tl.where(slot == run, tokens, 0)
-    base = pair.to(tl.int64) * (summaries + tokens) * ACTUAL_DIM
+    base = pair.to(tl.int64) * pitch * ACTUAL_DIM
     summary, copy = base + slot * ACTUAL_DIM + channels, base + (summaries + run * RUN) * ACTUAL_DIM
     own = program.to(tl.int64) * ACTUAL_DIM + channels
 
@@ -252,7 +256,7 @@ def rank_by_cost(
     centroids: tl.tensor, sizes: tl.tensor, new_k: tl.tensor, outliers: tl.tensor,
     entropies: tl.tensor, value_variances: tl.tensor, peaks: tl.tensor, spreads: tl.tensor,
     ranks: tl.tensor, counts: tl.tensor, bias: tl.tensor,
-    blocks: tl.int32, summaries: tl.int32, tokens: tl.int32, runs: tl.int32, qk_scale: tl.float32,
+    blocks: tl.int32, summaries: tl.int32, pitch: tl.int32, runs: tl.int32, qk_scale: tl.float32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, CLUSTERS: tl.constexpr,
     BLOCKS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -264,7 +268,7 @@ def rank_by_cost(
     own = tl.minimum(first * CLUSTERS + tl.arange(0, BLOCKS * CLUSTERS), blocks * CLUSTERS - 1)
     own += pair * blocks * CLUSTERS
     x = load_rows(centroids, own * (ACTUAL_DIM // 8), own >= 0, ACTUAL_DIM, HEAD_DIM)
-    new_k += pair * (summaries + tokens) * ACTUAL_DIM
+    new_k += pair * pitch * ACTUAL_DIM
     outliers += pair * summaries * ACTUAL_DIM
     entropies += pair * summaries
     value_variances += pair * summaries

@@ -26,40 +26,56 @@ _TOO_FAR, _NOT_FINITE, _EXACT_NOT_FINITE = (tl.constexpr(mark.value) for mark in
 _TO_STAND, _AFTER_A_REDO = map(tl.constexpr, twin.MARGINS)
 
 
-def compare(
-    work: PreparedInputs, rows: Tensor | range, weights: Tensor | None, out: Tensor, tile: Tile
-) -> Tensor:
-    """In two launches. The call is `launchable`, and has no causality and no mask but one of keys.
-    Tensors of rows and weights are contiguous, and under blocks the rows are a range."""
+def picking(rows: Tensor | range) -> tuple[int, Tensor | None, int, int]:
+    """How many rows a head has, and the first arguments of `picked`."""
+    if isinstance(rows, range):
+        return len(rows), None, rows.start, rows.step
+    return rows.shape[2], rows, 0, 0
+
+
+def attend_rows(
+    work: PreparedInputs, rows: Tensor | range, tile: Tile, items: int
+) -> tuple[Tensor, int]:
+    """Partial results for `merged`, and how many a row has: enough to fill a GPU with so many batch
+    items. The call is `launchable`, and has no causality and no mask but one of keys. A tensor of
+    rows is contiguous, and under blocks the rows are a range."""
     call, blocks = work.call, work.blocks
     tile = tile.within((tile.block_m, blocks.block_size[1]) if blocks else None)
     kept, block_bias = (blocks.kept, blocks.bias) if blocks else (None, None)
     bias = key_bias(call, blocks, tile.block_n) if block_bias is None else None
-    batch, heads, _, dim = call.q.shape
-    pairs, count = batch * heads, len(rows) if isinstance(rows, range) else rows.shape[2]
-    picking = (None, rows.start, rows.step) if isinstance(rows, range) else (rows, 0, 0)
-    row_tiles, key_tiles = pairs * cdiv(count, tile.block_m), cdiv(call.seqlen_k, tile.block_n)
-    each = max(4, cdiv(key_tiles, max(1, _PROGRAMS // row_tiles)))
+    (batch, heads, _, dim), (count, *choice) = call.q.shape, picking(rows)
+    row_tiles, key_tiles = heads * cdiv(count, tile.block_m), cdiv(call.seqlen_k, tile.block_n)
+    each = max(4, cdiv(key_tiles, max(1, _PROGRAMS // (items * row_tiles))))
     splits, head_dim = cdiv(key_tiles, each), padded_dim(dim)
     # The count varies from call to call, but ComfyUI's compiler wants allocations that do not.
-    room = row_tiles * tile.block_m
-    partials = out.new_empty((room * splits, head_dim + 4), dtype=torch.float32)
+    programs = batch * row_tiles * splits
+    partials = call.q.new_empty((programs * tile.block_m, head_dim + 4), dtype=torch.float32)
     launch(
-        attend_sampled_rows, row_tiles * splits,
-        *row_arguments(call.q), *row_arguments(call.k), *row_arguments(call.v), *picking,
+        attend_sampled_rows, programs,
+        *row_arguments(call.q), *row_arguments(call.k), *row_arguments(call.v), *choice,
         *optional(bias, 2), *optional(kept, 4), *bias_arguments(block_bias),
         *(blocks.block_size if blocks else (1, 1)), partials, heads, call.gqa_ratio, count,
         call.seqlen_k, splits, each * tile.block_n, call.scale * LOG2_E.value,
         ACTUAL_DIM=dim, HEAD_DIM=head_dim, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
+    return partials, splits
+
+
+def compare(
+    work: PreparedInputs, rows: Tensor | range, weights: Tensor | None, out: Tensor, tile: Tile
+) -> Tensor:
+    """In two launches, for what `attend_rows` takes. The weights are contiguous."""
+    call, (batch, heads, _, dim) = work.call, work.call.q.shape
+    partials, splits = attend_rows(work, rows, tile, batch)
+    pairs, room, (count, *choice) = batch * heads, len(partials) // splits, picking(rows)
     squares = out.new_empty(2 * room, dtype=torch.float64)[: 2 * pairs * count]
     squares = squares.view(2, batch, heads, count)
     launch(
         compare_rows, pairs * cdiv(count, _ROWS_AT_ONCE),
-        *row_arguments(out), *picking, *optional(work.order, 2), weights, partials, squares,
+        *row_arguments(out), *choice, *optional(work.order, 2), weights, partials, squares,
         pairs, heads, count, call.seqlen_q, splits,
-        ACTUAL_DIM=dim, HEAD_DIM=head_dim, ROWS=_ROWS_AT_ONCE,
+        ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), ROWS=_ROWS_AT_ONCE,
     )  # fmt: skip
     return twin.without_moot_rows(squares, call.mask)
 
@@ -89,16 +105,16 @@ def judge_spans(
 
 
 @triton.jit
-def _picked(
+def picked(
     rows: tl.tensor, first: tl.tensor, step: tl.tensor, pair: tl.tensor, count: tl.tensor,
     samples: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     samples = tl.minimum(samples, count - 1)
     if rows is None:  # noqa: SIM108 (this is settled when compiling)
-        picked = first + samples * step
+        numbers = first + samples * step
     else:
-        picked = tl.load(rows + pair * count + samples)
-    return picked
+        numbers = tl.load(rows + pair * count + samples)
+    return numbers
 
 
 @kernel
@@ -123,8 +139,8 @@ def attend_sampled_rows(
     pair, split = tl.program_id(0) // tiles // splits, tl.program_id(0) // tiles % splits
     batch, head = pair // heads, pair % heads
     samples = tl.program_id(0) % tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    picked = _picked(rows, first_row, row_step, pair, count, samples)
-    offsets = batch * q_batch + head * q_head + picked * q_row
+    numbers = picked(rows, first_row, row_step, pair, count, samples)
+    offsets = batch * q_batch + head * q_head + numbers * q_row
     x = load_rows(q, offsets, samples >= 0, ACTUAL_DIM, HEAD_DIM)
     k += (batch * k_batch + head // gqa_ratio * k_head) * 8
     v += (batch * v_batch + head // gqa_ratio * v_head) * 8
@@ -140,9 +156,9 @@ def attend_sampled_rows(
     stop, within = tl.minimum(start + keys_a_split, seqlen_k), tl.arange(0, BLOCK_N)
     operands = (k, k_row, v, v_row)
     if kept is not None:
-        kept += batch * kept_batch + head * kept_head + picked // block_q * kept_row
+        kept += batch * kept_batch + head * kept_head + numbers // block_q * kept_row
     if lifts is not None:
-        lines = batch * lifts_batch + head * lifts_head + picked // block_q * lifts_row
+        lines = batch * lifts_batch + head * lifts_head + numbers // block_q * lifts_row
         for first in tl.range(start, tl.minimum(stop, lifted), BLOCK_N, num_stages=1):
             seen = tl.where(tl.load(kept + first // block_k * kept_key) != 0, last_seen, -1)
             state = tile_16bit(state, x, qk_scale, first, within, operands,
@@ -171,6 +187,26 @@ def attend_sampled_rows(
     tl.store(partials + HEAD_DIM + 1, state[2], live)
 
 
+@triton.jit
+def merged(
+    partials: tl.tensor, lines: tl.tensor, splits: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tl.tensor:  # fmt: skip
+    """The results of these sampled rows, counted through all heads."""
+    ROWS: tl.constexpr = lines.shape[0]
+    partials += lines * splits * (HEAD_DIM + 4)
+    exact, total = tl.zeros((ROWS, HEAD_DIM), tl.float32), tl.zeros((ROWS,), tl.float32)
+    top = tl.full((ROWS,), LOWEST, tl.float32)
+    for split in range(splits):
+        own = partials + split * (HEAD_DIM + 4)
+        level = tl.load(own + HEAD_DIM + 1)
+        raised = tl.maximum(top, level)
+        decay, share = tl.exp2(top - raised), tl.exp2(level - raised)
+        values = tl.load(own[:, None] + tl.arange(0, HEAD_DIM)[None, :])
+        exact = exact * decay[:, None] + values * share[:, None]
+        total, top = total * decay + tl.load(own + HEAD_DIM) * share, raised
+    return exact / tl.where(total == 0, 1.0, total)[:, None]
+
+
 @kernel
 def compare_rows(
     out: tl.tensor, out_batch: tl.int64, out_head: tl.int64, out_row: tl.int64,
@@ -194,19 +230,8 @@ def compare_rows(
 
     samples = part * ROWS + tl.arange(0, ROWS)
     lines = pair.to(tl.int64) * count + tl.minimum(samples, count - 1)
-    partials += lines * splits * (HEAD_DIM + 4)
-    exact, total = tl.zeros((ROWS, HEAD_DIM), tl.float32), tl.zeros((ROWS,), tl.float32)
-    top = tl.full((ROWS,), LOWEST, tl.float32)
-    for split in range(splits):
-        own = partials + split * (HEAD_DIM + 4)
-        level = tl.load(own + HEAD_DIM + 1)
-        raised = tl.maximum(top, level)
-        decay, share = tl.exp2(top - raised), tl.exp2(level - raised)
-        values = tl.load(own[:, None] + tl.arange(0, HEAD_DIM)[None, :])
-        exact = exact * decay[:, None] + values * share[:, None]
-        total, top = total * decay + tl.load(own + HEAD_DIM) * share, raised
-    exact /= tl.where(total == 0, 1.0, total)[:, None]
-    homes = _picked(rows, first_row, row_step, pair, count, samples)
+    exact = merged(partials, lines, splits, HEAD_DIM)
+    homes = picked(rows, first_row, row_step, pair, count, samples)
     if order is not None:
         homes = tl.load(order + pair // heads * order_batch + pair % heads * order_head + homes)
     offsets = base + homes * out_row

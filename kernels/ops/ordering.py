@@ -12,7 +12,7 @@ from ...core.blocks import cdiv
 from ..jit.triton_launch import launch
 from ..operands import padded_dim, row_arguments
 from ..reference import ordering as twin
-from ..reference.ordering import FEATURES, SAMPLES, Side, basis_samples, levels_for
+from ..reference.ordering import FEATURES, SAMPLES, Rows, Side, basis_samples, count_of, levels_for
 from .common import kernel, load_rows, spread_out
 
 _LEAST_VARIANCE = tl.constexpr(twin.LEAST_VARIANCE)
@@ -21,19 +21,19 @@ _PROJECTED_AT_ONCE = 8192  # elements
 _HALVING = [(6000, (1024, 16)), (3000, (512, 8)), (750, (256, 4)), (300, (128, 1)), (0, (64, 1))]
 
 
-def sides(q: Tensor, k: Tensor) -> tuple[Side, Side]:
-    batch, heads, queries, dim = q.shape
+def sides(q: Tensor, k: Tensor, rows: Rows = (None, None)) -> tuple[Side, Side]:
+    batch, heads, _, dim = q.shape
     found = [
         q.new_empty((2, batch, heads, *shape), dtype=torch.float32)
         for shape in ((dim,), (), (dim, FEATURES), (dim,))
     ]
     launch(
-        find_basis, 2 * batch * heads, *row_arguments(q), *row_arguments(k), *found,
-        batch * heads, heads, queries, k.shape[2], 3,
+        find_basis, 2 * batch * heads, *row_arguments(q), *row_arguments(k), *rows, *found,
+        batch * heads, heads, count_of(q, rows[0]), count_of(k, rows[1]), 3,
         ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), FEATURES=FEATURES, SAMPLES=basis_samples(dim),
         num_warps=8,
     )  # fmt: skip
-    return twin.both_sides(q, k, *found)
+    return twin.both_sides(q, k, rows, *found)
 
 
 def features_of(side: Side) -> Tensor:
@@ -56,19 +56,21 @@ def _project(side: Side, features: Tensor, order: Tensor | None) -> None:
 def orders(queries: Side, keys: Side) -> tuple[Tensor, Tensor]:
     """Both sides share each launch. Tokens near a median may part otherwise than in the twin."""
     batch, heads = queries.x.shape[:2]
-    lists, lengths = batch * heads, [side.x.shape[2] for side in (queries, keys)]
-    room = cdiv(max(lengths), 16) * 16
+    lists, lengths = batch * heads, [side.tokens for side in (queries, keys)]
+    room = cdiv(max(queries.x.shape[2], keys.x.shape[2]), 16) * 16
     features = queries.x.new_empty((2, batch, heads, room, FEATURES), dtype=torch.float16)
     order = queries.x.new_empty((2, 2, batch, heads, room), dtype=torch.int32)  # in turn
     bins = queries.x.new_empty(order.shape[1:], dtype=torch.int8)
     for which, side in enumerate((queries, keys)):
         _project(side, features[which], order[0, which])
+        if side.rows is not None:
+            order[0, which, :, :, : side.tokens] = side.rows
 
-    depths = [levels_for(side.x.shape[2], side.leaf) for side in (queries, keys)]
-    buffers = order.unbind()
+    depths = [levels_for(side.tokens, side.leaf) for side in (queries, keys)]
+    buffers, longest = order.unbind(), cdiv(max(lengths), 16) * 16
     for level in range(max(depths)):
         active = [which for which in range(2) if level < depths[which]]
-        chunk, warps = next(way for least, way in _HALVING if room >> level >= least)
+        chunk, warps = next(way for least, way in _HALVING if longest >> level >= least)
         launch(
             halve_parts, len(active) * lists << level,
             features, buffers[level % 2], buffers[1 - level % 2], bins,
@@ -89,16 +91,26 @@ def _normalised(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _spread_over(rows: tl.tensor, tokens: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    places = spread_out(tokens, COUNT)
+    if rows is not None:
+        places = tl.load(rows + places).to(tl.int64)
+    return places
+
+
+@triton.jit
 def _sample(
-    sides: tl.tuple, of_queries: tl.tensor, ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr,
-    COUNT: tl.constexpr,
+    sides: tl.tuple, q_rows: tl.tensor, k_rows: tl.tensor, of_queries: tl.tensor,
+    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, COUNT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     q, q_row, seqlen_q, k, k_row, seqlen_k = sides
     every = tl.full((COUNT,), True, tl.int1)
     if of_queries:
-        rows = load_rows(q, spread_out(seqlen_q, COUNT) * q_row, every, ACTUAL_DIM, HEAD_DIM)
+        offsets = _spread_over(q_rows, seqlen_q, COUNT) * q_row
+        rows = load_rows(q, offsets, every, ACTUAL_DIM, HEAD_DIM)
     else:
-        rows = load_rows(k, spread_out(seqlen_k, COUNT) * k_row, every, ACTUAL_DIM, HEAD_DIM)
+        offsets = _spread_over(k_rows, seqlen_k, COUNT) * k_row
+        rows = load_rows(k, offsets, every, ACTUAL_DIM, HEAD_DIM)
     return rows.to(tl.float32)
 
 
@@ -134,6 +146,7 @@ def _orthonormal(rows: tl.tensor) -> tl.tensor:
 def find_basis(
     q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64,
     k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
+    q_rows: tl.tensor, k_rows: tl.tensor,
     means: tl.tensor, gains: tl.tensor, bases: tl.tensor, metrics: tl.tensor,
     lists: tl.int32, heads: tl.int32, seqlen_q: tl.int32, seqlen_k: tl.int32, steps: tl.int32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, FEATURES: tl.constexpr, SAMPLES: tl.constexpr,
@@ -145,20 +158,24 @@ def find_basis(
              k + (batch * k_batch + head * k_head) * 8, k_row, seqlen_k)  # fmt: skip
     for_queries = program < lists
     channels, columns = tl.arange(0, HEAD_DIM), tl.arange(0, FEATURES)[:, None]
-    others = _sample(sides, program >= lists, ACTUAL_DIM, HEAD_DIM, SAMPLES)
+    others = _sample(sides, q_rows, k_rows, program >= lists, ACTUAL_DIM, HEAD_DIM, SAMPLES)
     metric = _variances(_standardised(others, ACTUAL_DIM)[0])
     own, mean, gain = _standardised(
-        _sample(sides, for_queries, ACTUAL_DIM, HEAD_DIM, SAMPLES), ACTUAL_DIM
+        _sample(sides, q_rows, k_rows, for_queries, ACTUAL_DIM, HEAD_DIM, SAMPLES), ACTUAL_DIM
     )
     metric = tl.where(channels < ACTUAL_DIM, tl.sqrt(metric / _variances(own)), 0.0)
     metric /= tl.max(metric)
     tl.store(metrics + program * ACTUAL_DIM + channels, metric, channels < ACTUAL_DIM)
 
-    basis = _sample(sides, for_queries, ACTUAL_DIM, HEAD_DIM, FEATURES) - mean[None, :]
+    basis = (
+        _sample(sides, q_rows, k_rows, for_queries, ACTUAL_DIM, HEAD_DIM, FEATURES) - mean[None, :]
+    )
     # Multiply by the other side's covariance, this side's, and the other's again. As a loop, only
     # one sample is in shared memory at a time.
     for step in tl.range(steps, num_stages=1):
-        sample = _sample(sides, for_queries == (step == 1), ACTUAL_DIM, HEAD_DIM, SAMPLES)
+        sample = _sample(
+            sides, q_rows, k_rows, for_queries == (step == 1), ACTUAL_DIM, HEAD_DIM, SAMPLES
+        )
         narrow, _mean, _gain = _standardised(sample, ACTUAL_DIM)
         scores = tl.dot(_normalised(basis), narrow.T)
         rows = _normalised(scores) if step == 1 else _orthonormal(scores)

@@ -87,8 +87,7 @@ def error_curves(evidence: Evidence, sketch: Side, rows: Tensor, weights: Tensor
         row_errors, rows.numel(), masses, means, features, ranking.ranks, ranking.bias, rows,
         weights, errors, rows.numel(), count, blocks, ranked, width, features.shape[2],
     )  # fmt: skip
-    # torch's order of summing varies with the number of heads, which would show in float32.
-    return errors.sum(2, dtype=torch.float64).float()
+    return errors
 
 
 def allocate(

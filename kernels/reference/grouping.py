@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -70,11 +71,16 @@ def summaries_for(keys: int) -> int:
     return cdiv(keys, RUN * BLOCK) * BLOCK
 
 
-def gather_queries(side: Side, order: Tensor) -> Queries:
+def room_for(x: Tensor, rows: int) -> Tensor:
+    """To gather into. A run of its rows will do too, so that other tokens can lie beside them."""
+    return x.new_empty((*x.shape[:2], rows, x.shape[3]))
+
+
+def gather_queries(side: Side, order: Tensor, into: Tensor) -> Queries:
     """One step of k-means in each block. Its seeds are the farthest of every few rows, so that an
     outlier gets a cluster of its own."""
     assert side.metric is not None
-    q, metric = take(side.x, order), side.metric[:, :, None, None]
+    q, metric = into.copy_(take(side.x, order)), side.metric[:, :, None, None]
     tokens, padding = q.shape[2], -q.shape[2] % BLOCK
     x = F.pad(q.float(), (0, 0, 0, padding)).unflatten(2, (-1, BLOCK))
     live = (torch.arange(tokens + padding, device=q.device) < tokens).view(-1, BLOCK, 1)
@@ -95,7 +101,9 @@ def gather_queries(side: Side, order: Tensor) -> Queries:
     )  # fmt: skip
 
 
-def gather_keys(side: Side, v: Tensor, order: Tensor, mean_query: Tensor, scale: float) -> Keys:
+def gather_keys(
+    side: Side, v: Tensor, order: Tensor, mean_query: Tensor, scale: float, into: Sequence[Tensor]
+) -> Keys:
     assert side.metric is not None
     k, v = take(side.x, order), take(v, order)
     keys, padding = k.shape[2], -k.shape[2] % RUN
@@ -110,8 +118,8 @@ def gather_keys(side: Side, v: Tensor, order: Tensor, mean_query: Tensor, scale:
     slots = torch.arange(summaries_for(keys), device=k.device)
     run = slots.clamp_max(cdiv(keys, RUN) - 1)  # padding repeats the last run
     return Keys(
-        torch.cat([k_means[:, :, run].to(k.dtype), k], 2),
-        torch.cat([v_means[:, :, run].to(v.dtype), v], 2),
+        into[0].copy_(torch.cat([k_means[:, :, run], k], 2)),
+        into[1].copy_(torch.cat([v_means[:, :, run], v], 2)),
         k_runs.take_along_dim(farthest, 3)[:, :, run, 0].to(k.dtype),
         torch.special.entr(weights).sum((3, 4))[:, :, run].masked_fill(slots > run, -torch.inf),
         (weights * squares).sum(3)[:, :, run],

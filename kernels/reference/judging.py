@@ -51,7 +51,7 @@ def compare(
     `attend` computes the rows as a dense call whose mask holds the blocks. Some of a head's errors
     are NaN if any element of its result, sampled or not, is not finite.
     """
-    rows = _numbers(rows, out.device)
+    rows = numbers_of(rows, out.device)
     sampled = _only_rows(work, rows)
     exact, mask = attend(sampled)[..., : out.shape[3]], sampled.mask
     homes = rows if work.order is None else work.order.take_along_dim(rows.long(), 2)
@@ -67,10 +67,10 @@ def attend_rows(
     work: PreparedInputs, rows: Tensor | range, attend: Callable[[AttentionInputs], Tensor]
 ) -> Tensor:
     """The exact result for these of its queries."""
-    return attend(_only_rows(work, _numbers(rows, work.call.q.device)))
+    return attend(_only_rows(work, numbers_of(rows, work.call.q.device)))
 
 
-def _numbers(rows: Tensor | range, device: torch.device) -> Tensor:
+def numbers_of(rows: Tensor | range, device: torch.device) -> Tensor:
     if isinstance(rows, range):
         return torch.arange(rows.start, rows.stop, rows.step, device=device)[None, None]
     return rows

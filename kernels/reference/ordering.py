@@ -31,6 +31,20 @@ class Side:
     #: fp32 [batch, heads, dim], at most 1: each channel's weight in a squared distance. It is the
     #: other side's deviation over this one's, so a large channel that moves no score is left out.
     metric: Tensor | None = None
+    #: int32: the rows of x that are to be ordered, if not all.
+    rows: Tensor | None = None
+
+    @property
+    def tokens(self) -> int:
+        return count_of(self.x, self.rows)
+
+
+#: As `Side.rows`, of the queries and of the keys.
+Rows = tuple[Tensor | None, Tensor | None]
+
+
+def count_of(x: Tensor, rows: Tensor | None) -> int:
+    return x.shape[2] if rows is None else len(rows)
 
 
 def levels_for(tokens: int, leaf: int) -> int:
@@ -47,14 +61,19 @@ def basis_samples(dim: int) -> int:
     return max(64, 16384 // padded_dim(dim))
 
 
-def sides(q: Tensor, k: Tensor) -> tuple[Side, Side]:
+def sides(q: Tensor, k: Tensor, rows: Rows = (None, None)) -> tuple[Side, Side]:
     """Find, from a sample, the directions of q and of k that move the scores most.
 
     Two keys are alike if the queries score them alike, so keys are measured by the covariance of
     the queries, and queries by that of the keys. One step of subspace iteration is enough.
     """
     count = basis_samples(q.shape[3])
-    samples = torch.stack([x[:, :, sample_rows(x.shape[2], count, x.device)] for x in (q, k)])
+
+    def sample(x: Tensor, rows: Tensor | None) -> Tensor:
+        places = sample_rows(count_of(x, rows), count, x.device)
+        return x[:, :, places if rows is None else rows[places]]
+
+    samples = torch.stack([sample(q, rows[0]), sample(k, rows[1])])
     means = samples.mean(3, dtype=torch.float32)
     centred = samples.float() - means[:, :, :, None]
     gains = (centred.square().mean((3, 4)) + 1e-30).rsqrt()
@@ -75,15 +94,15 @@ def sides(q: Tensor, k: Tensor) -> tuple[Side, Side]:
     bases = readers(readers(centred[:, :, :, :FEATURES]) @ own).mT
     variances = own.diagonal(0, 3, 4) + LEAST_VARIANCE
     metrics = (variances.flip(0) / variances).sqrt()
-    return both_sides(q, k, means, gains, bases, metrics / metrics.amax(3, keepdim=True))
+    return both_sides(q, k, rows, means, gains, bases, metrics / metrics.amax(3, keepdim=True))
 
 
 def both_sides(
-    q: Tensor, k: Tensor, means: Tensor, gains: Tensor, bases: Tensor, metrics: Tensor
+    q: Tensor, k: Tensor, rows: Rows, means: Tensor, gains: Tensor, bases: Tensor, metrics: Tensor
 ) -> tuple[Side, Side]:
     return (
-        Side(q, means[0], gains[0], bases[0], BLOCK, metrics[0]),
-        Side(k, means[1], gains[1], bases[1], RUN, metrics[1]),
+        Side(q, means[0], gains[0], bases[0], BLOCK, metrics[0], rows[0]),
+        Side(k, means[1], gains[1], bases[1], RUN, metrics[1], rows[1]),
     )
 
 
@@ -92,15 +111,15 @@ def features_of(side: Side) -> Tensor:
 
 
 def orders(queries: Side, keys: Side) -> tuple[Tensor, Tensor]:
-    """For each side, [batch, heads, tokens] positions that bring similar tokens together."""
+    """Each side's rows, [batch, heads, tokens], in an order that brings similar ones together."""
     return _order(queries), _order(keys)
 
 
 def _order(side: Side) -> Tensor:
     """Halve each part at the median of its leading direction, until the parts are leaves."""
-    features, tokens = features_of(side), side.x.shape[2]
-    places = torch.arange(tokens, device=features.device)
-    order = places.expand(*features.shape[:3])
+    places = torch.arange(tokens := side.tokens, device=side.x.device)
+    order = (places if side.rows is None else side.rows.long()).expand(*side.x.shape[:2], -1)
+    features = take(features_of(side), order)
     for level in range(levels_for(tokens, side.leaf)):
         parts = torch.arange(2**level + 1, device=places.device)
         edges = ((parts * cdiv(tokens, side.leaf) >> level) * side.leaf).clamp_max(tokens)

@@ -87,8 +87,8 @@ def sketch_of(v: Tensor, first_head: int) -> Side:
 
 
 def error_curves(evidence: Evidence, sketch: Side, rows: Tensor, weights: Tensor) -> Tensor:
-    """fp32 [batch, heads, LEVELS]: the squared error of the head, in the sketch's units, under each
-    whole threshold. That of threshold 0 is zero, so its place holds the squared output."""
+    """fp32 [batch, heads, rows, LEVELS]: each row's weighted squared error, in the sketch's units,
+    under each whole threshold. Threshold 0 has none, so its place holds the squared output."""
     ranking, features = evidence.ranking, features_of(sketch)
     summaries = 0 if ranking.bias is None else ranking.ranks.shape[3]
     q = take(evidence.q, rows).float() * evidence.scale
@@ -118,14 +118,15 @@ def error_curves(evidence: Evidence, sketch: Side, rows: Tensor, weights: Tensor
     errors = (changes[..., 1:] - gained[..., None] * out).square().sum(4) / (1 + gained).square()
     squares = out.square().sum(4)
     errors = torch.where(1 + gained > LEAST_WEIGHT, errors, squares + 1)
-    return (torch.cat([squares, errors[..., 1:]], 3) * weights[..., None]).sum(2)
+    return torch.cat([squares, errors[..., 1:]], 3) * weights[..., None]
 
 
 def allocate(
     curves: Tensor, counts: Tensor, gains: Tensor, mean_aim: float, head_aim: float
 ) -> tuple[Tensor, Tensor]:
     """Thresholds and their densities, [batch, heads], at which each batch item's mean error is
-    at most `mean_aim` and no head's is above `head_aim`. `counts` is a `Ranking`'s.
+    at most `mean_aim` and no head's is above `head_aim`. `curves` are those of
+    `error_curves`, summed over the rows, and `counts` is a `Ranking`'s.
 
     Each head trades its density against its error at one price, weighted so that heads with a
     large output get more of the density. The slack that is left raises all thresholds a little.
