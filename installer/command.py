@@ -18,7 +18,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="install.py",
         description="Builds this GPU's kernels and tests every backend. "
-        "On Windows it first fetches Triton into the pack's own folder, if there is none. "
+        "On Windows it first fetches Triton for the pack's own use, if there is none. "
         "It adds packages to Python only when asked, and never replaces torch.",
     )
     parser.add_argument(

@@ -131,7 +131,8 @@ def test_loud_text_rows_do_not_hide_the_error_of_the_visual_ones(tries):
 @pytest.fixture
 def one_head_missed(tries, monkeypatch):
     run = Chunked.run
-    spoiled = torch.tensor([1, 1.3, 1, 1])[:, None, None]
+    noise = torch.randn(TOKENS, 1)  # calibration would mend a constant gain
+    spoiled = 1 + torch.tensor([0, 0.3, 0, 0])[:, None, None] * noise
     monkeypatch.setattr(Chunked, "run", lambda self, call: run(self, call) * spoiled)
 
 

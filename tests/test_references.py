@@ -50,7 +50,8 @@ def test_faint_hard_references_are_planned_for_and_not_hidden_by_the_video():
     out, report = run((q, k, v), H3)
     found = errors_of(REFERENCE, out, q, k, v).mean().item()
     assert found < 0.05 and report["recomputed_calls"] == 0 and report["density"] < 0.7
-    assert report["error"]["mean"] == pytest.approx(found, rel=0.3)
+    # Ten rows hold most of this error, so a sample reads it only roughly.
+    assert 3 * head_errors(out, q, k, v).mean() < found / 2 < report["error"]["mean"] < 2 * found
 
 
 def test_heads_whose_references_miss_are_redone_though_the_whole_would_pass(monkeypatch):
