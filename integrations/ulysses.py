@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..core.blocks import cdiv
 from ..core.device import upload
-from ..core.layout import Layout
+from ..core.layout import Layout, Span
 
 RING = (
     "Ring attention merges partial results by their log-sum-exp, which Attention Pilot's backends "
@@ -35,9 +35,13 @@ class Sharding:
     #: Whether the engine pads the visual tokens to a multiple of the ranks, with no mask. If it
     #: does not, the first ranks have one token more.
     pads: bool = False
-    #: How many of the visual tokens, at either end, are references or audio and so stay dense.
+    #: How many of the visual tokens, at either end, are not the image or video being made.
     before: int = 0
     after: int = 0
+    #: Which of those are visual references, counted without the text. The others stay dense.
+    references: tuple[Span, ...] = ()
+    #: Whether the tokens `before` are only among the keys, as with a KV cache.
+    is_cached: bool = False
 
     @property
     def _padded(self) -> int:
@@ -46,6 +50,8 @@ class Sharding:
     def fits(self, q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
         """Whether the call is self-attention over these tokens, and any text."""
         text = k.shape[2] - self._padded
+        if self.is_cached:
+            return self.ranks == 1 and text >= 0 and q.shape[2] == k.shape[2] - self.before
         return (
             (text == 0 or (text > 0 and self.text_first is not None))
             and (mask is None or self.ranks == 1 or mask.shape[-2:] == (1, k.shape[2]))
@@ -60,7 +66,10 @@ class Sharding:
         padded, visual, is_repeated = self._padded, self.visual, q.shape[2] != k.shape[2]
         text = k.shape[2] - padded
         start = text if self.text_first else 0
-        layout = Layout(start + self.before, start + visual - self.after)
+        references = tuple((start + first, start + stop) for first, stop in self.references)
+        layout = Layout(start + self.before, start + visual - self.after, references=references)
+        if self.is_cached:
+            layout = Layout(start, layout.stop - self.before, keys=layout)
         if self.ranks == 1:
             return attend(q, k, v, mask, layout)
         if not text:

@@ -173,6 +173,8 @@ class _Run:
         by_head = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))
         fits = q.shape[1] == k.shape[1] >= self._layout.stop  # LongCat attends a part at a time
         layout = self._layout if fits else NO_VISUAL_TOKENS
+        if layout.spans[-1][1] > k.shape[1]:
+            layout = layout.with_dense_references()
         call = replace(validated_inputs(*by_head, quality=session.policy.quality), layout=layout)
         host = Host(f"wrapper {mode}", partial(_timed, module, mode), mode in _EXACT_MODES, _OWN)
         place = Place(self._step, self._step + 1, layer, slice(0, call.heads), branch=self._branch)

@@ -18,6 +18,7 @@ from ..dispatch.health import BackendHealth
 from ..patterns.fixed import Fixed
 from ..report.records import Fallback
 from ..report.report import Report
+from ..session.length import has_other_keys, is_long_enough
 
 #: A backend that fails stays disabled for the caller's report, or with none for the process.
 _health_by_report: WeakKeyDictionary[Report, BackendHealth] = WeakKeyDictionary()
@@ -47,8 +48,8 @@ def attention(
 
     q is [batch, heads, queries, dim], and k and v are [batch, kv_heads, keys, dim], with any
     strides. `mask`, `scale` and `causal` mean what they do to `scaled_dot_product_attention`, and
-    may be combined. A query that sees no key gives zeros. Tokens outside `layout` are never made
-    sparse.
+    may be combined. A query that sees no key gives zeros. Tokens that `layout` does not name are
+    never made sparse, and under a `pattern` neither are its references.
 
     With no `pattern`, the result is held to the ceiling of `quality`. `memory`, one for each layer,
     keeps whether it needs more bits, and whether sparsity paid. `check=False` compares nothing
@@ -117,7 +118,8 @@ def run(call: AttentionInputs, request: Request) -> Tensor:
     has_ceiling = request.quality is not Quality.EXACT and call.pattern is None
     if not (has_ceiling or request.state.is_suspect):
         request = replace(request, on_device=(Choice.TRITON, Choice.PYTORCH))
-    result = attend(call, request, min(call.seqlen_q, call.seqlen_k) >= _MIN_TOKENS_TO_SPARSIFY)
+    may_plan = is_long_enough(call, _MIN_TOKENS_TO_SPARSIFY, by_area=has_other_keys(call))
+    result = attend(call, request, may_plan)
     report = request.context.report
     if result.outcome.choice in request.on_device:
         report.count(result.outcome)

@@ -54,8 +54,9 @@ class AttentionPilot(io.ComfyNode):
                 io.Float.Input(
                     "sparse_start",
                     default=Settings.sparse_start,
-                    tooltip="Sparsity begins this far into the noise schedule. The early steps "
-                    "set the composition, so they stay dense.",
+                    tooltip="The steps before this share of the noise schedule set the "
+                    "composition. They go sparse only within a tighter error: 2% at balanced. "
+                    "With a density, a pattern or dense_start, they stay dense.",
                     **share,
                 ),
                 io.Float.Input(
@@ -76,7 +77,7 @@ class AttentionPilot(io.ComfyNode):
                     default=Settings.min_tokens,
                     min=0,
                     max=1 << 24,
-                    tooltip="Calls with fewer queries or keys than this are never sparse.",
+                    tooltip="Attention over fewer tokens than this is never sparse.",
                     **advanced,
                 ),
                 io.Custom(METHOD).Input(
@@ -84,6 +85,20 @@ class AttentionPilot(io.ComfyNode):
                     optional=True,
                     tooltip="A published sparse method, for models made or tuned for it. It "
                     "replaces density, and quality then decides only the arithmetic.",
+                ),
+                io.Boolean.Input(
+                    "dense_start",
+                    default=Settings.dense_start,
+                    tooltip="Keep the steps before sparse_start fully dense. That is slower. "
+                    "Try it if the composition differs from a render without this node.",
+                    **advanced,
+                ),
+                io.Boolean.Input(
+                    "dense_references",
+                    default=Settings.dense_references,
+                    tooltip="Keep reference images and videos, guides and poses fully dense. "
+                    "That is slower. Try it if the result strays from a reference.",
+                    **advanced,
                 ),
             ],
             outputs=[io.Model.Output(tooltip="Connect this to the sampler or guider.")],

@@ -119,7 +119,8 @@ class Blocks:
         visit.calls[lengths] += 1
         visit.heads[lengths] += call.heads  # low-VRAM patches ask for a few at a time, in order
         first = first if first + call.heads <= self.heads else 0
-        layer = visit.layer or 0
+        # Wan Animate 2 enters its blocks by methods that no hook sees, and numbers them itself.
+        layer = options.get("block_index", 0) if visit.layer is None else visit.layer
         if not (self.layers and now.is_in_a_pass):
             layer, visit.long_calls = visit.long_calls, visit.long_calls + is_long
         return layer, slice(first, first + call.heads), (visit.layer, number)

@@ -9,12 +9,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..core.layout import Layout, Span
+from ..integrations.wan_video_tokens import packed_motion_tokens
 from .published_layout import PublishedLayout
 from .sequence_layout import (
+    CachedVideoLayout,
     CrossAttentionLayout,
     DenseLayout,
     Grid,
+    GuidedLayout,
+    ListedLayout,
     PackedLayout,
+    PrefixedLayout,
     SequenceLayout,
     TokenOrder,
     UNetLayout,
@@ -75,7 +81,8 @@ def _leading_text(inputs: Inputs) -> int | None:
 def _flux(model: Any, inputs: Inputs) -> SequenceLayout:
     """Text, image, references."""
     references = _tokens(inputs.get("ref_latents"), model.patch_size)
-    return SequenceLayout(_picture(inputs, model.patch_size), _leading_text(inputs), references)
+    order = SequenceLayout(_picture(inputs, model.patch_size), _leading_text(inputs), references)
+    return order.with_references(after=references)
 
 
 def _krea2(model: Any, inputs: Inputs) -> SequenceLayout:
@@ -85,13 +92,14 @@ def _krea2(model: Any, inputs: Inputs) -> SequenceLayout:
     latents = [inputs["x"], *(() if method is None else inputs.get("ref_latents") or ())]
     grid, *references = ((1, *_grid(x.shape, model.patch)[1:]) for x in latents)
     after, apart = sum(map(math.prod, references)), (model.txtlayers, _text(inputs))
-    return SequenceLayout(grid, _leading_text(inputs), after, apart)
+    return SequenceLayout(grid, _leading_text(inputs), after, apart).with_references(after=after)
 
 
 def _omnigen2(model: Any, inputs: Inputs) -> SequenceLayout:
     """Text, references, image. The refiners take each alone, and Boogu also the last two."""
-    apart = (_text(inputs), _tokens(inputs.get("ref_latents"), model.patch_size))
-    return SequenceLayout(_picture(inputs, model.patch_size), None, 0, apart)
+    references = _tokens(inputs.get("ref_latents"), model.patch_size)
+    order = SequenceLayout(_picture(inputs, model.patch_size), None, 0, (_text(inputs), references))
+    return order.with_references(before=references)
 
 
 def _ideogram4(model: Any, inputs: Inputs) -> SequenceLayout:
@@ -100,22 +108,70 @@ def _ideogram4(model: Any, inputs: Inputs) -> SequenceLayout:
 
 
 def _picture_first(model: Any, inputs: Inputs) -> SequenceLayout:
-    """Image or video, any references, text."""
+    """Image or video, text."""
     return SequenceLayout(_picture(inputs, model.patch_size), 0, None)
 
 
+def _joy_image(model: Any, inputs: Inputs) -> SequenceLayout:
+    """Image, references, text."""
+    references = _tokens(inputs.get("ref_latents"), model.patch_size)
+    return _picture_first(model, inputs).with_references(after=references)
+
+
 def _patches_first(model: Any, inputs: Inputs) -> SequenceLayout:
-    """The same, for a latent that comes in patches. Flux 3 also attends the image alone."""
+    """Image, text. The latent comes in patches."""
     return SequenceLayout(_picture(inputs, 1), 0, None)
+
+
+def _flux3(model: Any, inputs: Inputs) -> SequenceLayout:
+    """Image, references, text. The early blocks attend the image alone. Those of the other two
+    have mostly run before sampling."""
+    references = _size(inputs, "ref_states", 1)
+    if inputs.get("txt_states") is None:
+        references = _tokens(inputs.get("ref_latents"), 1)
+    return _patches_first(model, inputs).with_references(after=references)
 
 
 def _moss_image(model: Any, inputs: Inputs) -> TokenOrder:
     """Image, text, references. The text is first attended alone. By other methods than these two,
     so are the references, whose keys then join the image's."""
+    references = _tokens(inputs.get("ref_latents"), 1) or _size(inputs, "ref_kv", 3)
     order = SequenceLayout(_picture(inputs, 1), 0, None, (_text(inputs),))
+    order = order.with_references(after=references, gap=_text(inputs))
     if inputs.get("ref_latents_method") in ("index", "index_timestep_zero"):
         return order
-    return replace(order, apart=(*order.apart, _tokens(inputs.get("ref_latents"), 1)))
+    return replace(order, apart=(*order.apart, references))
+
+
+def _qwen_image21(model: Any, inputs: Inputs) -> TokenOrder:
+    """Text with each reference at its slot, image. Each of these parts attends all before it and
+    itself, and text does so under a causal mask."""
+    text, latents = _text(inputs), inputs.get("ref_latents") or ()
+    slots = [*(inputs.get("image_slots") or ()), *[text] * len(latents)]
+    calls: dict[tuple[int, int], Layout] = {}
+    spans: list[Span] = []
+    earlier = 0
+    for slot, latent in zip(slots, latents, strict=False):
+        size = _tokens([latent], 1)
+        spans.append((slot + earlier, slot + earlier + size))
+        keys = Layout(0, 0, references=tuple(spans))
+        calls[size, spans[-1][1]] = Layout(0, 0, references=((0, size),), keys=keys)
+        earlier += size
+    grid, start = _picture(inputs, 1), text + earlier
+    keys = Layout(start, start + math.prod(grid), grid, tuple(spans))
+    return ListedLayout(calls | {(keys.tokens, keys.stop): Layout(0, keys.tokens, grid, keys=keys)})
+
+
+def _hidream_o1(model: Any, inputs: Inputs) -> TokenOrder:
+    """Text, timestep, image, references. The text's queries do not reach the hook."""
+    references = _size(inputs, "ref_patches", 1)
+    order = PrefixedLayout(_picture(inputs, model.patch_size), None, references)
+    return order.with_references(after=references)
+
+
+def _sensenova(model: Any, inputs: Inputs) -> TokenOrder:
+    """A prefix of text and references, image. Only the text's values tell those two apart."""
+    return PrefixedLayout(_picture(inputs, 32), None, 0)
 
 
 def _fibo2(model: Any, inputs: Inputs) -> SequenceLayout:
@@ -123,7 +179,8 @@ def _fibo2(model: Any, inputs: Inputs) -> SequenceLayout:
     from the text: 256 tokens or more, in steps of 64, which attend each other alone."""
     gist = range(256, max(256, model.max_gist_tokens) + 1, 64)
     references = _tokens(inputs.get("ref_latents"), 1)
-    return SequenceLayout(_picture(inputs, 1), None, references, (_text(inputs), *gist))
+    order = SequenceLayout(_picture(inputs, 1), None, references, (_text(inputs), *gist))
+    return order.with_references(after=references)
 
 
 def _hidream(model: Any, inputs: Inputs) -> TokenOrder:
@@ -147,7 +204,13 @@ def _z_image(model: Any, inputs: Inputs) -> SequenceLayout:
         features = (inputs.get("siglip_feats") or ())[:references]
         apart.append(padded([x.shape[1] * x.shape[2] for x in features], references + 1))
     grid = _picture(inputs, model.patch_size)
-    return SequenceLayout(grid, None, -math.prod(grid) % multiple, tuple(apart))
+    spans: list[Span] = []
+    for latent in reversed(inputs.get("ref_latents") or ()):  # each has padding of its own
+        size = _tokens([latent], model.patch_size)
+        start = (spans[0][0] if spans else 0) - padded([size], 1)
+        spans.insert(0, (start, start + size))
+    padding = -math.prod(grid) % multiple
+    return SequenceLayout(grid, None, padding, tuple(apart), references=tuple(spans))
 
 
 def _wan_contexts(inputs: Inputs) -> tuple[int, ...]:
@@ -155,13 +218,27 @@ def _wan_contexts(inputs: Inputs) -> tuple[int, ...]:
     return text, image, text + image
 
 
-def _wan(model: Any, inputs: Inputs) -> SequenceLayout:
-    """Fun Control's reference, video, and then the references and motion of the other variants."""
-    before = 0
-    if getattr(model, "ref_conv", None) is not None and inputs.get("reference_latent") is not None:
-        before = _tokens([inputs["reference_latent"]], model.patch_size)
+def _wan_between(model: Any, inputs: Inputs, before: int, after: int) -> SequenceLayout:
+    """Any variant also takes Phantom's subjects, as more frames of its latent."""
+    after += _tokens([inputs.get("time_dim_concat")], model.patch_size)
     grid = _picture(inputs, model.patch_size)
-    return SequenceLayout(grid, before, None, _wan_contexts(inputs), joint=False)
+    order = SequenceLayout(grid, before, None, _wan_contexts(inputs), joint=False)
+    return order.with_references(before, after)
+
+
+def _wan(model: Any, inputs: Inputs) -> SequenceLayout:
+    """Fun Control's reference, video, in-context references."""
+    has_a_layer = getattr(model, "ref_conv", None) is not None
+    before = _tokens([inputs.get("reference_latent")] * has_a_layer, model.patch_size)
+    after = _tokens(inputs.get("context_latents"), model.patch_size)
+    return _wan_between(model, inputs, before, after)
+
+
+def _wan_with_audio(model: Any, inputs: Inputs) -> SequenceLayout:
+    """Video, references, and S2V's earlier frames. The audio enters by cross-attention."""
+    after = _tokens([inputs.get("reference_latent")], model.patch_size)
+    motion = packed_motion_tokens(inputs.get("reference_motion"))
+    return _wan_between(model, inputs, 0, after + motion)
 
 
 def _wan_led_by_reference(model: Any, inputs: Inputs) -> SequenceLayout:
@@ -173,23 +250,41 @@ def _wan_led_by_reference(model: Any, inputs: Inputs) -> SequenceLayout:
 def _wan_scail(model: Any, inputs: Inputs) -> SequenceLayout:
     """References, video, poses."""
     before = _tokens([inputs.get("reference_latent")], model.patch_size)
-    return replace(_wan(model, inputs), before=before)
+    poses = _tokens([inputs.get("pose_latents")], model.patch_size)
+    return _wan_between(model, inputs, before, poses)
 
 
-def _wan_cached(model: Any, inputs: Inputs) -> TokenOrder:
-    """A part of the video attends keys cached from other parts, which no layout describes."""
-    return CrossAttentionLayout(_wan_contexts(inputs))
+def _causal_wan(model: Any, inputs: Inputs) -> TokenOrder:
+    return CachedVideoLayout(_wan_contexts(inputs), math.prod(_picture(inputs, model.patch_size)))
+
+
+def _wan_animate2(model: Any, inputs: Inputs) -> TokenOrder:
+    """The latent is a reference frame and the video. With poses, which attend each other alone,
+    each of its frames attends it in a call of its own, and the video's also one frame of those."""
+    frames, rows, columns = _picture(inputs, model.patch_size)
+    frame, total = rows * columns, frames * rows * columns
+    text = _size(inputs, "context_pose", 1) or _text(inputs)
+    image = _size(inputs, "clip_fea_pose", -2) or _size(inputs, "clip_fea", -2)
+    apart = (*_wan_contexts(inputs), text, image, text + image)
+    if frames == 1 or inputs.get("pose_latents") is None:
+        return SequenceLayout((frames, rows, columns), 0, 0, apart, False).with_given_frames(1)
+    latent = Layout(frame, total, (frames - 1, rows, columns), ((0, frame),))
+    with_pose = replace(latent, references=((0, frame), (total, total + frame)))
+    calls = {
+        (latent.tokens, latent.tokens): Layout(0, 0, references=((0, latent.tokens),)),
+        (frame, total): Layout(0, 0, references=((0, frame),), keys=latent),
+        (frame, total + frame): Layout(0, frame, (1, rows, columns), keys=with_pose),
+    }
+    return ListedLayout(calls, apart, joint=False)
 
 
 def _hunyuan(model: Any, inputs: Inputs) -> SequenceLayout:
     """Text of up to three kinds, reference, video. Before ComfyUI 0.13 the text came last."""
     grid, apart = _picture(inputs, model.patch_size), (_text(inputs),)
-    if getattr(model.double_blocks[0], "flipped_img_txt", False):
-        order = SequenceLayout(
-            grid, _tokens([inputs.get("ref_latent")], model.patch_size), None, apart
-        )
-    else:
-        order = SequenceLayout(grid, None, 0, apart)
+    reference = _tokens([inputs.get("ref_latent")], model.patch_size)
+    is_flipped = getattr(model.double_blocks[0], "flipped_img_txt", False)
+    before, after = (reference, None) if is_flipped else (None, 0)
+    order = SequenceLayout(grid, before, after, apart).with_references(before=reference)
     return order.with_given_frames(0 if inputs.get("guiding_frame_index") is None else 1)
 
 
@@ -200,8 +295,8 @@ def _ltx(model: Any, inputs: Inputs) -> SequenceLayout:
     guides = math.ceil(_size(inputs, "keyframe_idxs", 2) / (rows * columns))
     audio = sum(shape[2] for shape in (inputs.get("latent_shapes") or ())[1:])
     audio += _size(inputs.get("ref_audio") or {}, "tokens", 1)
-    grid = (frames - guides, rows, columns)
-    return SequenceLayout(grid, 0, None, (_text(inputs), audio), joint=False)
+    grid, apart = (frames - guides, rows, columns), (_text(inputs), audio)
+    return GuidedLayout(grid, 0, None, apart, joint=False, guides=guides * rows * columns)
 
 
 def _minimax_h3(model: Any, inputs: Inputs) -> SequenceLayout:
@@ -257,10 +352,10 @@ FAMILIES: dict[str, Callable[[Any, Inputs], TokenOrder]] = {
     "omnigen.omnigen2.OmniGen2Transformer2DModel": _omnigen2,
     "boogu.model.BooguTransformer2DModel": _omnigen2,
     "ideogram4.model.Ideogram4Transformer2DModel": _ideogram4,
-    "joyimage.model.JoyImageTransformer3DModel": _picture_first,
+    "joyimage.model.JoyImageTransformer3DModel": _joy_image,
     "genmo.joint_model.asymm_models_joint.AsymmDiTJoint": _picture_first,
     "lens.model.LensTransformer2DModel": _patches_first,
-    "flux3.model.Flux3": _patches_first,
+    "flux3.model.Flux3": _flux3,
     "moss_image.model.MOSSImage": _moss_image,
     "fibo2.model.Fibo2": _fibo2,
     "hidream.model.HiDreamImageTransformer2DModel": _hidream,
@@ -270,15 +365,15 @@ FAMILIES: dict[str, Callable[[Any, Inputs], TokenOrder]] = {
     "lumina.model.NextDiTPixelSpace": _z_image,
     "wan.model.WanModel": _wan,
     "wan.model.CameraWanModel": _wan,
-    "wan.model.HumoWanModel": _wan,
-    "wan.model.WanModel_S2V": _wan,
+    "wan.model.HumoWanModel": _wan_with_audio,
+    "wan.model.WanModel_S2V": _wan_with_audio,
     "wan.model_wandancer.WanDancerModel": _wan,
     "wan.model.VaceWanModel": _wan_led_by_reference,
     "wan.model_animate.AnimateWanModel": _wan_led_by_reference,
     "wan.model.SCAILWanModel": _wan_scail,
     "wan.model.SCAIL2WanModel": _wan_scail,
-    "wan.ar_model.CausalWanModel": _wan_cached,
-    "wan.model_animate2.WanAnimate2Model": _wan_cached,
+    "wan.ar_model.CausalWanModel": _causal_wan,
+    "wan.model_animate2.WanAnimate2Model": _wan_animate2,
     "hunyuan_video.model.HunyuanVideo": _hunyuan,
     "lightricks.model.LTXVModel": _ltx,
     "lightricks.av_model.LTXAVModel": _ltx,
@@ -289,12 +384,12 @@ FAMILIES: dict[str, Callable[[Any, Inputs], TokenOrder]] = {
     "anima.model.Anima": _cosmos,
     "cogvideo.model.CogVideoXTransformer3DModel": _cogvideo,
     "pan2.model.PAN2": _pan2,
-    # The picture's queries attend more keys than their own: text, and any references.
+    "hidream_o1.model.HiDreamO1Transformer": _hidream_o1,
+    "qwen_image21.model.QwenImage21Transformer2DModel": _qwen_image21,
+    "sensenova.model.SenseNovaU15": _sensenova,
+    # Each level has a grid of its own, which is not published, and text among its keys.
     "cascade.stage_b.StageB": _dense,
     "cascade.stage_c.StageC": _dense,
-    "hidream_o1.model.HiDreamO1Transformer": _dense,
-    "qwen_image21.model.QwenImage21Transformer2DModel": _dense,
-    "sensenova.model.SenseNovaU15": _dense,
     # Audio and 3D.
     "audio.dit.AudioDiffusionTransformer": _dense,
     "ace.model.ACEStepTransformer2DModel": _dense,

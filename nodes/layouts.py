@@ -44,8 +44,11 @@ class Layouts:
         # Every family runs the wrappers of `apply_model`, and runs them outside torch.compile.
         set_wrapper(model_patcher, "apply_model", NODE_KEY, self._around_pass)
 
-    def find(self, call: AttentionInputs, options: dict[str, Any]) -> Layout | None:
-        """The call's layout, or None if that is unknown. `options` is its `transformer_options`."""
+    def find(
+        self, call: AttentionInputs, options: dict[str, Any], warns: bool = True
+    ) -> Layout | None:
+        """The call's layout, or None if that is unknown. `options` is its `transformer_options`.
+        `warns` is False for a call that stays dense if its layout is unknown."""
         if options.get(INTERLEAVED):
             return NO_VISUAL_TOKENS
         order = self._pass.order
@@ -54,7 +57,7 @@ class Layouts:
         except Exception:
             _log.debug("The token layout of a call is unknown.", exc_info=True)
             layout = None
-        if layout is None and call.may_approximate and order.may_hold_text(call):
+        if layout is None and warns and call.may_approximate and order.may_hold_text(call):
             self._unprotected.add(self._pass.model)
         return layout
 

@@ -142,9 +142,10 @@ class Override:
             session.statistics.count(Outcome(original.title, fallbacks=(why,)))
             return None
         call, options = hooked.call, kwargs.get("transformer_options") or {}
+        if policy.needs_layout(call):
+            layout = self.layouts.find(call, options, policy.reaches_min_tokens(call))
+            call = replace(call, layout=layout)
         is_long = policy.reaches_min_tokens(call)
-        if is_long and policy.allows_sparsity:
-            call = replace(call, layout=self.layouts.find(call, options))
         layer, heads, layer_key = self._blocks.locate(call, is_long, options)
         steps, is_dense = self._steps, self.layouts.is_always_dense
         branch, host = str(options.get("cond_or_uncond")), original.as_host(kwargs)

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..session.schedule import ROUNDING, Schedule
 from ..session.settings import Settings
+from ..session.window import Window
 
 #: These finish a step with a forward pass at the noise level at which the next step starts.
 _CORRECTING = ("heun", "heunpp2", "exp_heun_2_x0", "exp_heun_2_x0_sde")
@@ -42,14 +44,16 @@ class Steps:
         self.total = self.own.stop + after
         self._sigmas: Tensor | None = None
 
-    def window(self, settings: Settings) -> set[int]:
+    def window(self, settings: Settings) -> Window:
         """It goes by noise level, so it means the same with few steps or split samplers."""
-        start, end = settings.sparse_start, settings.sparse_end
-        highest = float(self._percent_to_sigma(start)) if start else float("inf")
-        lowest = float(self._percent_to_sigma(end)) if end < 1 else -1.0
-        starts = enumerate(self._schedule.starts, self.own.start)
-        inside = {step for step, sigma in starts if lowest < sigma / (1 + ROUNDING) <= highest}
-        return inside if self._schedule.starts else {0}
+        starts, first = self._schedule.starts, self.own.start
+        if not starts:  # calls outside a sampler have no noise level
+            return Window(0, 1, lambda _, share: share == 0)
+        shares = (settings.sparse_start, settings.sparse_end)
+        levels = {x: float(self._percent_to_sigma(x)) for x in shares} | {0: math.inf, 1: -1.0}
+        return Window(
+            *shares, lambda step, share: starts[step - first] / (1 + ROUNDING) <= levels[share]
+        )
 
     def begin_pass(self, sigmas: Tensor) -> None:
         """This waits for the GPU, which costs least before the model starts. The passes of one

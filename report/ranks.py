@@ -17,11 +17,12 @@ def merged(reports: list[Data]) -> Data:
         "finished": all(each["finished"] for each in reports),
         "fell_back": any(each["fell_back"] for each in reports),
         "recomputed_calls": sum(each["recomputed_calls"] for each in reports),
-        "sparse_steps": sorted({step for each in reports for step in each["sparse_steps"]}),
         "density": _mean(each["density"] for each in reports),
         "error": _error([each["error"] for each in reports if each["error"]]),
         "cells": _cells([cell for each in reports for cell in each["cells"]]),
     }
+    for key in ("sparse_steps", "early_steps"):
+        data[key] = sorted({step for each in reports for step in each[key]})
     for key in ("calls", "fallbacks", "kept_dense"):
         data[key] = _added([row for each in reports for row in each[key]])
     for key in ("events", "warnings", "notices", "choices"):

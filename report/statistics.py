@@ -11,11 +11,12 @@ from .records import Dense, Fallback, Outcome, WhyDense, phrase
 from .report import Report
 from .wording import NEUTRAL, WARN, Data, explained, worded
 
-#: The last two are meant to keep some calls dense, so they count only if nothing else does.
+#: Those above 0 are expected to keep some calls dense, so they count only if nothing else does.
 _RANKS: dict[WhyDense, int] = {
     Dense.SPARSE_PATH_FAILED: -1,
-    Dense.IN_DENSE_LAYERS: 1,
-    Dense.OUTSIDE_THE_WINDOW: 2,
+    Dense.WOULD_NOT_PAY_YET: 1,
+    Dense.IN_DENSE_LAYERS: 2,
+    Dense.OUTSIDE_THE_WINDOW: 3,
 }
 
 
@@ -48,6 +49,8 @@ class Statistics(Report):
         #: Compiling, probing and timing, which both clocks have seen.
         self.measuring_seconds = 0.0
         self._sparse_steps: set[int] = set()
+        #: Those of them that had the early ceiling.
+        self._early_steps: set[int] = set()
         self._kept_dense: Counter[WhyDense] = Counter()
         self._longest = _Longest()
         #: The dropdown's values whose backends ran, and None if the host's function did.
@@ -79,7 +82,7 @@ class Statistics(Report):
                 longest.fallbacks.update(outcome.fallbacks)
                 longest.kept_dense.update(kept_dense)
 
-    def add_cell(self, outcome: Outcome, work: int, step: int, layer: int) -> None:
+    def add_cell(self, outcome: Outcome, work: int, step: int, layer: int, is_early: bool) -> None:
         """A layer's largest call speaks for it, and of equal ones the worst."""
         error = None if outcome.error is None else outcome.error.mean
         density = None if outcome.density is None else outcome.density + outcome.recomputed
@@ -87,6 +90,7 @@ class Statistics(Report):
             self._recomputed_calls += outcome.recomputed > 0
             if outcome.density != 1:
                 self._sparse_steps.add(step)
+                self._early_steps.update([step] * is_early)
                 self._densities += [] if density is None else [density]
             held = self._cells.get((step, layer), (0, None, None))
             if (work, error or 0.0) >= (held[0], held[2] or 0.0):
@@ -116,6 +120,7 @@ class Statistics(Report):
                 "fallbacks": [str(why) for why in fallbacks],
             },
             "sparse_steps": sorted(self._sparse_steps),
+            "early_steps": sorted(self._early_steps),
             "density": fmean(self._densities) if self._densities else None,
             "recomputed_calls": self._recomputed_calls,
             "cells": [

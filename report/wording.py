@@ -25,6 +25,12 @@ _EXPLANATIONS: dict[WhyDense, str] = {
     Dense.IN_DENSE_LAYERS: "dense_layers covers every layer",
     Dense.ALWAYS_DENSE: "this model's attention cannot be made sparse",
     Dense.WOULD_NOT_PAY: "within the error that {quality} allows, sparsity would save no time here",
+    Dense.WOULD_NOT_PAY_YET: "the steps before sparse_start allow less error, and within that "
+    "sparsity would save no time here",
+    Dense.ONLY_REFERENCES: "the longest calls hold only references, which these settings keep "
+    "dense",
+    Dense.OTHER_KEYS: "a density or a pattern does not apply to this model's cached tokens, though "
+    "quality alone can make them sparse",
     Dense.REQUIRED_BY_THE_MODEL: "this model requires exact attention",
     Dense.TOO_SHORT: "attention is too quick here for sparsity to save time",
 }
@@ -197,7 +203,10 @@ def _summary(data: Data) -> str:
 def _sparse_steps(data: Data) -> list[str]:
     steps, density = data["sparse_steps"], data["density"]
     share = "" if density is None else f", at {_percent(density)} density"
-    return [f"Sparse in {step_numbers(steps, data['steps'])}{share}."] if steps else []
+    told = [f"Sparse in {step_numbers(steps, data['steps'])}{share}."] if steps else []
+    if data["early_steps"]:
+        told.append(f"Before sparse_start, its ceiling was {_percent(data['early_ceiling'])}.")
+    return told
 
 
 def _plain(name: str) -> str:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from .settings import Settings
+from .window import Window
 
 #: Samplers and schedulers reach the same noise level by different arithmetic.
 ROUNDING = 1e-4
@@ -58,10 +59,10 @@ class OpenSchedule:
 
     def __init__(self, settings: Settings, shift: float, steps: int | None = None) -> None:
         """`steps` rounds the window to the steps of such a schedule."""
-        self._settings, self._shift, self._steps = settings, shift, steps
+        self._shift, self._steps = shift, steps
         self.starts: list[float] = []
-        #: The steps so far that may be sparse.
-        self.window: set[int] = set()
+        #: It answers for the steps so far.
+        self.window = Window(settings.sparse_start, settings.sparse_end, self._has_reached)
 
     def has_ended(self, level: float) -> bool:
         """Whether a pass at this level belongs to the next run."""
@@ -69,10 +70,11 @@ class OpenSchedule:
 
     def follow(self, level: float) -> int:
         if level not in self.starts[-1:]:
-            if self._settings.sparse_start <= self._progress(level) < self._settings.sparse_end:
-                self.window.add(len(self.starts))
             self.starts.append(level)
         return len(self.starts) - 1
+
+    def _has_reached(self, step: int, share: float) -> bool:
+        return self._progress(self.starts[step]) >= share
 
     def _progress(self, level: float) -> float:
         level = min(level, 1)

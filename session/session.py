@@ -2,9 +2,8 @@
 
 import contextlib
 import logging
-import math
 from collections import deque
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -37,6 +36,7 @@ from ..report.report import log_fallbacks
 from ..report.statistics import CallSize, Statistics
 from .settings import Place, Policy, Settings, SparseMethod
 from .verdict import Subject
+from .window import are_steps, window_of_a_session
 
 if TYPE_CHECKING:
     from typing import Self
@@ -76,10 +76,12 @@ class Session:
         layers: How many layers the model has, for negative numbers in `dense_layers`.
         pattern: Takes the place of the error budget and of `density`.
         sparse_steps: The steps that may be sparse, in place of `sparse_start` and `sparse_end`.
+            All others are dense.
         sampled_steps: The steps that this run samples, if several runs share the schedule.
         free_memory: The bytes that a call could get on a device, if the host can free more than
             torch knows of. Backends take as many heads at a time as fit in them.
-        settings: The node's `density`, `sparse_start`, `sparse_end`, `dense_layers`, `min_tokens`.
+        settings: The node's `density`, `sparse_start`, `sparse_end`, `dense_layers`, `min_tokens`,
+            `dense_start` and `dense_references`.
     """
 
     def __init__(
@@ -102,14 +104,15 @@ class Session:
         if pattern is not None and not isinstance(pattern, Pattern | SparseMethod):
             raise ValueError(f"pattern must be one such as patterns.TopK(0.2), not {pattern!r}.")
         if sampled_steps is not None and not (
-            isinstance(sampled_steps, range) and sampled_steps and _are_steps(sampled_steps, steps)
+            isinstance(sampled_steps, range) and sampled_steps and are_steps(sampled_steps, steps)
         ):
             raise ValueError(f"sampled_steps must be such as range(2, 4), not {sampled_steps!r}.")
         if free_memory is not None and not callable(free_memory):
             raise ValueError(f"free_memory must be a function of a device, not {free_memory!r}.")
         self.steps, self._pattern, self._last_step = steps and int(steps), pattern, 0
         self._sampled_steps = sampled_steps
-        window = _window(checked, settings, self.steps, sparse_steps)
+        shares = (checked.sparse_start, checked.sparse_end)
+        window = window_of_a_session(shares, settings, self.steps, sparse_steps)
         self.policy = Policy(checked, pattern, window, layers and int(layers))
         self.statistics = Statistics()
         health = BackendHealth(partial(free_bytes, by_the_host=free_memory))
@@ -225,13 +228,15 @@ class Session:
         if (state := branch.layers.get(layer_key)) is None:
             state = LayerState(place.layer + place.step, branch.backoffs)
             branch.layers |= {} if layer_key is None else {layer_key: state}
-        self._settle_for(state, None if branch.backoffs[False].has_paid else branch.on_trial)
+        is_early = policy.is_early(place.step)
+        self._settle_for(state, None if branch.backoffs[is_early].has_paid else branch.on_trial)
 
         allowed = policy.apply(call, place) if policy.allows_sparsity else None
         waits = layer_key is None or state.is_suspect
         request = Request(
-            self._context, policy.quality, state, host, on_device=() if waits else tuple(Choice)
-        )
+            self._context, policy.quality, state, host, on_device=() if waits else tuple(Choice),
+            is_early=is_early,
+        )  # fmt: skip
         if isinstance(allowed, AttentionInputs):
             result = attend(allowed, request, may_plan=True)
         else:
@@ -261,8 +266,10 @@ class Session:
         self, result: Result, request: Request, size: CallSize, step: int, layer: int
     ) -> None:
         outcome = result.settle(request)
+        if request.is_early and outcome.why_dense is Dense.WOULD_NOT_PAY:
+            outcome = replace(outcome, why_dense=Dense.WOULD_NOT_PAY_YET)
         self.statistics.add(outcome, size)
-        self.statistics.add_cell(outcome, size.work, step, layer)
+        self.statistics.add_cell(outcome, size.work, step, layer, request.is_early)
 
     def _pass_through(
         self, call: AttentionInputs, host: Host, outcome: Outcome, host_seconds: float | None
@@ -340,6 +347,7 @@ class Session:
             "backend": policy.choice.value,
             "quality": policy.quality.value,
             "ceiling": None if policy.sets_sparsity else policy.quality.ceiling,
+            "early_ceiling": policy.quality.early_ceiling if policy.starts_sparse else None,
             "sparsity": policy.sparsity,
             "tuning_outcome": method and method.tuning_outcome,
             "min_tokens": policy.min_tokens,
@@ -367,29 +375,3 @@ class Session:
 
 def _size_of(call: AttentionInputs, host: Host, host_seconds: float | None) -> CallSize:
     return CallSize(call.work, min(call.seqlen_q, call.seqlen_k), host.title, host_seconds)
-
-
-def _are_steps(steps: Container[int], count: int | None = None) -> bool:
-    if not isinstance(steps, Container) or isinstance(steps, str | bytes):
-        return False
-    some = [*steps[:1], *steps[-1:]] if isinstance(steps, range) else steps
-    return not isinstance(some, Iterable) or all(
-        is_count(step, least=0) and step < (count or math.inf) for step in some
-    )
-
-
-def _window(
-    settings: Settings, given: dict[str, Any], steps: int | None, window: Container[int] | None
-) -> Container[int] | None:
-    """The steps that may be sparse, or None for all."""
-    if window is not None:
-        if not _are_steps(window):
-            raise ValueError(f"sparse_steps must be such as range(2, 50), not {window!r}.")
-        return window
-    if steps is not None:
-        shares = (settings.sparse_start, settings.sparse_end)
-        return range(*(math.ceil(share * steps - 1e-9) for share in shares))
-    for name, no_limit in (("sparse_start", 0), ("sparse_end", 1)):
-        if given.get(name, no_limit) != no_limit:
-            raise ValueError(f"{name} is a share of the steps, so it needs steps or sparse_steps.")
-    return None

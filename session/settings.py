@@ -6,12 +6,17 @@ from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from ..budget.attend import sparsifies
 from ..core.choices import Choice, Quality, parse
 from ..core.inputs import AttentionInputs, Pattern
+from ..core.layout import Layout
 from ..patterns import TopK
 from ..patterns.checks import as_float, is_count, is_number
 from ..report.records import Dense, WhyDense
+from .length import has_other_keys, is_long_enough
+from .window import Window
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class Settings:
     sparse_end: float = 1.0
     dense_layers: str = ""
     min_tokens: int = 12_288
+    dense_start: bool = False
+    dense_references: bool = False
 
     def __post_init__(self) -> None:
         parse(Choice, self.backend)
@@ -37,6 +44,10 @@ class Settings:
         if not is_count(self.min_tokens, least=0):
             raise ValueError(f"min_tokens must be a number of tokens, not {self.min_tokens!r}.")
         object.__setattr__(self, "min_tokens", int(self.min_tokens))
+        for name in ("dense_start", "dense_references"):
+            if not isinstance(value := getattr(self, name), bool | np.bool_):
+                raise ValueError(f"{name} must be True or False, not {value!r:.40}.")
+            object.__setattr__(self, name, bool(value))
         if self.sparse_start > self.sparse_end:
             raise ValueError(
                 f"sparse_start ({self.sparse_start}) is after sparse_end ({self.sparse_end})."
@@ -96,7 +107,8 @@ class Policy:
         window: Container[int] | None,
         layers: int | None,
     ) -> None:
-        """`window` holds the steps that may be sparse. None stands for all."""
+        """`window` holds the steps that may be sparse. None stands for all. Only a `Window` has
+        early steps."""
         self.choice = parse(Choice, settings.backend)
         self.quality = parse(Quality, settings.quality)
         self._method = method
@@ -114,13 +126,28 @@ class Policy:
         self.allows_sparsity = method is not None or settings.allows_sparsity
         scheduled = not isinstance(method, SparseMethod) or method.scheduled
         self._window = window if scheduled else None
+        is_budgeted = self.allows_sparsity and not self.sets_sparsity
+        #: Whether the steps before the window may be sparse too, within the early ceiling.
+        self.starts_sparse = is_budgeted and not settings.dense_start and isinstance(window, Window)
+        self._dense_references = settings.dense_references
         self.min_tokens = settings.min_tokens if scheduled else 0
         self.dense_layers = parse_layers(settings.dense_layers, layers)
         if layers and self.allows_sparsity:
             self.ignored += _missing_layers(settings.dense_layers, layers)
 
+    def is_early(self, step: int) -> bool:
+        """Whether the budget may plan this step, and only within the early ceiling."""
+        window = self._window
+        return self.starts_sparse and isinstance(window, Window) and window.is_early(step)
+
     def reaches_min_tokens(self, call: AttentionInputs) -> bool:
-        return min(call.seqlen_q, call.seqlen_k) >= self.min_tokens
+        by_area = has_other_keys(call) and not self.sets_sparsity
+        return is_long_enough(call, self.min_tokens, by_area)
+
+    def needs_layout(self, call: AttentionInputs) -> bool:
+        """Whether the call could be sparse under some layout."""
+        is_long = is_long_enough(call, self.min_tokens, by_area=not self.sets_sparsity)
+        return self.allows_sparsity and is_long
 
     def apply(self, call: AttentionInputs, place: Place) -> AttentionInputs | WhyDense:
         """Why the call must be dense; or else the call, with a pattern unless that is left to the
@@ -129,20 +156,51 @@ class Policy:
             return Dense.ALWAYS_DENSE
         if not self.reaches_min_tokens(call):
             return Dense.BELOW_MIN_TOKENS
-        if self._window is not None and place.step not in self._window:
+        if not (self._window is None or place.step in self._window or self.is_early(place.step)):
             return Dense.OUTSIDE_THE_WINDOW
         if any(place.layer in layers for layers in self.dense_layers):
             return Dense.IN_DENSE_LAYERS
         if not call.may_approximate:
             return Dense.REQUIRED_BY_THE_MODEL
-        if call.layout is not None and not call.layout.tokens:
-            return Dense.NO_VISUAL_TOKENS
+        layout = self._sparse_part(call)
+        if isinstance(layout, Dense):
+            return layout
+        call = replace(call, layout=layout)
         if self._method is None:
             return replace(call, pattern=self._fixed, binding=self._fixed is None)
         pattern = (
             self._method if isinstance(self._method, Pattern) else self._method.pattern(call, place)
         )
         return pattern if isinstance(pattern, str) else replace(call, pattern=pattern)
+
+    def _sparse_part(self, call: AttentionInputs) -> Layout | Dense | None:
+        """The layout of what these settings may make sparse, or why nothing is left."""
+        if (layout := call.layout) is None:
+            return None
+        if not _has_sparse_tokens(layout):
+            return Dense.NO_VISUAL_TOKENS
+        if self.sets_sparsity and layout.keys is not None:
+            # Causal Wan's calls hold nothing but the video, so a pattern has nothing to protect.
+            is_whole = (layout.tokens, layout.keys.tokens) == (call.seqlen_q, call.seqlen_k)
+            return None if is_whole else Dense.OTHER_KEYS
+        if self.sets_sparsity:
+            layout = layout.for_patterns()
+        elif self._dense_references:
+            layout = layout.with_dense_references()
+        return _with_tokens(layout) if _has_sparse_tokens(layout) else Dense.ONLY_REFERENCES
+
+
+def _with_tokens(layout: Layout) -> Layout:
+    """Where there are only references, as in Wan Animate 2's calls of poses, the last is what the
+    call makes."""
+    keys = layout.keys and _with_tokens(layout.keys)
+    if layout.tokens:
+        return replace(layout, keys=keys)
+    return Layout(*layout.references[-1], references=layout.references[:-1], keys=keys)
+
+
+def _has_sparse_tokens(layout: Layout) -> bool:
+    return bool(layout.sparse_tokens and layout.of_keys.sparse_tokens)
 
 
 def parse_layers(text: str, layers: int | None = None) -> list[range]:

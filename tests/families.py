@@ -29,7 +29,7 @@ class Case:
     latent: torch.Tensor
     text: torch.Tensor
     extras: dict = field(default_factory=dict)  # the rest of the conditioning
-    #: Tensors within `extras` that become tokens which are not the picture.
+    #: Tensors within `extras` that become the tokens of visual references.
     references: list = field(default_factory=list)
     audio: torch.Tensor | None = None
     #: The frames of `latent` that are the picture. The others are references.
@@ -37,6 +37,8 @@ class Case:
     noise_mask: torch.Tensor | None = None
     #: False where ComfyUI cannot run the two prompts of a step as one batch.
     batches: bool = True
+    #: Tensors within `extras` that become always-dense tokens: features, more text, or sound.
+    others: list = field(default_factory=list)
 
     def sample(self, model=None, steps=1, cfg=1.0):
         """`latent` serves as the noise too, so it reaches the model whatever the noise mask."""
@@ -196,7 +198,15 @@ def flux_style_patch():
         return inputs | {"txt": tokens, "txt_ids": ids}
 
     case.model.set_model_post_input_patch(prepend)
-    case.references.append(style)
+    case.others.append(style)
+    return case
+
+
+def flux_kv_cache():
+    from comfy_extras.nodes_flux import FluxKVCache
+
+    case = flux2()
+    case.model = FluxKVCache.execute(case.model)[0]
     return case
 
 
@@ -314,7 +324,9 @@ def hidream():
         axes_dims_rope=(4, 6, 6), llama_layers=[0, 1],
     )  # fmt: skip
     llama = randn(1, 2, 5, 8)
-    return Case(model, randn(IMAGE), text(), pooled() | {"conditioning_llama3": llama}, [llama])
+    return Case(
+        model, randn(IMAGE), text(), pooled() | {"conditioning_llama3": llama}, others=[llama]
+    )
 
 
 def hidream_edit():
@@ -395,7 +407,7 @@ def z_image_omni():
     features, caption = vision(8, 11 * 12), text(5)
     features.image_sizes = [(3, 11 * 16, 12 * 16)]
     case.extras |= {"clip_vision_outputs": [features], "reference_latents_text_embeds": [caption]}
-    case.references += [features.last_hidden_state, caption]
+    case.others += [features.last_hidden_state, caption]
     return case
 
 
@@ -412,7 +424,7 @@ def wan_i2v():
     image = vision(1280)
     extras = {"clip_vision_output": image, "concat_latent_image": randn(VIDEO)}
     model = wan_model("WAN21_I2V", model_type="i2v", in_dim=36)
-    return Case(model, randn(VIDEO), text(), extras, [image.last_hidden_state])
+    return Case(model, randn(VIDEO), text(), extras, others=[image.last_hidden_state])
 
 
 def wan22_5b():
@@ -463,7 +475,7 @@ def wan_humo():
         Case(wan_model("WAN21_HuMo"), randn(EVEN_VIDEO), text()), (1, 16, 1, 8, 10)
     )
     case.extras["audio_embed"] = randn(1, 3, 8, 5, 1280)
-    case.references.append(case.extras["audio_embed"])
+    case.others.append(case.extras["audio_embed"])
     return case
 
 
@@ -482,7 +494,7 @@ def wan_dancer():
     image, dancer, music = vision(1280), vision(1280), randn(1, 9, 35)
     case.extras |= {"clip_vision_output": image, "clip_vision_output_ref": dancer}
     case.extras["audio_embed"] = music
-    case.references += [image.last_hidden_state, dancer.last_hidden_state]
+    case.others += [image.last_hidden_state, dancer.last_hidden_state]
     return case
 
 
@@ -492,7 +504,8 @@ def causal_wan():
 
 def wan_animate2():
     extras = {"pose_video_latent": randn(1, 16, 2, 8, 10), "clip_vision_output": vision(1280)}
-    return Case(wan_model("WAN_Animate2"), randn(EVEN_VIDEO), text(), extras)
+    model, poses = wan_model("WAN_Animate2"), [extras["pose_video_latent"]]
+    return Case(model, randn(EVEN_VIDEO), text(), extras, poses, frames=slice(1, None))
 
 
 def hunyuan_model(family, **config):
@@ -527,7 +540,8 @@ def hunyuan_video_15():
     )  # fmt: skip
     glyphs, image = text(4, 1472), vision(8)
     extras = {"conditioning_byt5small": glyphs, "clip_vision_output": image, "pooled_output": None}
-    return Case(model, randn(1, 32, 3, 4, 5), text(), extras, [glyphs, image.last_hidden_state])
+    others = [glyphs, image.last_hidden_state]
+    return Case(model, randn(1, 32, 3, 4, 5), text(), extras, others=others)
 
 
 LTX = {
@@ -563,7 +577,8 @@ def ltx2():
     voice = randn(1, 6, 128)
     extras = {"attention_mask": torch.ones(1, 11).long(), "ref_audio": {"tokens": voice}}
     audio = randn(1, 8, 67, 16)  # longer than the video
-    return Case(model, randn(1, 128, 3, 4, 5), text(width=2 * TEXT), extras, [voice], audio)
+    latent = randn(1, 128, 3, 4, 5)
+    return Case(model, latent, text(width=2 * TEXT), extras, audio=audio, others=[voice])
 
 
 def minimax_h3():
@@ -582,7 +597,26 @@ def minimax_h3_references():
         {"kind": "image", "latent": image, "latent_h": 4, "latent_w": 6},
         {"kind": "audio", "audio_latent": voice, "ref_audio_t": 5},
     ]
-    case.references = [image, voice]
+    case.references, case.others = [image], [voice]
+    return case
+
+
+def minimax_h3_reference_video():
+    """Its sound lies between it and an image."""
+    case, clip, sound = minimax_h3_references(), randn(1, 24, 2, 6, 4), randn(1, 32, 2, 3)
+    sizes = {"latent_t": 2, "latent_h": 6, "latent_w": 4, "ref_audio_t": 3}
+    case.extras["minimax_refs"].append(
+        {"kind": "video_audio", "latent": clip, "audio_latent": sound, **sizes}
+    )
+    case.references.append(clip)
+    case.others.append(sound)
+    return case
+
+
+def minimax_h3_keyframe():
+    case, image = minimax_h3(), randn(1, 24, 1, 8, 10)
+    case.extras["minimax_keyframes"] = [{"resolved_frame_index": 0, "latent": image}]
+    case.references = [image]
     return case
 
 

@@ -1,4 +1,4 @@
-"""Doubles of the models that came after ComfyUI 0.33, for a real sampler to run.
+"""Doubles of the models that came after ComfyUI 0.30, for a real sampler to run.
 
 Each makes the attention calls of one block of its kind, in the order of ComfyUI's source at the
 commit that it names. A token is its latent's or its text's first channels.
@@ -14,6 +14,11 @@ WIDTH = 16
 
 def tokens(latent):
     return latent[:, :WIDTH].flatten(2).mT
+
+
+def pooled(latent, patch):
+    pool = torch.nn.functional.avg_pool3d if latent.dim() == 5 else torch.nn.functional.avg_pool2d
+    return pool(latent, patch, ceil_mode=True)
 
 
 def attend(queries, keys, options, mask=None):
@@ -59,22 +64,54 @@ def flux3():
 
 
 def qwen_image21():
-    """comfy/ldm/qwen_image21/model.py at 6db44bc. Each segment attends itself and all before it,
-    and text does so causally. After the first pass, only the image has queries."""
-    cached = []
+    """comfy/ldm/qwen_image21/model.py at 08f68f0. The first reference has a slot within the text,
+    and the second follows it. Each segment attends itself and all before it, and text does so
+    causally. After the first pass, only the image has queries."""
 
-    def forward(x, t, context, transformer_options, ref_latents=(), **_):
-        text = context[..., :WIDTH]
-        if not cached:
-            for segment in (text, *map(tokens, ref_latents)):
-                cached.append(segment)
-                mask = torch.ones(text.shape[1], text.shape[1]).tril().bool()
-                keys = torch.cat(cached, 1)
-                attend(segment, keys, transformer_options, mask if segment is text else None)
-        attend(tokens(x), torch.cat([*cached, tokens(x)], 1), transformer_options)
+    def forward(x, t, context, transformer_options, ref_latents, image_slots, **_):
+        words = context[..., :WIDTH].tensor_split(image_slots, 1)
+        prefix = [y for pair in zip(words, map(tokens, ref_latents), strict=True) for y in pair]
+        is_first = transformer_options["sigmas"] == transformer_options["sample_sigmas"][0]
+        for number, segment in enumerate(prefix if is_first else ()):
+            keys = torch.cat(prefix[: number + 1], 1)
+            sides = segment.shape[1], keys.shape[1]
+            causal = torch.ones(sides).tril(sides[1] - sides[0]).bool()
+            attend(segment, keys, transformer_options, None if number % 2 else causal)
+        attend(tokens(x), torch.cat([*prefix, tokens(x)], 1), transformer_options)
         return x
 
-    return in_place_of(mage_flow(), "qwen_image21.model.QwenImage21Transformer2DModel", forward)
+    case = in_place_of(mage_flow(), "qwen_image21.model.QwenImage21Transformer2DModel", forward)
+    own, slots = case.model.model.extra_conds, {"image_slots": comfy.conds.CONDConstant([4])}
+    case.model.model.extra_conds = lambda **given: own(**given) | slots
+    return case
+
+
+def wan_animate2(has_poses=True):
+    """comfy/ldm/wan/model_animate2.py at 09817f3. The poses attend each other. Then each frame
+    attends the whole latent, and each but the reference also its own pose."""
+
+    def forward(x, t, context, transformer_options, pose_latents=None, **_):
+        latent = tokens(pooled(x, (1, 2, 2)))
+        if pose_latents is None:
+            attend(latent, latent, transformer_options)
+        else:
+            poses, frames = tokens(pooled(pose_latents, (1, 2, 2))), x.shape[2]
+            attend(poses, poses, transformer_options)
+            attend(poses, context[..., :WIDTH], transformer_options)
+            tails = [poses[:, :0], *poses.chunk(frames - 1, 1)]
+            for frame, tail in zip(latent.chunk(frames, 1), tails, strict=True):
+                attend(frame, torch.cat([latent, tail], 1), transformer_options)
+        attend(latent, context[..., :WIDTH], transformer_options)
+        return x
+
+    def extra_conds(cross_attn, **_):
+        conds = {"c_crossattn": cross_attn} | ({"pose_latents": poses} if has_poses else {})
+        return {name: comfy.conds.CONDRegular(x) for name, x in conds.items()}
+
+    case, poses = wan(), torch.randn(1, WIDTH, 2, 7, 9)
+    case.model.model.extra_conds = extra_conds
+    case.references, case.frames = [poses] * has_poses, slice(1, None)
+    return in_place_of(case, "wan.model_animate2.WanAnimate2Model", forward, patch_size=(1, 2, 2))
 
 
 def pan2():
@@ -82,7 +119,7 @@ def pan2():
 
     def forward(x, t, context, transformer_options, **_):
         text = context[..., :WIDTH]
-        video = torch.nn.functional.avg_pool3d(x, (1, 2, 2), ceil_mode=True)
+        video = pooled(x, (1, 2, 2))
         attend(text, text, transformer_options)
         joint = torch.cat([tokens(video), text], 1)
         attend(joint, joint, transformer_options)
@@ -133,7 +170,11 @@ def sensenova():
     def forward(x, t, context, transformer_options, ref_latents=(), **_):
         prefix = torch.cat([context[..., :WIDTH], *map(tokens, ref_latents)], 1)
         attend(prefix, prefix, transformer_options, torch.ones(2 * prefix.shape[1:2]).tril().bool())
-        attend(tokens(x), torch.cat([prefix, tokens(x)], 1), transformer_options)
+        image = tokens(pooled(x, 32))
+        attend(image, torch.cat([prefix, image], 1), transformer_options)
         return x
 
-    return in_place_of(mage_flow(), "sensenova.model.SenseNovaU15", forward)
+    case = in_place_of(mage_flow(), "sensenova.model.SenseNovaU15", forward)
+    case.latent = torch.randn(1, 128, 64, 70)
+    case.references, case.others = [], case.references  # no shape tells them from the text
+    return case

@@ -205,6 +205,8 @@ def test_settings_are_read_generously():
     first, second = parse_trials(text)
     assert first.settings == Settings("Triton-sparse", "fast", density=0.2, dense_layers="0, 2-3")
     assert second.name == "Auto high pattern" and second.with_pattern and not first.with_pattern
+    (switched,) = parse_trials("Auto fast dense_start=True dense_references=false")
+    assert switched.settings == Settings("Auto", "fast", dense_start=True)
 
 
 @pytest.mark.parametrize(
@@ -224,6 +226,9 @@ def test_settings_are_read_generously():
         ("Auto fast pattern density=0.2", "density would be ignored"),
         ("Sage fast sparse_start=0", "sparse_start would be ignored"),
         ("Auto fast density=1 min_tokens=0", "min_tokens would be ignored"),
+        ("Auto fast dense_start=maybe", "dense_start must be true or false"),
+        ("Sage fast dense_references=true", "dense_references would be ignored"),
+        ("Auto fast density=0.2 dense_start=true", "dense_start would be ignored"),
         ("Auto fast\n" * 13, "13 lines"),
     ],
 )

@@ -184,7 +184,7 @@ def test_a_missing_backend_from_the_dropdown_to_the_saved_workflow(tab):
         page.keyboard.press("Enter")
     saved = tab.server.request(f"/userdata/workflows%2F{name.replace(' ', '%20')}.json")
     node, unrun = (next(n for n in w["nodes"] if str(n["id"]) == pilot) for w in (saved, before))
-    assert node["widgets_values"] == ["Sparge", "balanced", 0, 0.2, 1, "", 12288]
+    assert node["widgets_values"] == ["Sparge", "balanced", 0, 0.2, 1, "", 12288, False, False]
     assert node["size"] == unrun["size"] and "attention_pilot_status" not in json.dumps(saved)
     prompt = page.evaluate("async () => (await app.graphToPrompt()).output")
     assert "attention_pilot_status" not in prompt[pilot]["inputs"]

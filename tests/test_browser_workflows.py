@@ -70,6 +70,27 @@ def test_an_example_opens_at_its_note_and_lacks_only_its_model_files(tab, name):
     check_example(tab, name)
 
 
+def test_a_workflow_from_before_the_two_switches_keeps_its_values_and_its_pattern(tab):
+    saved = {
+        "backend": "Sage", "quality": "fast", "density": 0.3, "sparse_start": 0.1,
+        "sparse_end": 0.9, "dense_layers": "1", "min_tokens": 4096,
+    }  # fmt: skip
+    workflow = json.loads((EXAMPLES / "Flux text to image.json").read_text("utf-8"))
+    (node,) = (each for each in workflow["nodes"] if each["type"] == "AttentionPilot")
+    node["inputs"], node["widgets_values"] = node["inputs"][:9], [*saved.values()]
+    node["inputs"][1]["link"] = 900
+    output = {"name": "pattern", "type": "ATTENTION_PATTERN", "links": [900]}
+    workflow["nodes"].append(
+        {"id": 900, "type": "AttentionPilotSparge", "pos": [0, 0], "outputs": [output]}
+    )
+    workflow["links"].append([900, 900, 0, node["id"], 1, "ATTENTION_PATTERN"])
+    tab.page.evaluate("w => app.loadGraphData(w)", workflow)
+    inputs = tab.page.evaluate("async () => (await app.graphToPrompt()).output")
+    inputs = inputs[str(node["id"])]["inputs"]
+    added = {"dense_start": False, "dense_references": False, "pattern": ["900", 0]}
+    assert inputs == saved | added | {"model": inputs["model"]}
+
+
 def test_the_benchmark_example_does_so_in_either_renderer(tab):
     check_example(tab, "Benchmark on Wan")
 

@@ -164,6 +164,13 @@ def test_ring_attention_is_declined_with_the_reason(ranks, engine):
         assert not report["calls"] and "log-sum-exp" in report["warnings"][0]
 
 
+@pytest.mark.parametrize("case", ["phantom", "later phantom", "h3"])
+def test_raylights_padding_is_no_reference(ranks, case):
+    for alone, *others in ranks[f"raylight references of {case}"]:
+        _, keys, *_, references, _ = alone
+        assert keys % 2 and references and others == [alone] * 3
+
+
 @pytest.mark.parametrize("case", RAYLIGHT)
 def test_raylight_makes_all_its_exchanges_whatever_computes_between_them(ranks, case):
     """Four for each of the two blocks: q, k, v and the output."""

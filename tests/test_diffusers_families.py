@@ -8,12 +8,15 @@ import contextlib
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import diffusers_models as models
 import diffusers_pipelines as pipelines
+import PIL.Image
 import pytest
 import torch
 import torch.nn.functional as F
+from diffusers import Flux2KleinKVPipeline
 from diffusers_pipelines import FAMILIES
 from in_comfyui import counts
 from oracle import distance
@@ -56,17 +59,17 @@ def test_exact_equals_the_unpatched_pipeline_and_the_patch_comes_off(family):
     assert classes(case.pipe) == before and torch.equal(case(), expected)
 
 
-def made_rows(case, calls):
-    """For each call of a step, the rows that come from the noise."""
+def made_rows(case, calls, *changes):
+    """For each call of a step, the keys that come from the noise, or from these changed inputs."""
 
     def silence(module, args, out):
         return tree_map_only(torch.Tensor, torch.zeros_like, out)
 
     modules = (x for x in case.pipe.transformer.modules() if hasattr(x, "processor"))
     hooks, runs = [x.register_forward_hook(silence) for x in modules], []
-    for noise in (case.noise, -case.noise):
+    for inputs in changes or ({}, {"latents": -case.noise}):
         calls.clear()
-        case(1, latents=noise.clone())
+        case(1, **inputs)
         runs.append([call.v for call, _ in calls])
     for hook in hooks:
         hook.remove()
@@ -146,17 +149,85 @@ def test_a_bare_transformer_is_dense_at_pure_noise_and_sparse_later(family):
 @pytest.mark.parametrize(
     ("family", "changes", "layout"),
     [
-        (models.qwen_image, {}, (16, 16 + 26 * 18)),
-        (models.ltx_video, {"num_frames": 2, "video_coords": torch.rand(1, 3, 486)}, (162, 486)),
+        (models.qwen_image, {}, (16, 484, None, ((484, 556),))),
+        (
+            models.ltx_video, {"num_frames": 2, "video_coords": torch.rand(1, 3, 486)},
+            (162, 486, None, ((0, 162),)),
+        ),
     ],
     ids=["Qwen-Image-Edit", "LTX-Video's guides"],
-)
+)  # fmt: skip
 def test_references_in_the_latent_are_not_among_the_visual_tokens(family, changes, layout, calls):
     model, inputs = family()
     with ap.patch_diffusers(model, **SPARSE), torch.no_grad():
         text = torch.randn(models.TEXT)
         model(**inputs | changes, encoder_hidden_states=text, timestep=torch.tensor([0.5]))
     assert {call.layout for call, _ in calls} == {ap.Layout(*layout)}
+
+
+def rows_of(*spans):
+    return [row for span in spans for row in range(*span)]
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "other"),
+    [
+        (pipelines.flux_kontext, "image", torch.randn(1, 16, 8, 16)),
+        (pipelines.flux2, "image", PIL.Image.new("RGB", (128, 64), "red")),
+        (pipelines.minimax_h3, "condition_latents", [torch.randn(1, 24, 1, 6, 8)]),
+    ],
+)
+def test_the_references_are_the_rows_that_come_from_the_given_picture(family, name, other, calls):
+    case = family()
+    with ap.patch_diffusers(case.pipe):
+        given = made_rows(case, calls, {}, {name: other})
+        case(1)
+    for rows, (call, _) in zip(given, calls, strict=True):
+        assert rows.nonzero()[:, 0].tolist() == rows_of(*call.layout.references) != []
+
+
+def test_the_sound_between_h3s_references_is_none():
+    inputs = {"video_indices": torch.tensor([4, 5, 8, 9, 10, 14, 15]), "position_ids": range(16)}
+    family = families._FAMILIES["MiniMaxH3Transformer3DModel"]
+    assert family.references(inputs, family.tokens(None, inputs)) == ((4, 6), (8, 11))
+
+
+def test_vaces_first_frame_is_a_reference_if_others_follow(calls):
+    case = pipelines.wan_vace()
+    with ap.patch_diffusers(case.pipe):
+        case(1, num_frames=5, height=64, width=96, latents=torch.randn(1, 16, 2, 8, 12))
+    assert {call.layout for call, _ in calls} == {ap.Layout(24, 48, references=((0, 24),))}
+
+
+def test_flux2s_cached_references_are_named_among_the_keys(calls):
+    @torch.no_grad()
+    def keys_after(reference, image):
+        calls.clear()
+        _, cache = model(
+            torch.cat([reference, image], 1), img_ids=places.flip(1), kv_cache_mode="extract",
+            num_ref_tokens=270, **shared,
+        )  # fmt: skip
+        model(image, img_ids=places[:, :270], kv_cache=cache, kv_cache_mode="cached", **shared)
+        return [calls[0][0], calls[-2][0]]  # the first block's, in either pass
+
+    model, inputs = models.flux2()
+    Flux2KleinKVPipeline._set_kv_attn_processors(SimpleNamespace(transformer=model))
+    places, (reference, image) = inputs["img_ids"], inputs["hidden_states"].chunk(2, 1)
+    shared = {
+        "encoder_hidden_states": torch.randn(models.TEXT), "timestep": torch.tensor([0.5]),
+        "txt_ids": inputs["txt_ids"], "guidance": torch.ones(1), "return_dict": False,
+    }  # fmt: skip
+    with ap.patch_diffusers(model) as handle:
+        runs = [
+            keys_after(*x) for x in ((reference, image), (-reference, image), (reference, -image))
+        ]
+    for call, *changed in zip(*runs, strict=True):
+        given, made = ((call.v != x.v).any(3).any(1)[0].nonzero()[:, 0].tolist() for x in changed)
+        queries = (call.q != changed[1].q).any(3).any(1)[0].nonzero()[:, 0].tolist()
+        layout, keys = call.layout, call.layout.keys
+        assert queries == rows_of(*layout.spans) and given == rows_of(*keys.references)
+        assert made == rows_of((keys.start, keys.stop))
+    assert not handle.report["warnings"]
 
 
 def test_a_vace_block_counts_with_the_main_block_that_it_feeds():

@@ -20,6 +20,7 @@ from pack_plugin import ROOT
 
 import attention_pilot as ap
 from attention_pilot.integrations import flash_vsr
+from attention_pilot.integrations.wan_video_tokens import video_layout
 from attention_pilot.report.records import HOST
 
 pytestmark = pytest.mark.xdist_group("comfyui")
@@ -179,6 +180,32 @@ def test_the_wrappers_references_stay_exact_while_its_video_is_sparse(
         wrapper_sampler(model, [500], passes=1, inputs=inputs)
     differs = (seen[0] - seen[1]).abs().amax(1) > 1e-5
     assert differs.nonzero()[:, 0].tolist() == [*range(len(differs))][made]
+
+
+DURING = {"ref_start_percent": 0, "ref_end_percent": 1, "start_percent": 0, "end_percent": 1}
+POSES = {"pose_latent": torch.ones(20, 4, 4, 8), "pose_start_percent": 0, "pose_end_percent": 0.4}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "made", "references"),
+    [
+        ({"seq_len": 140}, (0, 128), ()),
+        ({"fun_ref": FRAME.transpose(0, 1), "phantom_ref": FRAME}, (32, 160),
+         ((0, 32), (160, 192))),
+        ({"vace_data": [{}]}, (32, 128), ((0, 32),)),
+        ({"camera_embed": FRAME}, (0, 64), ((64, 128),)),
+        ({"attn_cond": FRAME[None], "sdancer_input": DURING}, (0, 128), ((128, 224),)),
+        ({"scail_input": DURING | POSES | {"ref_latent_pos": FRAME}}, (32, 160),
+         ((0, 32), (160, 192))),
+        ({"scail_input": DURING | POSES, "current_step_percentage": 0.5}, (0, 128), ()),
+        ({"s2v_ref_latent": FRAME[None], "s2v_ref_motion": FRAME[None], "seq_len": 140}, (0, 128),
+         ((128, 160), (172, 172 + 32 + 8 + 8))),
+    ],
+)  # fmt: skip
+def test_the_wrappers_references_are_named_and_its_padding_is_not(inputs, made, references):
+    model = SimpleNamespace(patch_size=(1, 2, 2), ref_conv=True)
+    layout = video_layout(model, {"x": [torch.ones(16, 4, 8, 16)], **inputs})
+    assert layout == ap.Layout(*made, references=references)
 
 
 def test_the_wrapper_under_fullgraph_runs_unchanged_and_is_told_the_cure(

@@ -13,6 +13,7 @@ import sys
 import threading
 import weakref
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
@@ -31,10 +32,12 @@ from pack_plugin import ROOT
 from attention_pilot.core.choices import Quality
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.core.layout import NO_VISUAL_TOKENS, Layout
+from attention_pilot.nodes.blocks import Blocks
 from attention_pilot.nodes.families import FAMILIES
 from attention_pilot.nodes.hook import read_call
 from attention_pilot.nodes.layouts import Layouts
 from attention_pilot.nodes.patch import patch
+from attention_pilot.nodes.sequence_layout import PADDING
 from attention_pilot.session.settings import Settings
 
 pytestmark = pytest.mark.xdist_group("comfyui")
@@ -42,8 +45,9 @@ pytestmark = pytest.mark.xdist_group("comfyui")
 CPU_ONLY = [
     "aura_flow", "mage_flow", "krea2", "krea2_edit", "omnigen2", "boogu", "ideogram4", "joy_image",
     "lens", "hidream", "pixel_dit", "pid", "wan_dancer", "mochi",
+    "minimax_h3_reference_video", "minimax_h3_keyframe",
 ]  # fmt: skip
-DENSE = ["cascade_b", "cascade_c", "hidream_o1", "hidream_edit", "hunyuan3d"]
+DENSE = ["cascade_b", "cascade_c", "hidream_edit", "hunyuan3d"]
 #: The builders in later_families.py whose picture attends itself.
 DOUBLES = ["flux3", "flux3_flow_map", "pan2", "moss_image", "fibo2"]
 
@@ -97,13 +101,44 @@ def changed_rows(before, after):
     return [(rows(a.q, b.q), rows(a.k, b.k)) for a, b in zip(before, after, strict=True)]
 
 
-def made_from(case, calls, part):
-    """For each call, the queries and the keys that are made from this view of an input."""
-    kept = part.clone()
-    part.normal_()
-    after = watch(case)
-    part.copy_(kept)
+def made_from(case, calls, *parts, **sampling):
+    """For each call, the queries and the keys that are made from these views of inputs."""
+    kept = [part.clone() for part in parts]
+    for part in parts:
+        part.normal_()
+    after = watch(case, **sampling)
+    for part, values in zip(parts, kept, strict=True):
+        part.copy_(values)
     return changed_rows(calls, after)
+
+
+def own_rows(layout):
+    return [*range(layout.start, layout.stop)]
+
+
+def reference_rows(layout):
+    return [row for span in layout.references for row in range(*span)]
+
+
+def assert_the_rows_are(case, calls, parts, rows_of, **sampling):
+    for call, found in zip(calls, made_from(case, calls, *parts, **sampling), strict=True):
+        if call.layout != NO_VISUAL_TOKENS:
+            assert found == (rows_of(call.layout), rows_of(call.layout.of_keys))
+
+
+def assert_each_token_is_named(case, calls, **sampling):
+    """The picture and its references exactly, and nothing else as either."""
+    latent = case.latent if case.latent.dim() == 5 else case.latent[:, :, None]
+    made = range(latent.shape[2])[case.frames]
+    given = [latent[:, :, : made.start], latent[:, :, made.stop :], *case.references]
+    assert_the_rows_are(case, calls, [latent[:, :, case.frames]], own_rows, **sampling)
+    assert_the_rows_are(case, calls, given, reference_rows, **sampling)
+    for other in [case.text, *case.others, *([] if case.audio is None else [case.audio])]:
+        found = made_from(case, calls, other, **sampling)
+        assert any(keys for _, keys in found)
+        for call, sides in zip(calls, found, strict=True):
+            for layout, rows in zip((call.layout, call.layout.of_keys), sides, strict=True):
+                assert not {*rows} & {*own_rows(layout), *reference_rows(layout)}
 
 
 def landmarks(*sizes):
@@ -177,11 +212,10 @@ def test_the_layout_is_the_models_real_order(families, later, name):
             # Circular padding repeats the first row and column further on.
             assert layout == NO_VISUAL_TOKENS or queries[0] == token_at(layout, point, sizes)
 
-    for other in [case.text, *case.references, *([] if case.audio is None else [case.audio])]:
-        found = made_from(case, calls, other)
-        assert any(keys for _, keys in found)
-        for layout, (queries, keys) in zip(layouts, found, strict=True):
-            assert not any(layout.start <= row < layout.stop for row in queries + keys)
+    assert_each_token_is_named(case, calls)
+    assert any(x.references for x in layouts) == bool(
+        case.references or visual.shape != latent.shape
+    )
 
 
 @pytest.mark.parametrize("name", UNETS)
@@ -213,7 +247,7 @@ def test_each_level_of_a_unet_has_its_own_grid(comfy, families, name):
             assert queries == keys == [token_at(call.layout, landmarks(*grid)[landmark], grid)]
 
 
-def test_causal_wan_is_unknown_apart_from_its_cross_attention(families):
+def test_causal_wan_without_a_cache_is_unknown_apart_from_its_cross_attention(families):
     layouts = Layouts()
     calls = watch(families.causal_wan(), layouts)
     assert {call.layout for call in calls[::2]} == {None}
@@ -221,32 +255,70 @@ def test_causal_wan_is_unknown_apart_from_its_cross_attention(families):
     assert layouts.warnings() == []
 
 
-def test_wan_animate2_is_unknown_apart_from_its_cross_attention(comfy, families):
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("flux_kv_cache", ()), ("wan_animate2", ()), ("wan_animate2", (False,)),
+        ("qwen_image21", ()), ("moss_image", (None,)), ("sensenova", ()),
+    ],
+)  # fmt: skip
+def test_calls_with_more_keys_than_queries_name_both(families, later, name, arguments):
+    case, layouts = (
+        getattr(later if hasattr(later, name) else families, name)(*arguments),
+        Layouts(),
+    )
+    calls = watch(case, layouts, steps=2)
+    assert_each_token_is_named(case, calls, steps=2)
+    long = [x for x in calls if x.q.shape[2] < x.k.shape[2] and x.layout.tokens]
+    assert bool(long) == (arguments != (False,)) and all(x.layout.keys for x in long)
+    assert layouts.warnings() == []
+
+
+def test_the_real_wan_animate2_has_the_order_of_its_double(comfy, families):
     if not hasattr(comfy.supported_models, "WAN_Animate2"):
         pytest.skip("needs ComfyUI 0.33")
-    layouts = Layouts()
-    found = {(call.k.shape[2], call.layout) for call in watch(families.wan_animate2(), layouts)}
-    poses, video, frame = 40, 60, 20
-    assert found == {(n, None) for n in (poses, video, video + frame)} | {
-        (n, NO_VISUAL_TOKENS) for n in (5, 11)
-    }
-    assert layouts.warnings() == []
+    case = families.wan_animate2()
+    assert_each_token_is_named(case, calls := watch(case))
+    assert {call.layout.of_keys.sparse_tokens for call in calls} == {0, 40, 60, 80}
 
 
-def test_qwen_image21_stays_dense_before_and_after_its_cache_is_filled(later):
-    layouts = Layouts()
-    calls = watch(later.qwen_image21(), layouts, steps=2)
-    sizes = [(call.q.shape[2], call.k.shape[2]) for call in calls]
-    assert sizes == [(11, 11), (12, 23), (6, 29), (35, 64), (35, 64)]
-    assert {call.layout for call in calls} == {NO_VISUAL_TOKENS}
-    assert layouts.warnings() == []
+@pytest.mark.parametrize("references", [0, 7])
+def test_hidream_o1_keeps_its_text_and_timestep_dense_with_its_cache_or_without(
+    families, references
+):
+    def with_patches(**given):
+        conds = own(**given)
+        for name in ("position_ids", "vinput_mask"):
+            old = conds[name].cond
+            conds[name] = type(conds[name])(torch.cat([old, old[..., -references:]], -1))
+        return conds | {"ref_patches": type(conds["input_ids"])(patches)}
+
+    case, patches = families.hidream_o1(), torch.randn(1, references, 3 * 32 * 32)
+    own = case.model.model.extra_conds
+    if references:
+        case.model.model.extra_conds, case.references = with_patches, [patches]
+    calls = watch(case, steps=2)
+    keys = Layout(11, 26, (1, 3, 5), ((26, 26 + references),))
+    assert {x.layout for x in calls} == {Layout(1, 16, (1, 3, 5), ((16, 16 + references),), keys)}
+    assert_the_rows_are(case, calls, [case.latent], own_rows, steps=2)
+    assert_the_rows_are(case, calls, case.references, reference_rows, steps=2)
 
 
-@pytest.mark.parametrize(("name", "arguments"), [("sensenova", ()), ("moss_image", (None,))])
-def test_an_image_that_attends_a_prefix_or_cached_references_stays_dense(later, name, arguments):
-    layouts = Layouts()
-    calls = watch(getattr(later, name)(*arguments), layouts)
-    assert {call.layout for call in calls} == {NO_VISUAL_TOKENS} and layouts.warnings() == []
+def test_causal_wans_chunks_attend_all_the_video_so_far(comfy, families):
+    def sample(model):
+        sampler = comfy.samplers.ksampler("ar_video", {"num_frame_per_block": 1})
+        conds = [[case.text, {}]]
+        comfy.sample.sample_custom(
+            model, case.latent, 1.0, sampler, torch.tensor([1.0, 0.0]), conds, conds, case.latent,
+            disable_pbar=True, seed=0,
+        )  # fmt: skip
+
+    case = families.causal_wan()
+    case.sample = sample
+    Blocks(case.model)  # it hands the options to the blocks
+    found = {(call.k.shape[2], call.layout) for call in watch(case)}
+    cached = {(n, Layout(0, 20, keys=Layout(0, n))) for n in (40, 60)}
+    assert found == {(11, NO_VISUAL_TOKENS), (20, None), *cached}
 
 
 @pytest.mark.parametrize(
@@ -277,7 +349,7 @@ def test_a_model_that_bypasses_the_hook_makes_no_call(families, name):
 def test_a_model_with_no_run_of_visual_tokens_stays_dense(families, name):
     calls = watch(getattr(families, name)(), steps=2)
     assert {call.layout for call in calls} == {NO_VISUAL_TOKENS}
-    if name.startswith(("cascade", "hidream_o1")):
+    if name.startswith("cascade"):
         assert all(call.q.shape[2] < call.k.shape[2] for call in calls)
 
 
@@ -288,6 +360,13 @@ def test_weighted_ltx_guides_stay_dense(families):
     calls = watch(case)
     assert [(call.q.shape[2], call.k.shape[2]) for call in calls[:2]] == [(60, 90), (30, 90)]
     assert {call.layout for call in calls} == {NO_VISUAL_TOKENS}
+
+
+def test_what_a_host_may_have_added_as_padding_is_no_guide():
+    patcher, guides = Patcher("lightricks.model.LTXVModel"), torch.zeros(1, 3, 63, 2)
+    for tokens, options, stop in ((160, {}, 160), (160, {PADDING: 3}, 157), (192, {}, 189)):
+        layout = patcher.find(tokens, VIDEO, options, keyframe_idxs=guides)
+        assert layout == Layout(0, 126, (2, 7, 9), ((126, stop),))
 
 
 def test_text_as_long_as_the_video_stays_dense(families):
@@ -311,13 +390,15 @@ def test_a_single_vace_frame_is_the_picture(families):
     assert watch(case)[0].layout == Layout(0, 20, (1, 4, 5))
 
 
-@pytest.mark.parametrize("name", ["flux_kontext", "qwen_image_edit", "mage_flow", "chroma"])
+@pytest.mark.parametrize(
+    "name", ["flux_kontext", "flux_kv_cache", "qwen_image_edit", "mage_flow", "chroma"]
+)
 def test_what_an_unknown_class_publishes_gives_its_real_layout(families, name):
     """Chroma has no references to count, and publishes `img_slice` in its single blocks only."""
     case, layouts = getattr(families, name)(), Layouts()
-    real = [call.layout for call in watch(case)]
-    found = [call.layout for call in watch(unlisted(case), layouts)]
-    assert found == ([None, real[1]] if name == "chroma" else real)
+    real = [call.layout for call in watch(case, steps=2)]
+    found = [call.layout for call in watch(unlisted(case), layouts, steps=2)]
+    assert found == (2 * [None, real[1]] if name == "chroma" else real)
     assert len(layouts.warnings()) == (name == "chroma")
 
 
@@ -454,14 +535,16 @@ def test_audio_and_3d_need_no_warning(name, layout):
 def test_a_published_slice_counts_only_where_it_fits():
     patcher, counted = Patcher("new.Model"), {"reference_image_num_tokens": [4, 5]}
     assert patcher.find(71, VIDEO, {"img_slice": [0, 60]}) == Layout(0, 60, (3, 4, 5))
-    assert patcher.find(80, VIDEO, {"img_slice": (14, 80)} | counted) == Layout(14, 71)
+    assert patcher.find(80, VIDEO, {"img_slice": (14, 80)} | counted) == Layout(
+        14, 71, None, ((71, 80),)
+    )
     assert patcher.layouts.warnings() == []
     for misfit in ([11, 81], [71, 11], [-1, 80], [72, 80], [11.0, 80.0], [11], "no slice", None):
         assert patcher.find(80, VIDEO, {"img_slice": misfit} | counted, text=12) is None
         assert len(patcher.layouts.warnings()) == 1
 
 
-def test_an_unknown_class_with_cached_references_stays_dense():
+def test_an_unknown_class_with_more_keys_that_it_does_not_count_stays_dense():
     patcher, keys = Patcher("new.Model"), torch.zeros(1, 1, 80, 8)
     call, options = validated_inputs(keys[:, :, :71], keys, keys), {"img_slice": [11, 71]}
     assert patcher.during(lambda: patcher.layouts.find(call, options), VIDEO) == NO_VISUAL_TOKENS
@@ -491,14 +574,21 @@ def test_a_call_outside_any_pass_is_warned_of_unless_it_must_be_exact():
     assert "text is not protected" in warning
 
 
-@pytest.mark.parametrize("name", ["ar_model.CausalWanModel", "model_animate2.WanAnimate2Model"])
-def test_cached_video_keys_are_not_taken_for_text(name):
-    patcher, keys = Patcher(f"wan.{name}", patch_size=(1, 2, 2)), torch.zeros(1, 1, 120, 8)
-    call = validated_inputs(keys[:, :, :60], keys, keys)
-    assert patcher.during(lambda: patcher.layouts.find(call, {}), VIDEO) is None
-    assert (
-        patcher.during(lambda: patcher.layouts.find(call, {}), VIDEO, text=120) == NO_VISUAL_TOKENS
-    )
+@pytest.mark.parametrize(
+    ("name", "queries"), [("ar_model.CausalWanModel", 60), ("model_animate2.WanAnimate2Model", 20)]
+)
+def test_text_as_long_as_the_cached_keys_stays_dense(name, queries):
+    patcher, keys = Patcher(f"wan.{name}", patch_size=(1, 2, 2)), torch.zeros(1, 1, 80, 8)
+    find = partial(patcher.layouts.find, validated_inputs(keys[:, :, :queries], keys, keys), {})
+    assert patcher.during(find, VIDEO, pose_latents=VIDEO).keys.sparse_tokens == 80
+    assert patcher.during(find, VIDEO, pose_latents=VIDEO, text=80) == NO_VISUAL_TOKENS
+
+
+def test_moss_images_references_are_known_by_their_cache():
+    patcher, keys = Patcher("moss_image.model.MOSSImage"), torch.zeros(1, 1, 80, 8)
+    find = partial(patcher.layouts.find, validated_inputs(keys[:, :, :74], keys, keys), {})
+    layout = patcher.during(find, VIDEO[:, :, 0], ref_kv=torch.zeros(1, 2, 2, 6, 8))
+    assert layout == Layout(0, 63, (1, 7, 9), keys=Layout(0, 63, (1, 7, 9), ((74, 80),)))
 
 
 def test_an_older_hunyuan_puts_its_text_last():
@@ -506,7 +596,8 @@ def test_an_older_hunyuan_puts_its_text_last():
     patcher = Patcher(
         "hunyuan_video.model.HunyuanVideo", patch_size=[1, 2, 2], double_blocks=blocks
     )
-    assert patcher.find(91, VIDEO, ref_latent=VIDEO[:, :, :1]) == Layout(20, 80, (3, 4, 5))
+    layout = patcher.find(91, VIDEO, ref_latent=VIDEO[:, :, :1])
+    assert layout == Layout(20, 80, (3, 4, 5), ((0, 20),))
 
 
 def test_h3s_own_table_is_followed():
@@ -516,6 +607,15 @@ def test_h3s_own_table_is_followed():
     assert patcher.find(80, VIDEO) == Layout(20, 80, (3, 4, 5))
     assert patcher.find(80, VIDEO, {"minimax_h3_layout": table}) == Layout(11, 71, (3, 4, 5))
     assert patcher.find(80, VIDEO, minimax_payload={"layout": table}) == Layout(11, 71, (3, 4, 5))
+
+
+def test_h3s_references_count_only_where_its_table_is_that_of_the_call():
+    patcher = Patcher("minimax.model.MiniMaxH3Model", patch_size=(1, 2, 2))
+    kinds = [(0, 11, "text"), (11, 15, "new"), (15, 20, "ref_img"), (20, 80, "video")]
+    options = {"minimax_h3_layout": SimpleNamespace(seq_len=80, segments=kinds)}
+    assert patcher.find(80, VIDEO, options).references == ((15, 20),)
+    assert patcher.find(82, VIDEO, options) == Layout(22, 82, (3, 4, 5))
+    assert patcher.find(80, VIDEO[:, :, :2], options) == Layout(40, 80, (2, 4, 5))
 
 
 def test_a_surprise_makes_the_layout_unknown():

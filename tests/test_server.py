@@ -55,7 +55,10 @@ def test_the_node_is_registered(server):
     assert required["quality"][1]["options"] == ["exact", "high", "balanced", "fast", "fastest"]
     assert required["quality"][1]["default"] == "balanced"
     assert optional.pop("pattern")[0] == "ATTENTION_PATTERN"
-    assert list(optional) == ["density", "sparse_start", "sparse_end", "dense_layers", "min_tokens"]
+    assert list(optional) == [
+        "density", "sparse_start", "sparse_end", "dense_layers", "min_tokens", "dense_start",
+        "dense_references",
+    ]  # fmt: skip
     assert all(spec["advanced"] and spec["tooltip"] for _, spec in optional.values())
 
 

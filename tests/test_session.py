@@ -30,9 +30,9 @@ def test_a_run_holds_the_ceiling_with_a_density_for_each_layer():
                 assert head_errors(out, *tensors).max() <= 0.1
     report = json.loads(json.dumps(session.report))
     easy, hard, dense = (cell["density"] for cell in report["cells"] if cell["step"] == 3)
-    assert easy < hard < dense == 1 and report["sparse_steps"] == [1, 2, 3]
+    assert easy < hard < dense == 1 and report["sparse_steps"] == [0, 1, 2, 3]
     assert report["finished"] and report["steps"] == 4 and sum(counts(report).values()) == 12
-    assert "Sparse in steps 2-4 of 4" in report["summary"] and "ComfyUI" not in report["summary"]
+    assert "Sparse in steps 1-4 of 4" in report["summary"] and "ComfyUI" not in report["summary"]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +138,8 @@ def test_a_session_keeps_no_tensor_and_is_closed_by_an_error_too():
         ({"density": 10**400}, {}, "density must be from 0 to 1"),
         ({"density": "0.2"}, {}, "density must be"),
         ({"min_tokens": -5}, {}, "min_tokens must be"),
+        ({"dense_start": "false"}, {}, "dense_start must be True or False"),
+        ({"dense_references": 1}, {}, "dense_references must be True or False"),
         ({"dense_layers": 3}, {}, "dense_layers must be text"),
         ({"dense_layers": "-1"}, {}, "number of layers is unknown"),
         ({"sparse_steps": 5}, {}, "sparse_steps must be"),

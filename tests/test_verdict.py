@@ -194,7 +194,7 @@ def test_a_density_beside_a_pattern_is_told(render, slow_host):
 def test_an_always_dense_model_is_called_that_at_any_size(comfy, slow_host, min_tokens):
     import families
 
-    case, reports = families.hidream_o1(), []
+    case, reports = families.hidream_edit(), []
     settings = Settings("PyTorch", density=0.3, min_tokens=min_tokens)
     case.sample(patch(case.model, settings, on_report=reports.append))
     headline = "Nothing gained from density 0.3: this model's attention cannot be made sparse."

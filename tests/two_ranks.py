@@ -10,6 +10,7 @@ import importlib
 import json
 import runpy
 import sys
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -178,6 +179,27 @@ def raylight(family, side, seam):
     return compare(alone, together) | {"unpatched": together(None)[1]}
 
 
+def raylight_layouts(family, side, seam):
+    """The lengths and layouts of the long calls in one process and in two, for an odd length."""
+    from attention_pilot.nodes.patch import patch
+    from attention_pilot.session.settings import Settings
+
+    def spy(self, call, *args):
+        if call.seqlen_k > 256:
+            seen.append([call.seqlen_q, call.seqlen_k, *astuple(call.layout)])
+        return run(self, call, *args)
+
+    case, file = raylight_case(family, side)
+    if family == "wan_phantom":
+        case.extras = {"context_latents": [torch.randn(1, 16, 1, 6, 10)]}
+    seen, run = [], ap.Session.run
+    with mock.patch.object(ap.Session, "run", spy):
+        case.sample(patch(case.model, Settings(**SETTINGS["sparse"])))
+        with spread(file, seam):
+            in_raylight(case, SETTINGS["sparse"])
+    return seen
+
+
 def raylight_declined(change=lambda file, layer: None, **options):
     case, file = raylight_case("minimax_h3", 17)
     case.model.model_options["transformer_options"] |= options
@@ -229,6 +251,11 @@ if __name__ == "__main__":
     ):  # fmt: skip
         for odd, side in (("", 18), (" odd", 17)):
             results[f"raylight {name}{odd}"] = raylight(family, side, seam)
+    for name, family, side, seam in (
+        ("phantom", "wan_phantom", 18, "early"), ("later phantom", "wan_phantom", 18, "later"),
+        ("h3", "minimax_h3_references", 17, "hooked"),
+    ):  # fmt: skip
+        results[f"raylight references of {name}"] = raylight_layouts(family, side, seam)
     results |= {
         "raylight sla": raylight_declined(raylight_inner_attention=torch.neg),
         "raylight wrapped": raylight_declined(wrap_the_kernel),

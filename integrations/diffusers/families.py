@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch.nn import Module
 
+from ...core.layout import Span
 from ...patterns.checks import is_number
 
 #: The arguments of the model's `forward`, by name.
@@ -35,6 +36,15 @@ class Family:
     timestep: Callable[[Inputs], float | None] = _timestep
     #: The layer of each attention module, if that is not its place among them.
     layers: Callable[[Any], Sequence[int]] | None = None
+    #: Which of the tokens besides the text are visual references.
+    references: Callable[[Inputs, Tokens], tuple[Span, ...]] = lambda inputs, tokens: ()
+    #: Whether in this pass the tokens before the image have keys and no queries.
+    is_cached: Callable[[Inputs], bool] = lambda inputs: False
+
+
+def _on_both_sides(inputs: Inputs, tokens: Tokens) -> tuple[Span, ...]:
+    before, made, after = tokens
+    return (0, before), (before + made, before + made + after)
 
 
 def _patches(sides: Sequence[int], patch: Sequence[int | None]) -> int:
@@ -45,9 +55,22 @@ def _wan(model: Any, inputs: Inputs) -> int:
     return _patches(inputs["hidden_states"].shape[2:], model.config.patch_size)
 
 
-def _hunyuan_video(model: Any, inputs: Inputs) -> int:
-    patch = model.config.patch_size
-    return _patches(inputs["hidden_states"].shape[2:], (model.config.patch_size_t, patch, patch))
+def _after_first_frame(tokens: int, inputs: Inputs) -> Tokens:
+    frames = inputs["hidden_states"].shape[2]
+    first = tokens // frames if frames > 1 else 0
+    return first, tokens - first, 0
+
+
+def _wan_vace(model: Any, inputs: Inputs) -> Tokens:
+    """A reference is the latent's first frame. No shape shows whether there is one."""
+    return _after_first_frame(_wan(model, inputs), inputs)
+
+
+def _hunyuan_video(model: Any, inputs: Inputs) -> int | Tokens:
+    patch = (model.config.patch_size_t, model.config.patch_size, model.config.patch_size)
+    tokens = _patches(inputs["hidden_states"].shape[2:], patch)
+    is_guided = model.config.get("image_condition_type") == "token_replace"
+    return _after_first_frame(tokens, inputs) if is_guided else tokens
 
 
 def _cogvideox(model: Any, inputs: Inputs) -> int:
@@ -60,6 +83,14 @@ def _flux(model: Any, inputs: Inputs) -> Tokens:
     ids = inputs["img_ids"]
     (made,) = torch.where((ids[0] if ids.dim() == 3 else ids)[:, 0] == 0)
     return int(made[0]), len(made), inputs["hidden_states"].shape[1] - int(made[-1]) - 1
+
+
+def _flux2(model: Any, inputs: Inputs) -> Tokens:
+    """With a KV cache the references come before the image, and only in the first pass's input."""
+    before, made, after = _flux(model, inputs)
+    if inputs.get("kv_cache_mode") == "cached" and inputs.get("kv_cache") is not None:
+        before += inputs["kv_cache"].num_ref_tokens
+    return before, made, after
 
 
 def _qwen_image(model: Any, inputs: Inputs) -> Tokens:
@@ -84,29 +115,47 @@ def _minimax_h3(model: Any, inputs: Inputs) -> Tokens:
     return total - made, made, 0
 
 
+def _minimax_h3_references(inputs: Inputs, tokens: Tokens) -> tuple[Span, ...]:
+    """The other runs of the video's rows. A reference's sound has rows of its own."""
+    rows = inputs["video_indices"][: -tokens[1]].cpu()
+    runs = rows.tensor_split((rows.diff() != 1).nonzero()[:, 0] + 1)
+    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs if len(run))
+
+
 _DOUBLE, _SINGLE = "transformer_blocks.*.attn", "single_transformer_blocks.*.attn"
 _SELF = "transformer_blocks.*.attn1"
 #: By the name of the class, so that diffusers need not be imported; or by a class of the user's.
 _FAMILIES: dict[str | type, Family] = {
     "CogVideoXTransformer3DModel": Family((_SELF,), _cogvideox, "first"),
-    "FluxTransformer2DModel": Family((_DOUBLE, _SINGLE), _flux, "first", 3.2),
-    "Flux2Transformer2DModel": Family((_DOUBLE, _SINGLE), _flux, "first", 7.5),
-    "HunyuanVideoTransformer3DModel": Family((_DOUBLE, _SINGLE), _hunyuan_video, "last", 7),
+    "FluxTransformer2DModel": Family(
+        (_DOUBLE, _SINGLE), _flux, "first", 3.2, references=_on_both_sides
+    ),
+    "Flux2Transformer2DModel": Family(
+        (_DOUBLE, _SINGLE), _flux2, "first", 7.5, references=_on_both_sides,
+        is_cached=lambda inputs: inputs.get("kv_cache_mode") in ("extract", "cached"),
+    ),
+    "HunyuanVideoTransformer3DModel": Family(
+        (_DOUBLE, _SINGLE), _hunyuan_video, "last", 7, references=_on_both_sides
+    ),
     "HunyuanVideo15Transformer3DModel": Family((_DOUBLE,), _hunyuan_video, "last", 7),
     "LTXVideoTransformer3DModel": Family(
-        (_SELF,), lambda _, inputs: (*_ltx_tokens(inputs)[::-1], 0), shift=10.7
+        (_SELF,), lambda _, inputs: (*_ltx_tokens(inputs)[::-1], 0), shift=10.7,
+        references=_on_both_sides,
     ),
     "LTX2VideoTransformer3DModel": Family(
-        (_SELF,), lambda _, inputs: (0, *_ltx_tokens(inputs)), shift=10.7
+        (_SELF,), lambda _, inputs: (0, *_ltx_tokens(inputs)), shift=10.7,
+        references=_on_both_sides,
     ),
     "MiniMaxH3Transformer3DModel": Family(
-        (_DOUBLE,), _minimax_h3, shift=12,
+        (_DOUBLE,), _minimax_h3, shift=12, references=_minimax_h3_references,
         timestep=lambda inputs: 1 - float(inputs["timestep"][inputs["timestep_indices"][-1]]),
     ),
-    "QwenImageTransformer2DModel": Family((_DOUBLE,), _qwen_image, "first", 3.2),
+    "QwenImageTransformer2DModel": Family(
+        (_DOUBLE,), _qwen_image, "first", 3.2, references=_on_both_sides
+    ),
     "WanTransformer3DModel": Family(("blocks.*.attn1",), _wan, shift=5),
     "WanVACETransformer3DModel": Family(
-        ("blocks.*.attn1", "vace_blocks.*.attn1"), _wan, shift=5,
+        ("blocks.*.attn1", "vace_blocks.*.attn1"), _wan_vace, shift=5, references=_on_both_sides,
         layers=lambda model: [*range(len(model.blocks)), *model.config.vace_layers],
     ),
 }  # fmt: skip

@@ -84,10 +84,14 @@ class Model:
             before, made, after = found if isinstance(found, tuple | list) else (0, found, 0)
             if not all(is_count(each, least=0) for each in (before, made, after)):
                 raise ValueError(f"{found!r:.60} are not numbers of tokens")
+            references = self.family.references(inputs, (before, made, after))
         except Exception as error:
             return f"The tokens of {self.name} could not be read ({error!r}), so it stays dense."
         text_first = None if self.family.text is None else self.family.text == "first"
-        return Sharding(before + made + after, text_first, ranks, pads, before, after)
+        return Sharding(
+            before + made + after, text_first, ranks, pads, before, after, references,
+            is_cached=bool(before) and self.family.is_cached(inputs),
+        )  # fmt: skip
 
     @contextlib.contextmanager
     def on_native_backend(self) -> Iterator[list[Host]]:

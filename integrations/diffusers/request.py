@@ -202,5 +202,5 @@ class Request:
 def _misfit(model: Model) -> str:
     return (
         f"Calls of {model.name} stayed dense because they are not self-attention over the tokens "
-        "that its layout describes, as with a KV cache."
+        "that its layout describes."
     )

@@ -10,7 +10,10 @@ from ...session.settings import Settings
 _EXAMPLE = "Auto balanced density=0.2"
 #: The chart's legend has room for this many.
 MOST = 12
-_SCHEDULE = ("sparse_start", "sparse_end", "dense_layers", "min_tokens")
+#: A density or a pattern keeps the first steps and the references dense anyway.
+_OF_THE_BUDGET = ("dense_start", "dense_references")
+_SCHEDULE = ("sparse_start", "sparse_end", "dense_layers", "min_tokens", *_OF_THE_BUDGET)
+_SWITCH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,12 @@ def _parse_line(line: str) -> Trial:
             f"{ignored[0]} would be ignored, since this line is never sparse. Remove it, or give "
             "a density between 0 and 1."
         )
+    is_set = with_pattern or trial.settings.density
+    if is_set and (ignored := [name for name in _OF_THE_BUDGET if name in values]):
+        raise ValueError(
+            f"{ignored[0]} would be ignored, since a density or a pattern always keeps the first "
+            "steps and the references dense. Remove it."
+        )
     return trial
 
 
@@ -85,7 +94,7 @@ def _parse_value(name: str, text: str) -> Any:
     if name not in kinds:
         raise ValueError(f"Unknown input {name!r}. Choose from: {', '.join(kinds)}.")
     try:
-        return kinds[name](text)
-    except ValueError:
-        wanted = "a whole number" if kinds[name] is int else "a number"
+        return _SWITCH[text] if kinds[name] is bool else kinds[name](text)
+    except (KeyError, ValueError):
+        wanted = {bool: "true or false", int: "a whole number"}.get(kinds[name], "a number")
         raise ValueError(f"{name} must be {wanted}, not {text!r}.") from None

@@ -25,6 +25,7 @@ from ..hook import SLOT
 from ..layouts import INTERLEAVED
 from ..original import Original
 from ..patch import Override, patch
+from ..sequence_layout import PADDING
 from ..wrappers import pass_inputs
 
 _INTERLEAVED = (
@@ -138,6 +139,8 @@ def _attend(
     original = Original(xfuser, None, name, "Raylight's own attention")
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     ranks, padding = dist.get_world_size(layer.ulysses_pg), 0
+    if q.shape[2] == k.shape[2]:
+        options = options | {PADDING: ranks - 1}
     if ranks > 1 and override.layouts.has_text_apart(validated_inputs(q, k, v)):
         options = options | {INTERLEAVED: True}
         if override.session.policy.allows_sparsity:
@@ -157,12 +160,14 @@ def _padding(
     override: Override, options: dict[str, Any], ranks: int, q: Tensor, k: Tensor, v: Tensor
 ) -> int:
     """Raylight pads self-attention's tokens to a multiple of the ranks. Later versions cut the
-    padding off the keys. In earlier ones, fewer tokens than ranks after the visual ones can be
-    nothing else."""
+    padding off the keys. In earlier ones, fewer tokens than ranks after the visual ones and their
+    references can be nothing else."""
     cut = q.shape[2] - k.shape[2]
+    fitting = {}
     for padding in (each for each in range(ranks) if cut in (0, each)):
         call = validated_inputs(*(x[:, :, : q.shape[2] - padding] for x in (q, k, v)))
         layout = override.layouts.find(call, options)
-        if layout and layout.tokens and (cut or layout.stop == call.seqlen_k):
-            return padding
-    return 0
+        if layout and layout.tokens and (cut or layout.spans[-1][1] == call.seqlen_k):
+            fitting[padding] = layout.sparse_tokens
+    # References are named only at the length that they account for.
+    return max(fitting, key=fitting.__getitem__, default=0)

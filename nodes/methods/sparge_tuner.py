@@ -105,7 +105,8 @@ class SpargeTunerMethod(Method):
         start, end = self.settings.sparse_start, self.settings.sparse_end
         percent_to_sigma = model.get_model_object("model_sampling").percent_to_sigma
         may_follow = start < end and float(sigmas[-1]) > float(percent_to_sigma(end))
-        has_steps = Steps(percent_to_sigma, sigmas).window(self.settings)
+        steps = Steps(percent_to_sigma, sigmas)
+        has_steps = any(map(steps.window(self.settings).__contains__, steps.own))
         if not (has_steps or may_follow or (self.tuning.by_layer and start < end)):
             _refuse(
                 f"no step lies between sparse_start ({start:g}) and sparse_end ({end:g}). "
