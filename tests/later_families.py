@@ -92,6 +92,7 @@ def wan_animate2(has_poses=True):
 
     def forward(x, t, context, transformer_options, pose_latents=None, **_):
         latent = tokens(pooled(x, (1, 2, 2)))
+        transformer_options["block_index"] = 1  # its blocks are not entered by `forward`
         if pose_latents is None:
             attend(latent, latent, transformer_options)
         else:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from host_doubles import RayActor, WrapperWanModel, wrapper_sampler
 from oracle import head_errors, on_a_ring, qkv
+from torch.nn import Identity, ModuleList
 
 import attention_pilot as ap
 from attention_pilot.budget.attend import attend
@@ -227,3 +228,14 @@ def test_cross_attention_of_a_large_area_is_neither_planned_nor_warned_of(asked,
 def test_the_wrapper_plans_its_references(asked, settings, references):
     wrapper_sampler(wrapper(**settings), [500], passes=1, inputs={"vace_data": [{}]})
     assert {x.call.layout for x in asked} == {ap.Layout(128, 512, references=references)}
+
+
+@pytest.mark.parametrize(("dense_layers", "planned"), [("0", 4), ("1", 0)])
+def test_wan_animate2s_poses_and_frames_are_planned_by_layer(asked, comfy, dense_layers, planned):
+    import later_families
+
+    case = later_families.wan_animate2()
+    case.model.model.diffusion_model.blocks = ModuleList([Identity(), Identity()])
+    case.sample(patch(case.model, Settings(min_tokens=30, dense_layers=dense_layers)))
+    layouts = [each.call.layout for each in asked if each.ceiling]
+    assert len(layouts) == planned and all(x.tokens and x.of_keys.tokens for x in layouts)
