@@ -239,3 +239,19 @@ def test_wan_animate2s_poses_and_frames_are_planned_by_layer(asked, comfy, dense
     case.sample(patch(case.model, Settings(min_tokens=30, dense_layers=dense_layers)))
     layouts = [each.call.layout for each in asked if each.ceiling]
     assert len(layouts) == planned and all(x.tokens and x.of_keys.tokens for x in layouts)
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("dense_references", [False, True])
+def test_a_session_spares_text_and_on_request_references(is_cached, dense_references):
+    q, k, v = on_a_ring(0.3)
+    layout = ap.Layout(128, 1152, references=[(1152, 2048)])
+    if is_cached:
+        q, layout = q[:, :, :1152], ap.Layout(128, 1152, keys=layout)
+    with ap.Session(quality="fast", min_tokens=1500, dense_references=dense_references) as session:
+        out = session.attention(q, k, v, layer=0, layout=layout)
+    parts = zip(*(x.tensor_split([128, 1152], 2) for x in (out, q)), strict=True)
+    text, image, *references = (head_errors(*x, k, v).max() for x in parts if x[0].numel())
+    assert text < 1e-5 < image <= 0.1 and session.report["sparse_steps"] == [0]
+    for error in references:
+        assert error < 1e-5 if dense_references else 1e-5 < error <= 0.1
