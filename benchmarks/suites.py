@@ -18,6 +18,9 @@ from .timing import Contender, Judge, Result, benchmark
 SHAPES = {
     "small": (12, 32_760, 128),  # Wan 1.3B at 480p
     "large": (40, 75_600, 128),  # Wan 14B at 720p
+    "h3": (56, 15_120, 128),  # MiniMax H3 at 480p
+    "ltx": (32, 14_080, 128),  # LTX-2 at 720p
+    "short": (28, 7_800, 128),
     "dim64": (24, 32_760, 64),
     "flux": (24, 4_608, 128),
     "sdxl": (20, 4_096, 64),

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..core.clock import Clock
+from ..core.device import wait_for
 from ..core.problem import one_line
 
 Contender = Callable[[], Tensor]
@@ -25,16 +27,17 @@ class Result:
     milliseconds: float
     error: float
     worst_head: float
-    peak_bytes: int  # above what was allocated before the call, so the output counts
+    peak_bytes: int  # above what was allocated before the call, so the output counts; 0 on a CPU
 
 
 def benchmark(contenders: dict[str, Contender], errors_of: Judge) -> dict[str, Result]:
     """The median of a few rounds, each in another order."""
-    checks, repeats = {}, {}
+    checks, repeats, on_gpu = {}, {}, torch.cuda.is_available()
     for name, contender in contenders.items():
         try:
             errors = errors_of(name, contender())  # this call also compiles
-            torch.cuda.reset_peak_memory_stats()
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             repeats[name] = math.ceil(_MILLISECONDS_A_ROUND / _time(contender, 1))
             checks[name] = (
@@ -53,13 +56,11 @@ def benchmark(contenders: dict[str, Contender], errors_of: Judge) -> dict[str, R
 
 
 def _time(contender: Contender, repeats: int, untimed: int = 0) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()
+    clock, device = Clock(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    wait_for(device)
     for _ in range(untimed):
         contender()
-    start.record()
-    for _ in range(repeats):
-        contender()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / repeats
+    with clock.timing(device):
+        for _ in range(repeats):
+            contender()
+    return 1000 * clock.seconds() / repeats

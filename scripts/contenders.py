@@ -20,6 +20,8 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 KITCHEN, QUALITIES = "Kitchen INT8", ("high", "balanced", "fast", "fastest")
 #: The share of the steps that ComfyUI's Model Sparse Attention leaves dense by default.
 _DENSE_START = 0.2
+#: A call of fewer tokens is LTX-2's sound, which is left to ComfyUI as cross-attention is.
+_FEWEST_TOKENS = 128
 
 
 @functools.cache
@@ -43,7 +45,7 @@ def as_override(model: Any, attend: Attend, at_the_start: Attend | None = None) 
     start = model.get_model_object("model_sampling").percent_to_sigma(_DENSE_START)
 
     def override(func: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Any:
-        if q.shape != k.shape:
+        if q.shape != k.shape or q.shape[-2] < _FEWEST_TOKENS:
             return func(q, k, v, heads, **options)
         if not options.get("skip_reshape"):
             q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
@@ -76,8 +78,11 @@ class Timed:
         return self
 
     def __call__(self, func: Any, q: Tensor, k: Tensor, *args: Any, **kwargs: Any) -> Any:
-        attend = self.self_attention if q.shape == k.shape else self._override
+        attend = self.self_attention if self.is_timed(q, k) else self._override
         return attend(func, q, k, *args, **kwargs)
+
+    def is_timed(self, q: Tensor, k: Tensor) -> bool:
+        return q.shape == k.shape
 
     def self_attention(self, func: Any, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._calls += 1

@@ -1,5 +1,6 @@
 """Weightless models of real sizes, each with the inputs of a usual render."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,23 +8,54 @@ from typing import Any
 import comfy.supported_models
 import torch
 import weightless
+from comfy.nested_tensor import NestedTensor
+
+#: Frames, rows and columns of tokens.
+Grid = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
 class Render:
     model: Any
-    latent: torch.Tensor
+    #: A tensor, or a `NestedTensor` of video and audio.
+    latent: Any
     conditioning: list[Any]
     cfg: float
     steps: int
     #: A step that is bound by the CPU scatters, so it takes more.
     runs: int = 1
+    #: For the real set: the video's self-attention calls in a step, and their heads and tokens.
+    calls: tuple[int, int, int] = (0, 0, 0)
 
 
 def wan(layers: int = 30) -> Render:
     """Wan 1.3B at 480p and 81 frames."""
     model = weightless.wan(heads=12, layers=layers, ffn=8960)
-    return Render(model, weightless.latent(81, 480, 832), weightless.conditioning(), 1.0, 6)
+    latent, text = weightless.latent(81, 480, 832), weightless.conditioning()
+    return Render(model, latent, text, 1.0, 6, calls=(layers, 12, 32_760))
+
+
+def h3(layers: int, grid: Grid = (37, 20, 20), text: int = 600, **shape: int) -> Render:
+    """MiniMax H3 from a first frame, at 640 x 640 and 124 frames: 16,214 tokens in all."""
+    shape |= {"num_layers": layers, "token_refiner_num_layers": 0}  # the refiner is in no step
+    model = weightless.build(comfy.supported_models.MiniMaxH3(shape), torch.bfloat16)
+    (frames, rows, columns), sound = grid, round(207 * grid[0] / 37)
+    video, audio = torch.zeros(1, 24, frames, 2 * rows, 2 * columns), torch.zeros(1, 32, 2, sound)
+    first = {"resolved_frame_index": 0, "latent": torch.randn_like(video[:, :, :1])}
+    conditioning = [[torch.randn(1, text, 5120), {"minimax_keyframes": [first]}]]
+    heads = model.model.diffusion_model.blocks[0].attn.heads
+    calls = (layers, heads, text + 2 * sound + (1 + frames) * rows * columns)
+    return Render(model, NestedTensor((video, audio)), conditioning, 1.0, 20, calls=calls)
+
+
+def ltx2(layers: int, grid: Grid = (16, 22, 40), text: int = 1024, **shape: int) -> Render:
+    """LTX-2 with sound, in the second stage of 1280 x 704 and 121 frames: 14,080 tokens."""
+    fixed = {"num_layers": layers, "connector_num_layers": 0, "rope_type": "split"}
+    model = weightless.build(comfy.supported_models.LTXAV(shape | fixed), torch.bfloat16)
+    network = model.model.diffusion_model
+    latent = NestedTensor((torch.zeros(1, 128, *grid), torch.zeros(1, 8, 126, 16)))
+    calls = (layers, network.num_attention_heads, math.prod(grid))
+    return Render(model, latent, _text(text, 2 * network.caption_channels), 1.0, 3, calls=calls)
 
 
 def sd15() -> Render:

@@ -13,10 +13,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import comfy.model_management
 import comfy.sample
 import comfy.samplers
 import torch
 from full_size import Render
+
+from attention_pilot.core.device import wait_for
 
 #: Runs the model at the noise level of this step.
 Denoise = Callable[[int], torch.Tensor]
@@ -40,10 +43,10 @@ with_room.__code__ = with_room.__code__.replace(co_stacksize=1 << 15)
 
 def with_seconds(compute: Callable[..., Any], *args: Any) -> tuple[Any, float]:
     """The result, and the time from an idle GPU to an idle one."""
-    torch.cuda.synchronize()
+    wait_for(device := comfy.model_management.get_torch_device())
     start = time.perf_counter()
     out = compute(*args)
-    torch.cuda.synchronize()
+    wait_for(device)
     return out, time.perf_counter() - start
 
 
@@ -76,7 +79,7 @@ def open_runs(
     latent, text = render.latent, render.conditioning
     comfy.sample.sample_custom(
         models[name], comfy.sample.prepare_noise(latent, 0), render.cfg,
-        comfy.samplers.KSAMPLER(sampler), sigmas, text, text, latent, disable_pbar=True,
+        comfy.samplers.KSAMPLER(sampler), sigmas, text, text, latent, disable_pbar=True, seed=0,
     )  # fmt: skip
 
 

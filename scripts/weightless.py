@@ -48,6 +48,9 @@ def randomise(module: torch.nn.Module, device: torch.device) -> None:
         else:
             spread = parameter[0].numel() ** -0.5 if parameter.dim() > 1 else 0.02
             parameter.data.normal_(0, spread, generator=generator)
+    for name, buffer in module.named_buffers():
+        if name.endswith("inv_freq"):  # MiniMax H3's comes from the checkpoint
+            buffer.uniform_(generator=generator)
 
 
 def conditioning(tokens: int = 512) -> list[Any]:

@@ -1,7 +1,5 @@
 """Inputs, and a statement of attention that shares no code with the pack."""
 
-import math
-
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -65,26 +63,3 @@ def head_errors(out, q, k, v, **options):
 
 def distance(out, expected):
     return ((out.double() - expected.double()).norm() / expected.double().norm()).item()
-
-
-def with_a_sink(tokens, heads=1, dim=128):
-    """One key takes nearly all the weight and has a tiny value. The others share an offset."""
-    q, k, v = qkv(tokens, tokens, dim, heads=heads)
-    place = tokens // 3
-    q[..., 2], k[..., 2], v = 4, 0, v + 2
-    k[:, :, place], v[:, :, place] = k[:, :, place] * 0.3, v[:, :, place] * 0.01
-    k[:, :, place, 2] = (math.log(tokens) + 4.3) / 4 * dim**0.5
-    return q, k, v
-
-
-def with_odd_rows(tokens, heads=1, dim=128):
-    """Tokens attend their neighbours on a ring, but one query in 500 fetches one distant key."""
-    q, k, v = qkv(tokens, tokens, dim, heads=heads)
-    angle, place = torch.rand(tokens) * 2 * torch.pi, torch.zeros(tokens, dim)
-    place[:, 0], place[:, 1] = angle.cos(), angle.sin()
-    q, k, v = (*(0.4 * x + 3 * dim**0.25 * place for x in (q, k)), v + dim**0.5 * place)
-    odd, fetched = torch.randperm(tokens)[: tokens // 500 * 2].view(2, -1)
-    tags = torch.nn.functional.normalize(torch.randn(len(odd), dim - 2), dim=1)
-    q[:, :, odd, 2:] = k[:, :, fetched, 2:] = 6 * dim**0.25 * tags
-    v[:, :, fetched] *= 3
-    return q, k, v

@@ -5,8 +5,9 @@ import itertools
 
 import pytest
 import torch
+from hard_activations import Size, few_rows, sink
 from in_comfyui import timed_as
-from oracle import exact, head_errors, on_a_ring, qkv, with_a_sink, with_odd_rows
+from oracle import exact, head_errors, on_a_ring, qkv
 from stand_ins import disabled, gpu, sage, sparge
 
 import attention_pilot as ap
@@ -77,8 +78,7 @@ def test_a_louder_head_gets_more_of_the_density(tries):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_few_odd_rows_neither_break_the_ceiling_nor_hide_from_the_report(tries, seed):
-    torch.manual_seed(seed)
-    tensors, report = with_odd_rows(4096, heads=2, dim=32), ap.Report()
+    tensors, report = few_rows(Size(2, (1, 64, 64), 32), seed), ap.Report()
     out = ap.attention(*tensors, quality="balanced", report=report)
     assert_within("balanced", out, *tensors)
     assert tries and report.errors.mean > 0.7 * head_errors(out, *tensors).mean()
@@ -320,11 +320,10 @@ def test_a_result_stands_if_it_is_under_the_ceiling_by_the_scatter_between_sampl
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [with_odd_rows, with_a_sink])
+@pytest.mark.parametrize("case", [few_rows, sink])
 def test_the_real_kernels_meet_the_ceiling_on_hard_cases(sparsity_pays, case):
     for seed in range(4):
-        torch.manual_seed(seed)
-        tensors = [x.to("cuda", torch.bfloat16) for x in case(16_384, heads=4)]
+        tensors = [x.to("cuda", torch.bfloat16) for x in case(Size(4, (4, 64, 64)), seed)]
         with ap.Session() as session:
             outs = [
                 session.attention(*tensors, layer=0),

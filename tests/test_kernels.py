@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from oracle import DEVICE, error, exact, qkv, random_blocks, with_a_sink
+from hard_activations import Size, sink
+from oracle import DEVICE, error, exact, qkv, random_blocks
 from stand_ins import gpu
 
 from attention_pilot.core.choices import Quality
@@ -306,7 +307,7 @@ def test_a_call_can_be_captured_in_a_cuda_graph(kernel):
 
 
 def test_an_attention_sink_does_not_swamp_the_small_output(kernel):
-    q, k, v = (x.to(DEVICE, torch.float16) for x in with_a_sink(4096))
+    q, k, v = (x.to(DEVICE, torch.float16) for x in sink(Size(1, (1, 64, 64)), place=1365))
     kernel.check(q[:, :, :128], k, v, eight_bit_bound=0.03)
 
 
