@@ -24,9 +24,7 @@ from .sample import Sample
 def planned(request: Request, backend: Backend, call: AttentionInputs, step: int) -> Result:
     """Plan, compute, calibrate, judge and repair. A head that fails is redone dense."""
     ceiling, out = request.plan_ceiling, _room(backend, call, step)
-    # An early ceiling is so tight that 8 bits use up what calibration leaves of it.
-    is_bold = not (request.is_early or request.state.has_missed_a_plan)
-    planner = Planner(call, backend, ceiling, request.state.seed, counts_on_calibration=is_bold)
+    planner = Planner(call, backend, ceiling, request.state.seed, request.counts_on_calibration)
     for items, heads, work in planner.plan(step):
         out = _fill(out, call, items, heads, backend, work)
         del work  # before the next is made

@@ -62,6 +62,11 @@ class Request:
     def plan_ceiling(self) -> float:
         return self.quality.early_ceiling if self.is_early else self.quality.ceiling
 
+    @property
+    def counts_on_calibration(self) -> bool:
+        """An early ceiling is so tight that 8 bits use up what calibration leaves of it."""
+        return not (self.is_early or self.state.has_missed_a_plan)
+
 
 def limits_under(ceiling: float) -> Limits:
     """The ceiling is on the mean over heads. No single one is accepted far above it."""

@@ -18,7 +18,7 @@ from .sample import kinds_of
 
 #: Plans aim at this share of the ceiling. The rest is for what their sample misses, and for 8 bits.
 _AIM = 0.86
-#: The same, for a plan that counts on calibration. That takes about a quarter off a real head's
+#: The same, for a plan that counts on calibration. That takes about a fifth off a real head's
 #: error. Half of it is spent, since a model's output gains less than its calls do.
 _CALIBRATED_AIM = 0.97
 #: No head is planned above this multiple of the ceiling.

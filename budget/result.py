@@ -43,8 +43,10 @@ class Result:
             state.record_misses(recomputed, outcome.precision)
         if self.price is not None:
             density, paid = self.price(recomputed)
+            if recomputed and request.counts_on_calibration:
+                # The next plan leaves more room, so this one's misses say nothing against it.
+                state.has_missed_a_plan, paid = True, self.price(0.0)[1]
             state.record_plan(request.is_early, paid)
-            state.has_missed_a_plan |= recomputed > 0 and not request.is_early
             outcome = replace(outcome, density=density)
             if density == 1:
                 outcome = replace(outcome, blocks=Blocks.ALL, why_dense=Dense.WOULD_NOT_PAY)

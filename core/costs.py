@@ -16,7 +16,7 @@ class Costs:
 
     #: The attention kernel, at a density of 1.
     blocks: float
-    #: Grouping and planning, as far as they grow with the scores...
+    #: Grouping, planning and calibration, as far as they grow with the scores...
     planning: float
     #: ...and as far as they only stream the tokens: as much as attending this many more keys.
     streaming_keys: int

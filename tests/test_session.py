@@ -46,10 +46,11 @@ def test_a_run_holds_the_ceiling_with_a_density_for_each_layer():
 )
 def test_the_window_goes_by_step(settings, sparse):
     tensors = qkv(300, 300)
-    expected = ap.attention(*tensors, pattern=ap.patterns.Grouped(0.5))
     with ap.Session(density=0.5, min_tokens=0, **settings) as session:
         outs = [session.attention(*tensors, layer=0, step=step) for step in range(10)]
-    assert [step for step in range(10) if torch.equal(outs[step], expected)] == list(sparse)
+    errors = [error(out, exact(*tensors)) for out in outs]
+    assert [step for step in range(10) if errors[step] > 0.05] == list(sparse)
+    assert sum(each < 1e-5 for each in errors) == 10 - len(sparse)
     assert session.report["sparse_steps"] == list(sparse) and session.report["steps"] == 10
 
 

@@ -38,7 +38,7 @@ class Sparge(Backend):
     always_quantises = True
     scratch = 3.7
     skips_blocks = True
-    costs = Costs(blocks=1.05, planning=0.05, streaming_keys=4500, redo=2.0, launch_work=2e11)
+    costs = Costs(blocks=1.05, planning=0.05, streaming_keys=5300, redo=2.0, launch_work=2e11)
     priority = 40
 
     def __init__(self, device: Device, package: ModuleType) -> None:

@@ -40,7 +40,7 @@ class Sm80Engine(Engine):
     hardware = "an RTX 30, 40 or 50 series card, or an A100"
     max_head_dim = 128
     block_multiples = (64, _RUN)
-    costs = Costs(blocks=0.95, planning=0.11, streaming_keys=4500, redo=3.5, launch_work=1.5e11)
+    costs = Costs(blocks=0.95, planning=0.11, streaming_keys=5800, redo=3.5, launch_work=1.5e11)
     always_quantises = True
 
     @classmethod

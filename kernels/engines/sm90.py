@@ -33,7 +33,7 @@ class Sm90Engine(Engine):
     hardware = "an H100 or H200"
     max_head_dim = 128
     block_multiples = (_BLOCK, _RUN)
-    costs = Costs(blocks=1.0, planning=0.12, streaming_keys=5500, redo=2.0, launch_work=2e11)
+    costs = Costs(blocks=1.0, planning=0.12, streaming_keys=6300, redo=2.0, launch_work=2e11)
 
     @classmethod
     def supports(cls, device: Device) -> bool:

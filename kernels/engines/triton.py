@@ -21,7 +21,7 @@ class TritonEngine(Engine):
     hardware = "an NVIDIA GPU from the RTX 30 series on, or an AMD one from RDNA3 or MI200 on"
     max_head_dim = 256
     block_multiples = (MIN_BLOCK_M, MIN_BLOCK_N)
-    costs = Costs(blocks=2.1, planning=0.08, streaming_keys=3500, redo=1.5, launch_work=1e11)
+    costs = Costs(blocks=2.1, planning=0.08, streaming_keys=4300, redo=1.5, launch_work=1e11)
     general_masks = True
 
     def __init__(self, device: Device) -> None:
