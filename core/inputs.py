@@ -246,7 +246,7 @@ def _check_layout(layout: Layout, queries: int, keys: int) -> None:
             f"A layout that stops at query {last_query} and at key {last_key} does not fit "
             f"{queries} queries and {keys} keys."
         )
-    if layout.keys is None and layout.tokens and not last_query <= queries == keys:
+    if layout.keys is None and layout.sparse_tokens and not last_query <= queries == keys:
         raise ValueError(
             f"A layout that stops at token {last_query} needs self-attention over at least that "
             f"many, not {queries} queries and {keys} keys."

@@ -35,10 +35,10 @@ class Trial:
 
 
 def trial(tensors: QKV, frames: int, quality: str, seed: int) -> Trial:
-    qkv = [x.bfloat16() if x.is_cuda else x for x in tensors]
+    q, k, v = (x.bfloat16() if x.is_cuda else x for x in tensors)
     with ours("session.session").Session(quality=quality, min_tokens=0) as session:
-        out = session.attention(*qkv, layer=seed)  # each layer samples other rows
-    exact, report = exact_attention(*(x.float() for x in qkv)), session.report
+        out = session.attention(q, k, v, layer=seed)  # each layer samples other rows
+    exact, report = exact_attention(q.float(), k.float(), v.float()), session.report
     head_errors = ours("kernels.reference").head_errors
     by_frame = zip(out.chunk(frames, 2), exact.chunk(frames, 2), strict=True)
     return Trial(

@@ -1,28 +1,32 @@
-"""Take the README's screenshot, of a real run of the weightless Wan model.
+"""Take the README's screenshot, of a real run of the test model at the defaults.
 
 .dev/venv/bin/python scripts/screenshot.py [--renderer vue] [--theme light] [--out FILE]
 """
 
 import argparse
+import shutil
 import sys
 from pathlib import Path
 
 from browser import RENDERERS, ComfyPage, chromium
-from comfy_server import running
+from comfy_server import has_gpu, running
+from demo import TEST_MODEL
 from environment import ROOT, prepare
 
 
 def stage(tab: ComfyPage) -> None:
     tab.clear()
-    wan = tab.add("WeightlessWan", 400, 660, layers=8)
-    latent = tab.add("EmptyHunyuanLatentVideo", 1600, 150, width=512, height=384, length=33)
-    pilot = tab.add("AttentionPilot", 700, 150, model=(wan, 0), backend="PyTorch")
-    tab.set(pilot, density=0.1, min_tokens=1024)
-    links = {"positive": (wan, 1), "negative": (wan, 1), "latent_image": (latent, 0)}
-    sampler = tab.add("KSampler", 1120, 620, model=(pilot, 0), steps=4, cfg=1, **links)
-    tab.add("PreviewAny", 1600, 620, source=(sampler, 0))
-    tab.run()  # backends are timed once for each size, which the picture should not include
-    tab.set(sampler, seed=1)
+    test_model, image = tab.add("TestModelLoader", 400, 640), tab.add("LoadImage", 1600, 150)
+    tab.set(image, image="bunny.jpg")
+    links = {"positive": (test_model, 2), "negative": (test_model, 2), "vae": (test_model, 1)}
+    length = 81 if has_gpu(sys.executable) else 33  # both reach min_tokens
+    video = tab.add("WanImageToVideo", 680, 640, start_image=(image, 0), length=length, **links)
+    pilot = tab.add("AttentionPilot", 640, 150, model=(test_model, 0))
+    links = {"positive": (video, 0), "negative": (video, 1), "latent_image": (video, 2)}
+    sampler = tab.add("KSampler", 1100, 150, model=(pilot, 0), steps=4, cfg=1, **links)
+    frames = tab.add("VAEDecode", 1600, 620, samples=(sampler, 0), vae=(test_model, 1))
+    frame = tab.add("ImageFromBatch", 1600, 760, image=(frames, 0), batch_index=8)
+    tab.add("PreviewImage", 1100, 620, images=(frame, 0))
     tab.run()
     tab.status(pilot).get_by_role("button", name="Details").click()
     tab.server.wait_for(lambda: tab.panel().locator("canvas").count(), 60)
@@ -39,7 +43,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT / "docs" / "screenshot.png")
     options = parser.parse_args()
     _, comfyui = prepare(use_this_python=True)
-    with running(sys.executable, comfyui) as server, chromium() as browser:
+    with running(sys.executable, comfyui, other_nodes=TEST_MODEL) as server, chromium() as browser:
+        shutil.copy(TEST_MODEL / "bunny.jpg", server.folder / "input")
         size = {"width": 1420, "height": 1000}
         tab = ComfyPage(browser, server, options.renderer, options.theme, viewport=size)
         stage(tab)

@@ -129,3 +129,8 @@ def test_the_kernels_gather_scattered_tokens_and_read_no_padding(kernel, first_q
 def test_a_layout_that_cannot_be_is_refused(options, words):
     with pytest.raises(ValueError, match=words):
         ap.attention(*on_a_ring(1.0, tokens=40), layout=ap.Layout(10, 30, **options))
+
+
+def test_references_alone_must_fit_the_call_too():
+    with pytest.raises(ValueError, match="stops at token 41"):
+        ap.attention(*on_a_ring(1.0, tokens=40), layout=ap.Layout(0, 0, references=((0, 41),)))
