@@ -53,6 +53,13 @@ def flash_that_fails_on_the_second_rank():
         yield
 
 
+def wide_linear(x, weight, bias=None):
+    """In float32 a product of half the rows rounds otherwise, which can tip a near tie between two
+    blocks."""
+    out = x.double() @ weight.double().T
+    return (out if bias is None else out + bias).to(x.dtype)
+
+
 def compare(alone, together):
     """Each takes settings, or None for no patch, and gives its output and report."""
     dense, found = alone(None)[0], {}
@@ -221,7 +228,7 @@ if __name__ == "__main__":
     autotune.SHORT_CALL_SECONDS = 0.0  # or these tiny calls would go to the host
     torch.set_num_threads(1)
     dist.init_process_group("cpu:gloo", f"file://{FOLDER}/store", rank=RANK, world_size=2)
-    dist.all_gather = all_gather
+    dist.all_gather, torch.nn.functional.linear = all_gather, wide_linear
     start_xfuser()
     results = {}
     for engine, under in (("diffusers", under_diffusers), ("xdit", under_xdit)):
