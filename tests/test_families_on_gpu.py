@@ -18,6 +18,7 @@ from in_comfyui import (
 )
 from oracle import distance, exact
 
+from attention_pilot.budget.guard import Guard
 from attention_pilot.core.choices import Choice, Quality
 from attention_pilot.nodes.hook import read_call
 from attention_pilot.nodes.patch import patch
@@ -130,6 +131,7 @@ def render(comfy_device):
             hooked, out = read_call(Quality.EXACT, *args, **kwargs), ours(func, *args, **kwargs)
             call = hooked.call
             layout = ours.layouts.find(call, kwargs["transformer_options"])
+            layout = layout and layout.for_patterns()
             is_visual = layout is None or layout.tokens
             if "density" in advanced and is_visual and min(call.seqlen_q, call.seqlen_k) >= 384:
                 call, pattern = replace(call, layout=layout), Grouped(advanced["density"])
@@ -181,9 +183,10 @@ def test_each_backend_serves_the_family(comfy_device, render, name, backend, qua
     [("Triton-sparse", "exact"), ("Triton-sparse", "fast"), ("Sparge", "fast")],
 )
 def test_a_fixed_density_computes_the_blocks_that_it_picks(
-    comfy_device, render, name, backend, quality
+    comfy_device, render, name, backend, quality, monkeypatch
 ):
     require(backend, comfy_device)
+    monkeypatch.setattr(Guard, "calibrate", lambda *_: None)  # test_calibration.py has that
     stock = unpatched(name, masked=backend not in TAKE_NO_MASK)
     ran = render(stock.case, backend, quality, density=0.3, sparse_start=0.0, min_tokens=384)
 

@@ -188,7 +188,8 @@ def test_a_planned_call_waits_for_nothing_and_a_head_that_misses_is_recomputed(
     with session("Triton-sparse", "fast") as run:
         first = errors_of(run, tensors, waits=False)
         assert first.min() > 0.01 and first.mean() <= 0.1
-        spoil(monkeypatch, lambda out: out[:, 1].mul_(1.3))
+        noise = 1 + 0.3 * torch.randn(1024, 1, device=DEVICE)  # calibration would mend a gain
+        spoil(monkeypatch, lambda out: out[:, 1].mul_(noise))
         errors = errors_of(run, tensors, waits=False)
     assert errors[1] < 0.005 < errors[[0, 2]].min() and errors.mean() <= 0.1
     assert not run.report["events"] and not run.report["fallbacks"]

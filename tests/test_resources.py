@@ -208,17 +208,18 @@ def test_torch_compile_equals_eager_and_does_not_recompile_at_each_step(rig):
 @pytest.mark.parametrize("backend", [None, "PyTorch"], ids=["default", "PyTorch"])
 def test_threads_keep_their_own_layers_and_streams(rig, stock, backend):
     """As in a run on several GPUs. Each thread has tensors of its own, and layer 1 is dense."""
-    model = rig.patched(backend, "exact", density=0.3, sparse_start=0.0, dense_layers="1")
-    override, together = options_of(model)[SLOT], threading.Barrier(4, timeout=120)
+    settings = {"density": 0.3, "sparse_start": 0.0, "dense_layers": "1"}
+    override, in_turn = (options_of(rig.patched(backend, "exact", **settings))[SLOT] for _ in "ab")
+    together = threading.Barrier(4, timeout=120)
     size = (12_300, 12_300, 128, 1) if rig.is_gpu else (300, 300, 16, 2)
     inputs = [qkv(*size, dtype=rig.model.model_dtype(), device=rig.device) for _ in range(4)]
     layout = {"heads": size[3], "skip_reshape": True, "skip_output_reshape": True}
 
-    def passes(tensors, wait=together.wait):
+    def passes(tensors, branch, override=override, wait=together.wait):
         outs = []
         with torch.cuda.stream(torch.cuda.Stream()) if rig.is_gpu else nullcontext():
             for _ in range(5):
-                options = {"uuids": ["cond"]}
+                options = {"uuids": ["cond"], "cond_or_uncond": [branch]}
                 for _ in range(3):
                     wait()
                     outs.append(override(stock, *tensors, transformer_options=options, **layout))
@@ -231,14 +232,14 @@ def test_threads_keep_their_own_layers_and_streams(rig, stock, backend):
 
     expected = [exact(*tensors).cpu() for tensors in inputs]
     with sdpa_kernel(KERNELS), ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(passes, inputs))
+        results = list(pool.map(passes, inputs, range(4)))
         assert all(kernels_enabled())  # PyTorch's switches are shared between threads
     assert (
         sum(counts(override.session.report).values()) == 60
         and not override.session.statistics.events
     )
-    for tensors, outs, dense in zip(inputs, results, expected, strict=True):
-        assert all(map(torch.equal, outs, passes(tensors, wait=lambda: None)))
+    for branch, (tensors, outs, dense) in enumerate(zip(inputs, results, expected, strict=True)):
+        assert all(map(torch.equal, outs, passes(tensors, branch, in_turn, lambda: None)))
         assert [error(out, dense) < 0.002 for out in outs[:3]] == [False, True, False]
 
 

@@ -51,8 +51,8 @@ def test_the_console_has_the_verdict_first_and_then_the_summary(render, slow_hos
         f"Attention Pilot on WAN21_T2V: {told['speedup']:.1f}x faster, "
         f"{told['saved_seconds']:.0f} s saved.",
         "  Ran on PyTorch. Sparse in steps 2-5 of 5, at 30% density.",
-        f"  Estimated error {error:.0%}, with no limit: density 0.3 switches off the 5% ceiling of "
-        "balanced.",
+        f"  Estimated error {100 * error:.2g}%, with no limit: density 0.3 switches off the 5% "
+        "ceiling of balanced.",
         "  Sampling time, estimated against ComfyUI's attention.",
         report["summary"],
     ]
