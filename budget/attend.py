@@ -101,7 +101,7 @@ def _plannable(
         return Dense.NO_SPARSE_KERNEL
     work, keys, skippable = compute.size_of(call)
     if not costs.pays(work, keys, 0):
-        return Dense.TOO_SHORT
+        return Dense.TOO_SHORT if costs.pays_if_long else Dense.WOULD_NOT_PAY
     if not costs.pays(work, keys, 1 - skippable) or request.state.backs_off(request.is_early):
         return Dense.WOULD_NOT_PAY
     return call, backends

@@ -25,6 +25,10 @@ class Costs:
     #: The work of a dense call that takes the GPU as long as launching a sparse one takes the CPU.
     launch_work: float = 0.0
 
+    @property
+    def pays_if_long(self) -> bool:
+        return self.planning < _WORTHWHILE
+
     def pays(self, work: int, keys: int, density: float, recomputed: float = 0.0) -> bool:
         """Whether a planned call saves time, if this share of its heads is then redone."""
         if os.environ.get(FORCE_SPARSE) == "1":

@@ -4,6 +4,7 @@
 """
 
 import argparse
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -14,12 +15,11 @@ from demo import TEST_MODEL
 from environment import ROOT, prepare
 
 
-def stage(tab: ComfyPage) -> None:
+def stage(tab: ComfyPage, length: int) -> None:
     tab.clear()
     test_model, image = tab.add("TestModelLoader", 400, 640), tab.add("LoadImage", 1600, 150)
     tab.set(image, image="bunny.jpg")
     links = {"positive": (test_model, 2), "negative": (test_model, 2), "vae": (test_model, 1)}
-    length = 81 if has_gpu(sys.executable) else 33  # both reach min_tokens
     video = tab.add("WanImageToVideo", 680, 640, start_image=(image, 0), length=length, **links)
     pilot = tab.add("AttentionPilot", 640, 150, model=(test_model, 0))
     links = {"positive": (video, 0), "negative": (video, 1), "latent_image": (video, 2)}
@@ -43,11 +43,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT / "docs" / "screenshot.png")
     options = parser.parse_args()
     _, comfyui = prepare(use_this_python=True)
+    if not (on_gpu := has_gpu(sys.executable)):
+        os.environ["ATTENTION_PILOT_FORCE_SPARSE"] = "1"
     with running(sys.executable, comfyui, other_nodes=TEST_MODEL) as server, chromium() as browser:
         shutil.copy(TEST_MODEL / "bunny.jpg", server.folder / "input")
         size = {"width": 1420, "height": 1000}
         tab = ComfyPage(browser, server, options.renderer, options.theme, viewport=size)
-        stage(tab)
+        stage(tab, 81 if on_gpu else 33)  # both reach min_tokens
         tab.page.screenshot(path=options.out)
 
 

@@ -2,6 +2,7 @@
 budget's logic; scripts/whole_renders.py shows what it reaches on real ones."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -352,9 +353,16 @@ def test_the_real_kernels_meet_the_ceiling(sparsity_pays, quality, layout):
 @pytest.mark.parametrize("seconds", [1e-6, 1.0])
 def test_no_stopwatch_decides_whether_a_call_is_sparse(fresh, monkeypatch, seconds):
     timed_as(monkeypatch, {HOST: seconds, "PyTorch": seconds})
+    monkeypatch.setattr(Chunked, "costs", replace(ENGINES[0].costs, launch_work=0))
     with ap.Session(quality="fast") as session:
         session.attention(*on_a_ring(0.3, tokens=12_288), layer=0)
     assert session.report["sparse_steps"] == [0]
+
+
+def test_a_cpu_is_not_slowed_by_plans(fresh):
+    with ap.Session(quality="fastest") as session:
+        session.attention(*on_a_ring(0.3, tokens=12_288), layer=0)
+    assert session.report["kept_dense"] == [{"reason": "sparsity would not pay", "count": 1}]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

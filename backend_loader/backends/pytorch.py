@@ -125,7 +125,7 @@ class Cudnn(Fused):
 class Chunked(_Torch):
     title = "PyTorch chunked"
     skips_blocks = True
-    costs = Costs(blocks=2.0, planning=0.15, streaming_keys=4000, redo=1.0)  # on a CPU
+    costs = Costs(blocks=4.5, planning=1.3, streaming_keys=0, redo=1.0)  # on a CPU: never pays
 
     def not_supported_reasons(self, call: AttentionInputs) -> Iterator[str]:
         # A GPU spends longer gathering the kept blocks than it saves on the others.
