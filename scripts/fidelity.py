@@ -11,6 +11,7 @@ import torch
 from comfy_extras.nodes_wan import WanImageToVideo
 from contenders import Timed, rows
 from PIL import Image
+from tables import print_head, print_row
 from torch import Tensor
 
 #: A batch. The last video starts from a grey frame that is masked out, and so from noise alone.
@@ -87,11 +88,9 @@ def measure(size: Size, schedules: list[int], seeds: int) -> dict[int, dict[str,
 
 
 def print_table(steps: int, table: dict[str, Row]) -> None:
-    print(
-        f"\n| {steps} steps | ms a call | Speed-up | PSNR, dB | Worst video |\n" + "|---" * 5 + "|"
-    )
+    print_head(f"{steps} steps", "ms a call", "Speed-up", "PSNR, dB", "Worst video")
     to_beat = next(iter(table.values())).milliseconds
     for name, row in table.items():
         cells = [name, f"{row.milliseconds:.2f}", f"{to_beat / row.milliseconds:.2f}"]
         cells += [f"{x:.1f}" for x in (np.mean(row.psnr), min(row.psnr))]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print_row(*cells)

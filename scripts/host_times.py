@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from step_times import STOCK, load, node, ours
+from tables import print_head, print_row
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -85,13 +86,13 @@ def diffusers() -> None:
     times["diffusers"] = _steps_in_diffusers(render.steps)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         times["diffusers, on ComfyUI's kernel"] = _steps_in_diffusers(render.steps)
-    print("| A step in | Stock, ms | Patched, ms | Saved, ms | Speed-up |\n|---|---|---|---|---|")
+    print_head("A step in", "Stock, ms", "Patched, ms", "Saved, ms", "Speed-up")
     for host, steps in times.items():
         stock, patched = (1000 * statistics.fmean(each) for each in steps)
         saved = [1000 * (a - b) for a, b in zip(*steps, strict=True)]
         stderr = statistics.stdev(saved) / len(saved) ** 0.5
-        cells = f"{stock:.1f} | {patched:.1f} | {stock - patched:.1f} ± {stderr:.1f}"
-        print(f"| {host} | {cells} | {stock / patched:.2f} |", flush=True)
+        cells = f"{stock:.1f}", f"{patched:.1f}", f"{stock - patched:.1f} ± {stderr:.1f}"
+        print_row(host, *cells, f"{stock / patched:.2f}")
 
 
 def _steps_in_diffusers(steps: int) -> tuple[list[float], list[float]]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from step_times import SLOT, load, node, overridden
+from tables import print_head, print_row
 from torch import Tensor
 
 HEADS, HEAD_DIM, TOKENS = 40, 128, 75_600
@@ -75,12 +76,12 @@ def main() -> None:
     model = importlib.import_module("weightless").wan(HEADS, 2, HEAD_DIM, ffn=13_824)
     kitchen, piloted = model.clone(), node(model)
     kitchen.set_model_optimized_attention(attention.attention_comfy_kitchen_int8)
-    print("| Peak | Run, MiB | Reserved, MiB | A call in containers, over q |\n|---|---|---|---|")
+    print_head("Peak", "Run, MiB", "Reserved, MiB", "A call in containers, over q")
     reserved = []
     for name, each in (("Kitchen INT8", kitchen), ("Auto, balanced", piloted)):
         run = peaks(lambda each=each: sample(each))  # type: ignore[misc]
         call = max(call_in_containers(attention, each) for _ in range(2))
-        print(f"| {name} | {run[0] >> 20} | {run[1] >> 20} | {call:.2f} |", flush=True)
+        print_row(name, str(run[0] >> 20), str(run[1] >> 20), f"{call:.2f}")
         reserved.append(run[1])
 
     total = torch.cuda.get_device_properties(0).total_memory

@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from tables import print_head, print_row
 
 STOCK, SLOT = "Stock ComfyUI", "optimized_attention_override"
 FAR_BEHIND = 1.15  # a backend that takes this much longer than Auto gets no further step
@@ -94,8 +95,7 @@ def print_table(title: str, render: Any, tables: list[str]) -> None:
         models |= TABLES[table](render.model)
     turns = importlib.import_module("in_turn").Turns(render, is_far_behind)
     turns.time(models)
-    print(f"\n| {title} | Steps | First, ms | Later, ms | Speed-up of whole runs | Over |")
-    print("|---" * 6 + "|")
+    print_head(title, "Steps", "First, ms", "Later, ms", "Speed-up of whole runs", "Over")
     for name in models:
         times = (1000 * statistics.median(each[name]) for each in (turns.first, turns.later))
         cells = [name, str(len(turns.steps[name])), *(f"{each:.4g}" for each in times)]
@@ -103,7 +103,7 @@ def print_table(title: str, render: Any, tables: list[str]) -> None:
         baseline = name.replace("high", "unguarded") if "," in name else "Auto"
         has_one = baseline in models and baseline != name
         cells.append(f"{baseline}: {turns.with_its_error(name, baseline)}" if has_one else "")
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print_row(*cells)
 
 
 def load() -> Any:

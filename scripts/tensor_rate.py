@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from environment import ROOT
 from step_times import ours
+from tables import print_head, print_row
 
 GEFORCE_CLOCKS = 16
 PEAK_THREADS = 1024  # so many warps that no latency shows
@@ -68,10 +69,9 @@ def main() -> None:
     nvrtc.sources = lambda _: with_dummies(shipped, dummies)
     while (clocks := mmas_alone(1000)().mean()) < GEFORCE_CLOCKS:
         dummies += 1
-    print(f"{device}: {dummies} dummies for 32 MMAs give {clocks:.2f} clocks an MMA.\n")
+    print(f"{device}: {dummies} dummies for 32 MMAs give {clocks:.2f} clocks an MMA.")
 
-    print("| Shape | Whole call, ms | MMAs alone, ms | Share of the peak | Error |")
-    print("|---" * 5 + "|")
+    print_head("Shape", "Whole call, ms", "MMAs alone, ms", "Share of the peak", "Error")
     warps = PEAK_THREADS // 32 * torch.cuda.get_device_properties(0).multi_processor_count
     for shape in ("small", "large", "dim64"):
         heads, tokens, dim = suites.SHAPES[shape]
@@ -86,9 +86,9 @@ def main() -> None:
         }
         benchmark = ours("benchmarks.timing").benchmark
         call, peak = benchmark(field, partial(errors_of, judge)).values()
-        times = f"{call.milliseconds:.4g} | {peak.milliseconds:.4g}"
+        times = f"{call.milliseconds:.4g}", f"{peak.milliseconds:.4g}"
         share = peak.milliseconds / call.milliseconds
-        print(f"| {shape} | {times} | {share:.1%} | {call.error:.4f} |", flush=True)
+        print_row(shape, *times, f"{share:.1%}", f"{call.error:.4f}")
 
 
 def errors_of(judge: Any, name: str, out: torch.Tensor) -> Any:
