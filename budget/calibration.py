@@ -6,11 +6,10 @@ from torch import Tensor
 from ..core.blocks import cdiv
 from ..core.device import without_autocast
 from ..core.inputs import AttentionInputs
-from ..core.layout import Layout
 from ..core.scratch import head_groups
 from ..kernels.engines import TritonEngine
 from ..kernels.reference import calibration, judging
-from .sample import AT_ONCE, exact, is_plain, spaced
+from .sample import AT_ONCE, exact, is_plain, layout_of, spaced
 
 #: About how many rows a head is fitted on, unless a planner has chosen them.
 _ROWS = 256
@@ -18,7 +17,7 @@ _ROWS = 256
 
 def even_rows(call: AttentionInputs, seed: int) -> range:
     """Of the picture. The check's rows are spaced otherwise, and meet these only by chance."""
-    layout = _layout_of(call)
+    layout = layout_of(call)
     rows = spaced(layout.tokens, _ROWS, seed)
     return range(layout.start + rows.start, layout.stop, rows.step)
 
@@ -28,7 +27,7 @@ def calibrate(
     call: AttentionInputs, out: Tensor, rows: Tensor | range, engine: TritonEngine | None = None
 ) -> None:
     """Bring `out` closer to the dense `call`'s result. Always-dense rows stay as they are."""
-    spans = _layout_of(call).spans
+    spans = layout_of(call).spans
     if engine is not None and is_plain(call):
         return engine.calibrate(call, rows, out, spans)
     # The fit holds several fp32 copies of what it corrects.
@@ -37,7 +36,3 @@ def calibrate(
         known = judging.attend_rows(call.arranged(heads), own, exact)[..., : call.head_dim]
         with without_autocast(out):
             calibration.calibrate(call.q[:, heads], out[:, heads], own, known, spans)
-
-
-def _layout_of(call: AttentionInputs) -> Layout:
-    return call.layout or Layout(0, call.seqlen_q)

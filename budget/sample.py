@@ -52,7 +52,7 @@ class Sample:
     @classmethod
     def weighted(cls, call: AttentionInputs, rows: Tensor, weights: Tensor) -> "Sample":
         """A planner's rows, and some always-dense ones."""
-        visual, layout = range(rows.shape[2]), call.layout or Layout(0, call.seqlen_q)
+        visual, layout = range(rows.shape[2]), layout_of(call)
         if tokens := call.seqlen_q - layout.sparse_tokens:
             dense = numbered(layout, call.seqlen_q, rows.device)[1]
             dense = dense[:: cdiv(tokens, _ALWAYS_DENSE_ROWS)]
@@ -99,6 +99,11 @@ def is_plain(call: AttentionInputs) -> bool:
     """Whether the Triton kernel can compute sampled rows of it exactly."""
     is_unmasked = not call.causal and (call.mask is None or call.masks_keys_only)
     return is_unmasked and call.q.element_size() == 2
+
+
+def layout_of(call: AttentionInputs) -> Layout:
+    """For a sparse call. Without a layout, all its rows are the picture's."""
+    return call.layout or Layout(0, call.seqlen_q)
 
 
 def kinds_of(rows: Tensor, layout: Layout) -> Tensor:
