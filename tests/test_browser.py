@@ -253,6 +253,26 @@ def test_two_models_show_their_own_runs_and_the_panel_draws_them(tab):
     expect(tab.status(dense)).to_contain_text(NO_RUN)
 
 
+@one_renderer
+def test_like_runs_of_one_second_are_told_apart_in_the_list(tab):
+    wan = add_wan(tab)
+    pilot = add_pilot(tab, wan, backend="PyTorch", quality="exact")
+    add_sampler(tab, wan, pilot)
+    tab.run()
+    expect(tab.status(pilot)).to_contain_text("WAN21_T2V")
+    expect(tab.panel().locator(".ap-report select")).to_be_visible()
+    second, first = tab.page.evaluate("""async () => {
+        const { store } = await import("/extensions/attention-pilot/store.js");
+        const { refreshPanel } = await import("/extensions/attention-pilot/panel.js");
+        const { runs } = store;
+        store.runs = [1000.1, 1000.9].map((ended) => ({ ...runs.at(-1), ended }));
+        refreshPanel();
+        store.runs = runs;
+        return [...document.querySelectorAll(".ap-report option")].map((each) => each.text);
+    }""")
+    assert second == f"{first} (2)"
+
+
 def test_a_run_stays_with_its_node(tab):
     page, wan = tab.page, add_wan(tab)
     pilot = add_pilot(tab, wan, backend="PyTorch", quality="exact")

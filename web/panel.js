@@ -131,10 +131,19 @@ function label(run) {
     .join(" · ");
 }
 
+/** Like runs can end within one second. */
+function withRepeatsNumbered(labels) {
+  const seen = new Map();
+  return labels.map((text) => {
+    seen.set(text, (seen.get(text) ?? 0) + 1);
+    return seen.get(text) > 1 ? `${text} (${seen.get(text)})` : text;
+  });
+}
+
 function drawRun() {
   const runs = [...store.runs].reverse();
   const run = shownRun();
-  const names = runs.map(label);
+  const names = withRepeatsNumbered(store.runs.map(label)).reverse();
   update(parts.report, [names, runs[0]?.ended, run?.ended], () => {
     if (!run)
       return element(
