@@ -109,6 +109,7 @@ def test_cudnn_leads_on_an_rtx_card_where_torch_lacks_flash(monkeypatch, flash, 
         ("linux", "sm61", []),
         ("linux", "sm75", [Sage, Kitchen]),
         ("linux", "gfx1030", [Sage, Flash2]),
+        ("linux", "gfx942", [Triton, Sage, Flash2]),
         ("linux", "gfx1100", [Triton, Sage, Flash2, Kitchen]),
     ],
 )

@@ -50,7 +50,7 @@ class Kitchen(Backend):
 
     @classmethod
     def supports(cls, device: Device) -> bool:
-        return device.sm >= 75 or (device.is_amd and not device.arch.startswith("gfx10"))
+        return device.sm >= 75 or device.arch.startswith(("gfx11", "gfx12"))
 
     @classmethod
     def beats_pytorch(cls, device: Device, exact: bool) -> bool:
