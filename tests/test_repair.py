@@ -65,6 +65,16 @@ def test_each_batch_item_and_the_visual_rows_are_judged_alone():
     assert marked(torch.cat([loud, hard], 3), 0.05, visual=range(70, 140)) == [1]
 
 
+def test_heads_that_read_worst_by_chance_do_not_excuse_the_others():
+    """24 heads as far off as each other, mostly in a few rows, as under outlying keys."""
+    rows = (2.3 * torch.randn(4608, dtype=torch.float64)).exp().clamp_max(500)
+    wrong = (rows * 0.068**2 / rows.mean())[torch.randint(4608, (200, 24, 110))]
+    sample = torch.stack([wrong, torch.ones_like(wrong)])
+    stands = twin.judge(sample, range(110), 1, twin.Limits(0.05, 0.09))[:, 2] == 0
+    left = 0.068 * stands.double().mean(1)
+    assert (left > 0.05).double().mean() < 0.03 and left.mean() > 0.03
+
+
 def test_the_fused_judge_equals_its_twin_at_every_ceiling():
     squares = torch.rand(2, 2, 9, 90) ** torch.tensor([9, 1]).view(2, 1, 1, 1)
     ceilings = torch.linspace(0.3, 0.6, 16).tolist()
@@ -282,16 +292,17 @@ def test_every_short_call_is_checked(session, monkeypatch, how):
 @pytest.mark.gpu
 @pytest.mark.defaults
 @pytest.mark.parametrize("case", ["values near the limit", "outlying keys"])
-def test_a_hard_short_call_in_mid_run_is_right(monkeypatch, case):
+@pytest.mark.parametrize(("quality", "ceiling"), [("high", 0.02), ("balanced", 0.05)])
+def test_a_hard_short_call_in_mid_run_is_right(monkeypatch, case, quality, ceiling):
     timed_as(monkeypatch, {HOST: 1.1 * autotune.SHORT_CALL_SECONDS})
     q, k, v = qkv(4608, 4608, 128, heads=4, dtype=torch.float16, device=DEVICE)
     hard = (q, k, v.sign() * 65_504)
     if case == "outlying keys":
         hard = (q, k.clone(), v)
         hard[1][:, :, ::64] *= 40
-    with ap.Session("Triton-sparse", "high") as run:
+    with ap.Session("Triton-sparse", quality) as run:
         for tensors in [(q, k, v)] * 3 + [hard]:
-            assert head_errors(run.attention(*tensors, layer=0), *tensors).mean() <= 0.02
+            assert head_errors(run.attention(*tensors, layer=0), *tensors).mean() <= ceiling
 
 
 def test_one_hard_head_is_redone_in_16_bits_and_stalls_its_layer_once(session, monkeypatch):

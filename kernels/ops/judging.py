@@ -273,20 +273,23 @@ def _misses(
     share = tl.where(live, sums[0], 0.0) / whole
     errors = tl.sqrt(share)
 
-    # How far each row pulls the mean error one way or the other.
-    lever, variance = 0.5 / (heads * whole * (errors + 1e-12)), tl.zeros((STEP,), tl.float64)
+    # How far each row pulls its head's error one way or the other.
+    lever = 0.5 / (whole * (errors + 1e-12))
+    of_mean, of_each = tl.zeros((STEP,), tl.float64), tl.zeros(live.shape, tl.float64)
     for start in tl.range(first, last, STEP, num_stages=1):
         columns = start + tl.arange(0, STEP)[None, :]
         inside = live[:, None] & (columns < last)
         pulls = tl.load(wrong[:, None] + columns, inside, 0.0)
         pulls -= share[:, None] * tl.load(right[:, None] + columns, inside, 0.0)
-        pull = tl.sum(pulls * lever[:, None], 0)
-        variance += pull * pull
-    stderr = tl.sqrt(tl.sum(variance) * unseen)
+        pulls *= lever[:, None]
+        pull = tl.sum(pulls, 0)
+        of_mean, of_each = of_mean + pull * pull, of_each + tl.sum(pulls * pulls, 1)
+    stderr, noise = tl.sqrt(tl.sum(of_mean) * unseen) / heads, tl.sqrt(of_each * unseen)
 
-    room = ceiling - tl.sum(errors) / heads
+    room = ceiling - tl.sum(errors + noise * noise / (errors + 1e-12) / 2) / heads
     excess = tl.where(_TO_STAND * stderr > room, (_AFTER_A_REDO * stderr - room) * heads, 0.0)
-    of_worse_heads = tl.sum(tl.where(errors[None, :] > errors[:, None], errors[None, :], 0.0), 1)
+    gains = (errors - noise)[None, :]
+    of_worse_heads = tl.sum(tl.where(errors[None, :] > errors[:, None], gains, 0.0), 1)
     return errors, (of_worse_heads < excess) | (errors > head_limit)
 
 

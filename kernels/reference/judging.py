@@ -143,12 +143,17 @@ def judge_spans(
 
 
 def _misses(squares: Tensor, unseen: float, limits: Limits) -> tuple[Tensor, Tensor]:
-    """Each head's error on these rows, and whether it is to be redone."""
+    """Each head's error on these rows, and whether it is to be redone.
+
+    Where a few rows hold the error, the root of a sample reads low, and the heads that read worst
+    do so partly by chance. Each head's own standard error corrects both.
+    """
     wrong, right = squares / (squares[1].sum(2, keepdim=True) + 1e-30)
     errors = wrong.sum(2, keepdim=True).sqrt()
     pulls = (wrong - errors**2 * right) / (errors + 1e-12) / 2  # of each row, on its head's error
     stderr = (pulls.mean(1).square().sum(1) * unseen).sqrt()[:, None]
-    room = limits.mean - errors.mean(1)
+    noise = (pulls.square().sum(2, keepdim=True) * unseen).sqrt()
+    room = limits.mean - (errors + noise**2 / (errors + 1e-12) / 2).mean(1)
     excess = ((MARGINS[1] * stderr - room) * errors.shape[1]).where(MARGINS[0] * stderr > room, 0)
-    of_worse_heads = (errors.mT * (errors.mT > errors)).sum(2)
+    of_worse_heads = ((errors - noise).mT * (errors.mT > errors)).sum(2)
     return errors[..., 0], (of_worse_heads < excess) | (errors[..., 0] > limits.head)
