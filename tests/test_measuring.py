@@ -3,6 +3,7 @@
 from functools import partial
 
 import hard_cases
+import projection
 import pytest
 import torch
 from hard_activations import CASES, Size, video
@@ -106,3 +107,17 @@ def test_a_faint_frame_that_is_wrong_counts_against_the_frames_only(monkeypatch,
     row = tables(capsys)[0]["fade"]
     assert row["Worst frame"] == "0.2000"
     assert (row["Over the ceiling"], row["A frame over 2.5 times it"]) == ("0", "2")
+
+
+def test_the_projection_follows_from_the_bytes_and_the_products(capsys):
+    pytest.importorskip("triton")
+    heads, tokens = 2, 16_384
+    projection.main([f"{heads}x{tokens}", "--density", "0.25", "--kernels"])
+    (table,) = tables(capsys)
+    call, dense, column = table["The call, at 25%"], table["Dense"], "RTX 5070, projected ms"
+    products = 1000 * 4 * heads * tokens**2 * 128 / (0.75 * 247e12)
+    assert products < float(dense[column]) < 1.2 * products
+    assert float(table["attend"][column]) == pytest.approx(products * (0.25 + 1 / 32), abs=0.01)
+    assert float(table["gather_key_runs"]["DRAM / q"]) == pytest.approx(4.2, abs=0.1)
+    assert int(call["Launches"]) == int(table["Around the attention kernel"]["Launches"]) + 1
+    assert {"fit_ridge", "compare_rows"} < set(table)
