@@ -17,6 +17,7 @@ from ..core.costs import Costs
 from ..core.device import Device
 from ..core.inputs import AttentionInputs
 from ..core.problem import Fault, Kind, Problem, Unusable
+from ..kernels.operands import Storage
 
 if TYPE_CHECKING:
     from typing import Self
@@ -134,6 +135,10 @@ class Backend(ABC):
 
     def precision(self, call: AttentionInputs) -> Precision:
         return Precision.FULL
+
+    def storage(self, call: AttentionInputs) -> Storage | None:
+        """How its kernel takes keys and values that a planner has quantised, if it does."""
+        return None
 
     def heads_at_once(self, call: AttentionInputs) -> int:
         """How many query heads it takes at a time, however much memory is free."""

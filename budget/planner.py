@@ -1,7 +1,6 @@
 """Choose each head's density before anything is computed, from sampled rows alone."""
 
 from collections.abc import Iterator
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -11,10 +10,10 @@ from ..core.blocks import cdiv
 from ..core.device import without_autocast
 from ..core.inputs import AttentionInputs
 from ..core.scratch import head_slices
-from ..kernels.reference import planning as planning_reference
 from ..kernels.reference.ordering import BLOCK
 from ..patterns.ranked import Ranked, RankedBlocks
-from .sample import kinds_of
+from ..patterns.scores import grouping_helpers
+from .sample import always_dense_rows, kinds_of
 
 #: Plans aim at this share of the ceiling. The rest is for what their sample misses, and for 8 bits.
 _AIM = 0.86
@@ -26,6 +25,8 @@ _HEAD_AIM = 1.2
 #: Rows sampled from each head, and at least from all heads together. The error of a mean over
 #: heads then has a standard error of about 3% on real activations.
 _ROWS, _ROWS_IN_ALL = 256, 3072
+#: Many heads are checked on fewer, since no fit rests on those. References need all their rows.
+_CHECKED_ROWS = 96
 #: With few heads, no more than this share of the rows.
 _MOST = 1 / 16
 
@@ -44,19 +45,21 @@ class Planner:
         self._call, self._backend, self._seed = call, backend, seed
         aim = _CALIBRATED_AIM if counts_on_calibration else _AIM
         self._aims = (aim * ceiling, _HEAD_AIM * ceiling)
-        self._ops: ModuleType = planning_reference
-        if backend.has_triton:
-            from ..kernels.ops import planning
-
-            self._ops = planning
-        wanted = min(_ROWS_IN_ALL // call.heads, int(call.seqlen_q * _MOST))
-        shape = (*call.q.shape[:2], cdiv(max(_ROWS, wanted), BLOCK) * BLOCK)
+        self._ops = grouping_helpers(backend.has_triton)[2]
+        wanted = min(_ROWS_IN_ALL // call.heads, max(_ROWS, int(call.seqlen_q * _MOST)))
+        least = _ROWS if call.layout and call.layout.references else _CHECKED_ROWS
+        added = len(always_dense_rows(call))  # these share the check's last tile
+        self._counts = (
+            cdiv(max(_ROWS, wanted), BLOCK) * BLOCK,
+            cdiv(max(least, wanted - added) + added, BLOCK) * BLOCK - added,
+        )
+        shapes = [(*call.q.shape[:2], count) for count in self._counts]
         #: [batch, heads]: the share of the visual scores that is computed exactly.
-        self.densities = call.q.new_empty(shape[:2], dtype=torch.float32)
-        #: [2, batch, heads, n], drawn where the risk is: the rows that the plan rests on, and as
-        #: many that it has not seen, to judge the result on; and how many each of those stands for.
-        self.rows = call.q.new_empty((2, *shape), dtype=torch.int32)
-        self.weights = call.q.new_empty(shape, dtype=torch.float32)
+        self.densities = call.q.new_empty(call.q.shape[:2], dtype=torch.float32)
+        #: [batch, heads, n] each, drawn where the risk is: the rows that the plan rests on, and
+        #: some that it has not seen, to judge the result on; and how many each of those stands for.
+        self.rows = [call.q.new_empty(shape, dtype=torch.int32) for shape in shapes]
+        self.weights = call.q.new_empty(shapes[1], dtype=torch.float32)
 
     def plan(self, step: int) -> Iterator[tuple[slice, slice, AttentionInputs]]:
         """Batch items, at most `step` heads, and the sparse call that computes those."""
@@ -85,22 +88,22 @@ class Planner:
         pattern = self._call.pattern
         assert isinstance(pattern, Ranked)
         part = self._backend.operands(self._call.for_items(items).for_heads(heads))
-        return pattern.rank(part, self._backend.has_triton)
+        return pattern.rank(part, self._backend.has_triton, self._backend.storage(self._call))
 
     def _curves(self, held: list[RankedBlocks], items: slice, heads: slice) -> tuple[Tensor, ...]:
         """Each head's error at every density, and what else `allocate` needs to know of it."""
         ranked = held[0] if held else self._rank(items, heads)
-        evidence, ops, count = ranked.evidence, self._ops, self.rows.shape[3]
+        evidence, ops = ranked.evidence, self._ops
         with without_autocast(evidence.q):
-            rows, weights = ops.pick_rows(evidence.distances, count, self._seed, heads.start)
-            self.rows[:, items, heads] = homes = ranked.homes[None].take_along_dim(rows.long(), 3)
-            self.weights[items, heads] = weights[1]
-            sketch = ops.sketch_of(evidence.v, heads.start)
-            errors = ops.error_curves(evidence, sketch, rows[0], weights[0])
+            samples = ops.pick_rows(evidence.distances, self._counts, self._seed, heads.start)
+            for own, (rows, _) in zip(self.rows, samples, strict=True):
+                own[items, heads] = ranked.homes.gather(2, rows)
+            self.weights[items, heads] = samples[1][1]
+            errors = ops.error_curves(evidence, *samples[0])
         # torch's order of summing varies with the number of heads, which would show in float32.
         curves, layout = errors.sum(2, dtype=torch.float64), self._call.layout
         if layout is not None and layout.references:  # a head is as bad as its worse kind of rows
-            kinds = kinds_of(homes[0], layout)
+            kinds = kinds_of(self.rows[0][items, heads], layout)
             each = (errors * kinds[..., None]).sum(3, dtype=torch.float64)
             curves = (each / (each[..., :1] + 1e-30)).amax(0) * curves[..., :1]
-        return curves.float(), evidence.ranking.counts, sketch.gain
+        return curves.float(), evidence.ranking.counts, evidence.gain

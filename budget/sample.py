@@ -53,10 +53,9 @@ class Sample:
     def weighted(cls, call: AttentionInputs, rows: Tensor, weights: Tensor) -> "Sample":
         """A planner's rows, and some always-dense ones."""
         visual, layout = range(rows.shape[2]), layout_of(call)
-        if tokens := call.seqlen_q - layout.sparse_tokens:
-            dense = numbered(layout, call.seqlen_q, rows.device)[1]
-            dense = dense[:: cdiv(tokens, _ALWAYS_DENSE_ROWS)]
-            weights = F.pad(weights, (0, len(dense)), value=tokens / len(dense))
+        if among := always_dense_rows(call):
+            dense = numbered(layout, call.seqlen_q, rows.device)[1][:: among.step]
+            weights = F.pad(weights, (0, len(among)), value=among.stop / len(among))
             rows = torch.cat([rows, dense.expand(*rows.shape[:2], -1)], 2)
         return cls(rows, weights, visual, 1, layout)
 
@@ -93,6 +92,12 @@ class Sample:
             work = call.arranged(heads)
             squares.append(judging.compare(work, rows, weights, out[:, heads], exact))
         return torch.cat(squares, 2)
+
+
+def always_dense_rows(call: AttentionInputs) -> range:
+    """Those that join a planner's sample, as places among the always-dense rows."""
+    tokens = call.seqlen_q - layout_of(call).sparse_tokens
+    return range(0, tokens, cdiv(tokens, _ALWAYS_DENSE_ROWS) or 1)
 
 
 def is_plain(call: AttentionInputs) -> bool:

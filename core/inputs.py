@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,10 +54,13 @@ class PreparedInputs:
     blocks: BlockMask | None
     #: [batch, heads, queries]: the row of the output that each query belongs in, if not its own.
     order: Tensor | None = None
+    #: An `ops.quantise.Quantised`, if k and v were gathered straight into the INT8 tiles of the
+    #: kernel that will compute them. The call's k and v then only give their shape.
+    quantised: Any = None
 
     def as_call(self) -> "AttentionInputs":
         """The same for a backend, which then has no blocks left to choose."""
-        pattern = None if self.blocks is None else Prepared(self.blocks, self.order)
+        pattern = None if self.blocks is None else Prepared(self.blocks, self.order, self.quantised)
         return replace(self.call, pattern=pattern, binding=True, layout=None)
 
 
@@ -65,17 +69,18 @@ class Prepared(Pattern):
 
     density = None
 
-    def __init__(self, blocks: BlockMask, order: Tensor | None) -> None:
-        self._blocks, self._order = blocks, order
+    def __init__(self, blocks: BlockMask, order: Tensor | None, quantised: Any = None) -> None:
+        self._blocks, self._order, self._quantised = blocks, order, quantised
         self.block_size, self.reorders = blocks.block_size, order is not None
 
     def for_heads(self, heads: slice) -> "Prepared":
+        assert self._quantised is None, "its tiles are those of one launch"
         order = None if self._order is None else self._order[:, heads]
         return Prepared(self._blocks.for_heads(heads), order)
 
     def arrange(self, call: "AttentionInputs", heads: slice, fused: bool) -> PreparedInputs:
         own = self if heads == slice(0, call.heads) else self.for_heads(heads)
-        return PreparedInputs(call.for_heads(heads), own._blocks, own._order)
+        return PreparedInputs(call.for_heads(heads), own._blocks, own._order, own._quantised)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,25 @@
 """Hand tensors to the kernels."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a kernel wants its keys and values in INT8. See `ops.quantise.Quantised`."""
+
+    block_n: int
+    unsigned_values: bool
+    #: For k and for v: whether a tile is stored as the tensor cores read it, with no swizzle. That
+    #: is in slabs of 32 columns, each a row of 8 x 16 matrices, left and right half in turn.
+    core_matrices: tuple[bool, bool] = (False, False)
+    #: Keeps v's scales from falling far below the usual one. That is for a kernel that folds their
+    #: ratios into 8-bit weights, and sums those.
+    even_v_scales: bool = False
 
 
 def padded_dim(dim: int) -> int:

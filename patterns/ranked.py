@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..core.inputs import AttentionInputs, Pattern, PreparedInputs
+from ..kernels.operands import Storage
 from ..kernels.reference.planning import Evidence
 from .always_dense import no_visual_tokens
 from .checks import checked_density
@@ -36,5 +37,8 @@ class Ranked(Pattern):
         return no_visual_tokens(call)
 
     @abstractmethod
-    def rank(self, call: AttentionInputs, fused: bool) -> RankedBlocks:
-        """`fused` says that Triton kernels may be used."""
+    def rank(
+        self, call: AttentionInputs, fused: bool, storage: Storage | None = None
+    ) -> RankedBlocks:
+        """`fused` says that Triton kernels may be used. With a `storage`, keys and values that
+        must be gathered go straight into a kernel's INT8 tiles, so no other can compute them."""

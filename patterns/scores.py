@@ -9,6 +9,7 @@ from ..core.inputs import AttentionInputs
 from ..kernels import reference
 from ..kernels.reference import grouping as grouping_reference
 from ..kernels.reference import ordering as ordering_reference
+from ..kernels.reference import planning as planning_reference
 
 
 def helpers_for(fused: bool) -> ModuleType:
@@ -20,13 +21,13 @@ def helpers_for(fused: bool) -> ModuleType:
     return selection
 
 
-def grouping_helpers(fused: bool) -> tuple[ModuleType, ModuleType]:
-    """The `ordering` and `grouping` modules that may be used."""
+def grouping_helpers(fused: bool) -> tuple[ModuleType, ModuleType, ModuleType]:
+    """The `ordering`, `grouping` and `planning` modules that may be used."""
     if not fused:
-        return ordering_reference, grouping_reference
-    from ..kernels.ops import grouping, ordering
+        return ordering_reference, grouping_reference, planning_reference
+    from ..kernels.ops import grouping, ordering, planning
 
-    return ordering, grouping
+    return ordering, grouping, planning
 
 
 def products(left: Tensor, right: Tensor) -> Tensor:

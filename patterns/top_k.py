@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.blocks import BlockMask, cdiv
 from ..core.device import without_autocast
 from ..core.inputs import AttentionInputs, PreparedInputs
-from ..kernels.operands import aligned
+from ..kernels.operands import Storage, aligned
 from ..kernels.reference.grouping import LEVELS, ranking_of, room_for, summaries_for
 from ..kernels.reference.ordering import BLOCK, RUN
 from ..kernels.reference.planning import Evidence
@@ -46,7 +46,9 @@ class TopK(Ranked):
         count = blocks_to_keep(self.density, scores.shape[3])
         return self._keeping(helpers.keep_highest(scores, count), part)
 
-    def rank(self, call: AttentionInputs, fused: bool) -> RankedBlocks:
+    def rank(
+        self, call: AttentionInputs, fused: bool, storage: Storage | None = None
+    ) -> RankedBlocks:
         """For a call with no mask, and blocks of the default size. A block's rank is its place in
         its row, so each row keeps equally many."""
         scores = block_scores(call, self.block_size, helpers_for(fused))
@@ -61,12 +63,14 @@ class TopK(Ranked):
         q, k, v = (aligned(x) if fused else x for x in (call.q, *call.ungrouped()))
         homes = torch.arange(call.seqlen_q, device=q.device, dtype=torch.int32)
         homes = homes.repeat(*q.shape[:2], 1)
-        ordering, grouping = grouping_helpers(fused)
+        ordering, grouping, planning = grouping_helpers(fused)
         with without_autocast(q):
             side = ordering.sides(q, k)[0]
             distances = grouping.gather_queries(side, homes, room_for(q, call.seqlen_q)).distances
+            sketch = planning.sketch_of(v)
+            features = ordering.features_of(sketch)
         return RankedBlocks(
-            Evidence(q, k, v, call.scale, ranking, distances, None),
+            Evidence(q, k, None, None, features, sketch.gain, call.scale, ranking, distances),
             homes,
             lambda thresholds: self._keeping(ranks >= thresholds[..., None, None], call),
         )

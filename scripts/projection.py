@@ -93,6 +93,9 @@ class Recorder(TorchDispatchMode):
 
     def triton(self, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
         name, named = kernel.__name__, dict(zip(kernel.arg_names, arguments, strict=False))
+        if name == "quantise_tiles":  # it may fill only the first tiles
+            filled = slice(named["seqlen_k"] * HEAD_DIM)
+            named |= {key: named[key].flatten(2)[..., filled] for key in ("k8", "v8")}
         tensors = [x for key, x in named.items() if key not in SAMPLED.get(name, "").split()]
         tensors += [named[key] for key in IN_PLACE.get(name, "").split()]
         products = PRODUCTS[name](programs, named | options) if name in PRODUCTS else 0

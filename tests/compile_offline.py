@@ -59,7 +59,7 @@ def gpu(arch):
 
 def attend(arch, name, dim, int8, queries=300, keys=300, density=0.5, mask=None, kind="TopK"):
     from attention_pilot import patterns
-    from attention_pilot.backend_loader.backends.bundled import Triton
+    from attention_pilot.backend_loader.backends.bundled import BUNDLED, Triton
     from attention_pilot.budget.planner import Planner
     from attention_pilot.core.choices import Quality
     from attention_pilot.core.inputs import validated_inputs
@@ -70,7 +70,10 @@ def attend(arch, name, dim, int8, queries=300, keys=300, density=0.5, mask=None,
     pattern = getattr(patterns, kind)(density) if density else None
     call = replace(call, pattern=pattern)
     if kind == "Grouped":  # as the error budget uses it
-        ((*_, call),) = Planner(call, Triton.load(gpu(arch)), 0.1, 0).plan(call.heads)
+        first = next(each for each in BUNDLED.values() if each.supports(gpu(arch)))
+        for backend in (first, Triton):  # a CUDA kernel has its keys quantised in the gather
+            ((*_, work),) = Planner(call, backend.load(gpu(arch)), 0.1, 0).plan(call.heads)
+        call = work
     TritonEngine(gpu(arch)).attend(call)
     needed_by(f"{name}, {'8' if int8 else '16'}-bit")
 

@@ -5,10 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 from oracle import DEVICE, error, exact, qkv
+from stand_ins import gpu
 
 import attention_pilot as ap
+from attention_pilot.backend_loader.backends.bundled import BUNDLED
+from attention_pilot.budget.planner import Planner
+from attention_pilot.core.choices import Quality
 from attention_pilot.core.inputs import validated_inputs
-from attention_pilot.kernels.ops import grouping, ordering
+from attention_pilot.kernels import reference
+from attention_pilot.kernels.engines import ENGINES
+from attention_pilot.kernels.jit.dry_run import dry_run
+from attention_pilot.kernels.ops import grouping, ordering, planning
 from attention_pilot.kernels.reference import grouping as grouping_reference
 from attention_pilot.kernels.reference import ordering as ordering_reference
 from attention_pilot.patterns import Grouped, TopK
@@ -82,6 +89,36 @@ def test_the_kernels_equal_the_definition(kernel, queries, keys):
     assert error(out, expected_for(call, fused=True)) < bound
 
 
+@pytest.mark.parametrize("text", [0, 45])
+def test_keys_that_are_quantised_as_they_are_gathered_give_the_same_result(kernel, text):
+    q, k, v = clustered(300, 300, 40, kv_heads=1)
+    mask = torch.arange(300, device=DEVICE) >= 10 if text else None
+    k[:, :, : 10 * bool(text)] = v[:, :, : 10 * bool(text)] = torch.nan  # padding
+    call = validated_inputs(q, k, v, quality=kernel.quality, mask=mask, layout=ap.Layout(text, 300))
+    call = replace(call, pattern=Grouped())
+    if (storage := kernel.engine.storage(call)) is None:
+        pytest.skip("this kernel takes copies")
+    ranked = [Grouped().rank(call, True, each) for each in (storage, None)]
+    ranks = ranked[0].evidence.ranking.ranks
+    assert torch.equal(ranks, ranked[1].evidence.ranking.ranks)
+    tiles, copies = (x.keep(ranks[ranks >= 0].median().repeat(1, 2)) for x in ranked)
+    assert tiles.quantised is not None and tiles.call.k.stride(2) == 0
+    assert error(kernel.engine.attend(tiles.as_call()), reference.attend(copies.as_call())) < 0.02
+
+
+@pytest.mark.parametrize("arch", ["sm89", "sm90"])
+def test_a_planner_quantises_in_the_tiles_that_its_kernel_reads(arch):
+    """Hopper's differ between a dense call and a grouped one."""
+    engine = next(each for each in ENGINES if each.supports(gpu(arch)))
+    backend = BUNDLED[engine].load(replace(gpu(arch), where="cpu"))
+    x = torch.zeros(1, 2, 300, 64, dtype=torch.float16)
+    call = replace(validated_inputs(x, x, x, quality=Quality.HIGH), pattern=Grouped())
+    with dry_run():
+        ((*_, work),) = Planner(call, backend, 0.1, 0).plan(2)
+    tiles = work.arranged().quantised
+    assert tiles.storage == backend.storage(work) and tiles.scales.shape[2] == (128 + 320) // 32
+
+
 @pytest.mark.parametrize("fill", [None, 0.0, torch.nan])
 @pytest.mark.parametrize(
     ("queries", "keys"), [(130, 300), pytest.param(30_001, 4500, marks=pytest.mark.gpu)]
@@ -118,10 +155,12 @@ def test_the_fused_helpers_equal_their_twins():
 
     def gathered(helpers):
         own, *rest = (grouping_reference.room_for(q, n)[:, :, 32:] for n in (1132, 860, 860))
-        keys = helpers.gather_keys(k_side, v, k_order, q_side.mean, 0.1, rest)
+        keys = helpers.gather_keys(k_side, planning.sketch_of(v), k_order, q_side.mean, 0.1, rest)
         return helpers.gather_queries(q_side, q_order, own), keys
 
     (queries, keys), (same_queries, same_keys) = map(gathered, (grouping, grouping_reference))
+    assert error(keys.features, same_keys.features) < 1e-3  # one in fp16, the other in fp32
+    same_keys = replace(same_keys, features=keys.features)
     torch.testing.assert_close(vars(keys), vars(same_keys), atol=2e-3, rtol=2e-3)
     for name in ("q", "reach", "distances"):
         torch.testing.assert_close(getattr(queries, name), getattr(same_queries, name))

@@ -11,6 +11,7 @@ import attention_pilot as ap
 from attention_pilot.backend_loader.backends.pytorch import Chunked
 from attention_pilot.budget import planner as planner_module
 from attention_pilot.budget.planner import Planner
+from attention_pilot.budget.sample import Sample
 from attention_pilot.core.device import describe
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.kernels import reference
@@ -64,21 +65,41 @@ def test_the_weight_of_always_dense_keys_is_part_of_the_plan(any_price):
     alone = planned([x[:, :, 1000:] for x in (q, k, v)], 0.03)[1]
     out, planner, _ = planned((q, k, v), 0.03, layout=ap.Layout(1000, 3000))
     errors = head_errors(out[:, :, 1000:], q[:, :, 1000:], k, v)
-    assert errors.mean().item() == pytest.approx(0.03, rel=0.2) and planner.rows.min() >= 1000
+    assert errors.mean().item() == pytest.approx(0.03, rel=0.2)
+    assert min(rows.min() for rows in planner.rows) >= 1000
     assert planner.densities.mean() < 0.9 * alone.densities.mean()
+
+
+@pytest.mark.parametrize(
+    ("heads", "layout", "checked"),
+    [
+        (1, ap.Layout(0, 2048), 256),
+        (12, ap.Layout(0, 2048), 256),
+        (56, ap.Layout(0, 2048), 128),
+        (56, ap.Layout(640, 2048), 128),
+        (56, ap.Layout(0, 1024, references=((1024, 2048),)), 256),
+    ],
+)
+def test_only_many_heads_are_checked_on_fewer_rows_and_in_whole_tiles(heads, layout, checked):
+    x = torch.zeros(1, heads, 2048, 8)
+    call = validated_inputs(x, x, x, layout=layout)
+    planner = Planner(call, Chunked(describe(x.device), torch), 0.05, seed=1)
+    sample = Sample.weighted(call, planner.rows[1], planner.weights)
+    assert (planner.rows[0].shape[2], sample.rows.shape[2]) == (256, checked)
 
 
 @pytest.mark.parametrize("helpers", [planning, twin])
 def test_rows_are_drawn_where_the_risk_is_and_weighed_to_make_up_for_it(helpers):
     distances = torch.rand(1, 2, 20_000, device=DEVICE) + 0.5
     distances[..., ::1000] = 20
-    rows, weights = helpers.pick_rows(distances, 256, 7, 0)
-    assert (weights.sum(3) / 20_000 - 1).abs().max() < 0.1
-    for each in rows.flatten(0, 2).tolist():
-        assert len(set(each) & set(range(0, 20_000, 1000))) == 20
-    others = [{row for row in each if row % 1000} for each in rows[:, 0, 0].tolist()]
+    samples = helpers.pick_rows(distances, (256, 200), 7, 0)
+    for (rows, weights), count in zip(samples, (256, 200), strict=True):
+        assert rows.shape == (1, 2, count) and (weights.sum(2) / 20_000 - 1).abs().max() < 0.1
+        for each in rows[0].tolist():
+            assert len(set(each) & set(range(0, 20_000, 1000))) == 20
+    others = [{row for row in rows[0, 0].tolist() if row % 1000} for rows, _ in samples]
     assert len(others[0] & others[1]) < 15  # the second sample is fresh
-    assert not torch.equal(rows, helpers.pick_rows(distances, 256, 8, 0)[0])
+    assert not torch.equal(samples[0][0], helpers.pick_rows(distances, (256, 200), 8, 0)[0][0])
 
 
 @pytest.mark.parametrize("kind", ["summaries", "always-dense keys", "dropped"])
@@ -90,22 +111,27 @@ def test_the_fused_curves_equal_their_twins(kind, dim):
     q_order, k_order = ordering.orders(q_side, k_side)
     queries = grouping.gather_queries(q_side, q_order, torch.empty_like(q))
     into = [grouping.room_for(k, 128 + 700) for _ in "kv"]
-    keys = grouping.gather_keys(k_side, v, k_order, q_side.mean, scale, into)
-    ranking = grouping.rank_runs(queries, keys, scale)
-    evidence = twin.Evidence(queries.q, keys.k, keys.v, scale, ranking, queries.distances, None)
+    sketch, same = (x.sketch_of(v, k_order[0, 0, :500].int()) for x in (planning, twin))
+    torch.testing.assert_close(sketch.basis, same.basis.half())
+    same = replace(same, basis=sketch.basis)
+    torch.testing.assert_close(vars(sketch), vars(same), atol=1e-5, rtol=1e-4)
+    keys = grouping.gather_keys(k_side, sketch, k_order, q_side.mean, scale, into)
+    ranking, features = grouping.rank_runs(queries, keys, scale), keys.features.half()
+    evidence = twin.Evidence(
+        queries.q, k, k_order.int(), keys.k[:, :, :128], features, sketch.gain, scale, ranking,
+        queries.distances,
+    )  # fmt: skip
     if kind == "always-dense keys":
         bias = torch.randn(1, 1, 1, 96, device=DEVICE).masked_fill(k[0, 0, :96, 0] > 3, -torch.inf)
-        evidence = replace(evidence, dense_keys=(k[:, :, :96], v[:, :, :96], bias))
+        evidence = replace(evidence, dense_keys=(k[:, :, :96], features[:, :, -96:].clone(), bias))
     if kind == "dropped":
-        k, v = keys.k[:, :, 128:], keys.v[:, :, 128:]
-        evidence = replace(evidence, k=k, v=v, ranking=replace(ranking, bias=None))
+        evidence = replace(
+            evidence, k=keys.k[:, :, 128:], key_order=None, summaries=None,
+            features=features[:, :, 128:].clone(), ranking=replace(ranking, bias=None),
+        )  # fmt: skip
 
-    sketch, same = (helpers.sketch_of(evidence.v, 3) for helpers in (planning, twin))
-    torch.testing.assert_close(vars(sketch), vars(same), atol=1e-5, rtol=1e-4)
-    rows, weights = (x[0] for x in twin.pick_rows(queries.distances, 12, 0, 0))
-    curves, expected = (
-        x.error_curves(evidence, sketch, rows, weights).sum(2) for x in (planning, twin)
-    )
+    (rows, weights), _ = twin.pick_rows(queries.distances, (12, 1), 0, 0)
+    curves, expected = (x.error_curves(evidence, rows, weights).sum(2) for x in (planning, twin))
     errors, expected_errors = ((x / x[..., :1]).sqrt() for x in (curves, expected))
     torch.testing.assert_close(curves[..., 0], expected[..., 0], atol=0, rtol=0.01)
     small = expected_errors < 0.5
@@ -113,13 +139,13 @@ def test_the_fused_curves_equal_their_twins(kind, dim):
     assert expected_errors[small].max() > 0.02
 
 
-def allocated(helpers, onsets, e_folding):
+def allocated(helpers, onsets, e_folding, aim=0.04):
     """For heads whose error is 0.04 at their onset, and grows e-fold in so many levels."""
     onsets, levels = torch.tensor(onsets, device=DEVICE), torch.arange(64.0, device=DEVICE)
     curves = ((levels - onsets[..., None]) / e_folding).exp().mul(0.04).square()
     curves[..., 0] = 1
     counts = torch.full((*onsets.shape, 1, 64), 10, dtype=torch.int32, device=DEVICE)
-    thresholds, densities = helpers.allocate(curves, counts, torch.ones_like(onsets), 0.04, 0.06)
+    thresholds, densities = helpers.allocate(curves, counts, torch.ones_like(onsets), aim, 0.06)
     return thresholds, densities, ((thresholds - onsets) / e_folding).exp() * 0.04
 
 
@@ -128,6 +154,12 @@ def test_accuracy_that_is_cheap_is_bought(helpers):
     """A level is 1 / 64 of the density, and the last one bought saves a sixth of the error."""
     errors = allocated(helpers, [[40.0, 45, 50, 55]], 6)[2]
     assert errors.mean().item() == pytest.approx(0.04**2 * 6 / 64 / twin.LEAST_PRICE, rel=0.2)
+
+
+@pytest.mark.parametrize("helpers", [planning, twin])
+def test_a_tight_aim_buys_no_accuracy_above_the_highest_floor(helpers):
+    errors = allocated(helpers, [[40.0, 45, 50, 55]], 6, aim=0.016)[2]
+    assert errors.mean().item() == pytest.approx(0.016 * 6 / 64 / twin.HIGHEST_FLOOR, rel=0.2)
 
 
 @pytest.mark.parametrize("helpers", [planning, twin])
@@ -143,7 +175,11 @@ def test_an_allocation_spends_each_items_budget_and_no_more(helpers):
 @pytest.mark.parametrize("helpers", [planning, twin])
 def test_a_heads_rows_depend_on_its_number_alone(helpers):
     distances = (torch.rand(1, 3, 900, device=DEVICE) + 0.5).repeat(2, 1, 1)
-    rows, _ = helpers.pick_rows(distances, 64, 7, 0)
-    alone, _ = helpers.pick_rows(distances[:1, 2:].contiguous(), 64, 7, 2)
-    assert torch.equal(rows[:, 0], rows[:, 1]) and torch.equal(rows[:, :1, 2:], alone)
-    assert (rows == twin.pick_rows(distances, 64, 7, 0)[0]).float().mean() > 0.9
+    for (rows, _), (alone, _), (same, _) in zip(
+        helpers.pick_rows(distances, (64, 40), 7, 0),
+        helpers.pick_rows(distances[:1, 2:].contiguous(), (64, 40), 7, 2),
+        twin.pick_rows(distances, (64, 40), 7, 0),
+        strict=True,
+    ):
+        assert torch.equal(rows[0], rows[1]) and torch.equal(rows[:1, 2:], alone)
+        assert (rows == same).float().mean() > 0.9

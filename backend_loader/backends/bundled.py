@@ -18,6 +18,7 @@ from ...core.problem import Kind, Unusable
 from ...kernels.engines import ENGINES, Engine, TritonEngine
 from ...kernels.engines.base import launchable
 from ...kernels.jit import private_triton
+from ...kernels.operands import Storage
 from .. import constraints
 from ..base import Backend
 
@@ -121,6 +122,9 @@ class Bundled(Backend):
 
     def precision(self, call: AttentionInputs) -> Precision:
         return self.engine.precision(call)
+
+    def storage(self, call: AttentionInputs) -> Storage | None:
+        return self.engine.storage(call)
 
     def heads_at_once(self, call: AttentionInputs) -> int:
         return self.engine.heads_at_once(call)

@@ -13,7 +13,7 @@ from ...core.costs import Costs
 from ...core.device import Device
 from ...core.inputs import AttentionInputs, Prepared, PreparedInputs
 from ...core.scratch import head_groups, head_slices
-from ..operands import aligned, padded_dim
+from ..operands import Storage, aligned, padded_dim
 
 #: Scratch memory is held to this share of q or k, by working through the heads in groups...
 _SCRATCH_SHARE = 0.4
@@ -58,6 +58,10 @@ class Engine(ABC):
     def has_int8_for(self, call: AttentionInputs) -> bool:
         return True
 
+    def storage(self, call: AttentionInputs) -> Storage | None:
+        """How a planner may quantise the call's keys and values while it gathers them."""
+        return None
+
     @abstractmethod
     def launch(self, work: PreparedInputs, precision: Precision, out: Tensor) -> None:
         """Fill `out`. All tensors are 16-bit and aligned, and the scale is not negative."""
@@ -94,7 +98,8 @@ class Engine(ABC):
             block_q, block_k = (min(side, 128) for side in pattern.block_size)
             blocks = cdiv(call.seqlen_q, block_q) * cdiv(call.seqlen_k, block_k)
             if pattern.reorders:  # for each block: its rank, its summary's bias, and the list
-                each = call.gqa_ratio * (11 * max(call.seqlen_q, call.seqlen_k) * dim + 16 * blocks)
+                copies = (9 if self.storage(call) else 11) * max(call.seqlen_q, call.seqlen_k) * dim
+                each = call.gqa_ratio * (copies + 16 * blocks)
             else:  # a byte of mask, and a score or an index
                 each += call.gqa_ratio * 5 * blocks
         return call.q.shape[0] * each

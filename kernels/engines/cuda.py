@@ -13,7 +13,7 @@ from torch import Tensor
 from ...core.device import describe
 from ...core.inputs import PreparedInputs
 from ..jit import driver, nvrtc
-from ..operands import bias_arguments, optional
+from ..operands import Storage, bias_arguments, optional
 
 if TYPE_CHECKING:
     from ..ops.quantise import Quantised
@@ -63,11 +63,9 @@ def prepare(
     out: Tensor,
     block_m: int,
     block_n: int,
-    quantised_block: int | None,
-    **storage: Any,
+    storage: Storage | None,
 ) -> tuple[Params, "Quantised | None"]:
-    """List the call's tiles of `block_m` x `block_n`, and quantise k and v unless that is None.
-    `storage` goes to `quantise`."""
+    """List the call's tiles of `block_m` x `block_n`. With a `storage`, k and v are quantised."""
     from ..ops.quantise import quantise
     from ..ops.tile_lists import key_bias, tile_list
 
@@ -76,9 +74,7 @@ def prepare(
     tiles: tuple[Any, ...] = (None, None, 0, 0, 0)
     if blocks is not None or bias is not None:
         tiles = tile_list(call, blocks, bias, block_m, block_n).arguments()
-    kv = None
-    if quantised_block:
-        kv = quantise(call, bias, quantised_block, block_n, unsigned_values=True, **storage)
+    kv = work.quantised or (quantise(call, bias, storage, block_n) if storage else None)
     operands = (
         *optional(out, 3), *bias_arguments(bias), *optional(work.order, 2), *tiles,
         kv and kv.statistics, kv and kv.scales,

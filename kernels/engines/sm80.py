@@ -11,9 +11,9 @@ from ...core.blocks import cdiv
 from ...core.choices import Precision
 from ...core.costs import Costs
 from ...core.device import Device
-from ...core.inputs import PreparedInputs
+from ...core.inputs import AttentionInputs, PreparedInputs
 from ..jit import dry_run
-from ..operands import padded_dim, strides
+from ..operands import Storage, padded_dim, strides
 from . import cuda
 from .base import Engine
 
@@ -47,11 +47,14 @@ class Sm80Engine(Engine):
     def supports(cls, device: Device) -> bool:
         return device.sm in (80, 86, 87, 89, 120, 121)
 
+    def storage(self, call: AttentionInputs) -> Storage:
+        return Storage(_RUN, unsigned_values=True, core_matrices=(True, True))
+
     def launch(self, work: PreparedInputs, precision: Precision, out: Tensor) -> None:
         call = work.call
         block_q, block_k = work.blocks.block_size if work.blocks else (128, _RUN)
         block_m, listed = math.gcd(block_q, 128), math.gcd(block_k, 128)
-        params, kv = cuda.prepare(work, out, block_m, listed, _RUN, core_matrices=(True, True))
+        params, kv = cuda.prepare(work, out, block_m, listed, self.storage(call))
         assert kv is not None
         inputs = Inputs(
             call.q.data_ptr(), *strides(call.q)[:3], kv.k8.data_ptr(), kv.v8.data_ptr(),

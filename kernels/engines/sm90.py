@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from ...core.blocks import cdiv
+from ...core.blocks import BlockMask, cdiv
 from ...core.choices import Precision
 from ...core.costs import Costs
 from ...core.device import Device
-from ...core.inputs import PreparedInputs
+from ...core.inputs import AttentionInputs, Pattern, PreparedInputs
 from ..jit import dry_run
 from ..jit.driver import tensor_map
-from ..operands import padded_dim
+from ..operands import Storage, padded_dim
 from . import cuda
 from .base import Engine
 
@@ -28,25 +28,36 @@ def variant(dtype: torch.dtype, head_dim: int, int8: bool, runs: int = 1) -> cud
     return cuda.Variant("sm90", 384, shared, (*defines.items(), ("STAGES", _STAGES)))
 
 
+def _run_for(blocks: BlockMask | Pattern | None) -> int:
+    return _RUN if blocks and blocks.block_size[1] % _BLOCK else _BLOCK
+
+
+def _storage(run: int) -> Storage:
+    return Storage(run, True, core_matrices=(False, run < _BLOCK), even_v_scales=run < _BLOCK)
+
+
 class Sm90Engine(Engine):
     title = "Triton-sparse (Hopper)"
     hardware = "an H100 or H200"
     max_head_dim = 128
     block_multiples = (_BLOCK, _RUN)
-    costs = Costs(blocks=1.0, planning=0.12, streaming_keys=6300, redo=2.0, launch_work=2e11)
+    costs = Costs(blocks=1.0, planning=0.14, streaming_keys=6700, redo=2.0, launch_work=2e11)
 
     @classmethod
     def supports(cls, device: Device) -> bool:
         return device.sm == 90
 
+    def storage(self, call: AttentionInputs) -> Storage | None:
+        is_int8 = self.precision(call) is Precision.INT8
+        return _storage(_run_for(call.pattern)) if is_int8 else None
+
     def launch(self, work: PreparedInputs, precision: Precision, out: Tensor) -> None:
         call, head_dim = work.call, padded_dim(work.call.head_dim)
         int8 = precision is Precision.INT8
         tile_counter = call.q.new_zeros(1, dtype=torch.int32)
-        run = _RUN if work.blocks and work.blocks.block_size[1] % _BLOCK else _BLOCK
+        run = _run_for(work.blocks)
         runs = _BLOCK // run
-        storage = {"core_matrices": (False, runs > 1), "even_v_scales": runs > 1}
-        params, kv = cuda.prepare(work, out, _BLOCK, run, run if int8 else None, **storage)
+        params, kv = cuda.prepare(work, out, _BLOCK, run, _storage(run) if int8 else None)
         compiled_as = variant(out.dtype, head_dim, int8, runs)
         if dry_run.is_dry():
             return dry_run.note(compiled_as)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...core.blocks import cdiv
 from ...core.inputs import PreparedInputs
 from ..jit.triton_launch import launch
-from ..operands import bias_arguments, optional, padded_dim, row_arguments
+from ..operands import Storage, bias_arguments, optional, padded_dim, row_arguments
 from ..tile_configs import ArchConfigs
 from .common import (
     BALANCE,
@@ -50,7 +50,7 @@ def attend(
     k, v = call.k, call.v
     scales: tuple[Tensor | None, ...] = (None, None, None)
     if int8:
-        kv = quantise(call, bias, tile.block_n, tile.block_n, unsigned_values=False)
+        kv = quantise(call, bias, Storage(tile.block_n, unsigned_values=False), tile.block_n)
         k, v, scales = kv.k8, kv.v8, (kv.statistics, kv.scales, kv.offsets)
     launch(
         attend_tiles, call.q.shape[0] * call.heads * cdiv(call.seqlen_q, tile.block_m),

@@ -22,7 +22,8 @@ from .judging import attend_rows, merged, picked, picking
 
 _RIDGE, _ITERATIONS = tl.constexpr(twin.RIDGE), tl.constexpr(twin.ITERATIONS)
 _LOUDEST, _FARTHEST = tl.constexpr(twin.LOUDEST), tl.constexpr(twin.FARTHEST)
-_VARIANCE_FLOOR = tl.constexpr(twin.VARIANCE_FLOOR)
+_VARIANCE_FLOOR, _ROUNDING = tl.constexpr(twin.VARIANCE_FLOOR), tl.constexpr(twin.ROUNDING)
+_FARTHEST_FIT, _KEEP_NAN = tl.constexpr(twin.FARTHEST_FIT), tl.constexpr(tl.PropagateNan.ALL)
 #: A sampled row has three parts. The first two are the features, and the last is their target.
 _RESULT, _QUERY, _RESIDUAL, _PARTS = map(tl.constexpr, range(4))
 _GATHERED_AT_ONCE = 8
@@ -40,7 +41,8 @@ def calibrate(
     shape = (pairs, cdiv(count, 128) * 128, _PARTS.value, head_dim)
     sample, narrow = (q.new_empty(shape, dtype=kind) for kind in (torch.float32, torch.float16))
     moments = sample.new_empty((pairs, _PARTS.value, 2, head_dim))
-    weights = narrow.new_empty((pairs, 2 * head_dim, head_dim))
+    weights = q.new_empty((pairs, 2 * head_dim, head_dim))
+    intercepts = sample.new_empty((pairs, head_dim))
     launch(
         gather_residuals, pairs * cdiv(count, _GATHERED_AT_ONCE),
         *row_arguments(q), *row_arguments(out), *choice, partials, sample, heads, count, splits,
@@ -48,31 +50,26 @@ def calibrate(
     )  # fmt: skip
     launch(
         standardise, pairs * _PARTS.value, sample, narrow, moments, count,
-        ROWS=8192 // head_dim, num_warps=8, **dims,
+        ROWS=16384 // head_dim, num_warps=16, **dims,
     )  # fmt: skip
     columns = 32 if head_dim <= 128 else 16
     launch(
-        fit_ridge, pairs * head_dim // columns, narrow, weights, count,
-        HEAD_DIM=head_dim, ROWS=32, COLUMNS=columns, num_warps=8, num_stages=2,
+        fit_ridge, pairs * head_dim // columns, narrow, moments, weights, intercepts, count,
+        HEAD_DIM=head_dim, ROWS=8192 // head_dim, COLUMNS=columns, num_warps=8, num_stages=1,
     )  # fmt: skip
-    at_once = 128 if head_dim <= 128 else 32
+    at_once = 64 if head_dim <= 128 else 32
     for start, stop in spans:
         launch(
             add_fit, pairs * cdiv(stop - start, at_once),
-            *row_arguments(q), *row_arguments(out), moments, weights, heads, start, stop,
-            torch.finfo(out.dtype).max,
-            ROWS=at_once, STEP=32, num_warps=8, num_stages=2, **dims,
+            *row_arguments(q), *row_arguments(out), moments, weights, intercepts,
+            heads, start, stop, torch.finfo(out.dtype).max,
+            ROWS=at_once, STEP=32, num_stages=3, **dims,
         )  # fmt: skip
 
 
 @triton.jit
 def _size(x: tl.tensor, ACTUAL_DIM: tl.constexpr) -> tl.tensor:
     return tl.sqrt(tl.sum(x * x, 1) / ACTUAL_DIM)[:, None] + 1e-30
-
-
-@triton.jit
-def _standardised(x: tl.tensor, mean: tl.tensor, gain: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum((x - mean) * gain, -_FARTHEST), _FARTHEST).to(tl.float16)
 
 
 @kernel
@@ -134,22 +131,25 @@ def standardise(
         x = _limited(sample + start * PITCH + places, start + within < count, limit, ACTUAL_DIM)
         x = tl.where(start + within < count, x - mean, 0.0)
         variance += tl.sum(x * x, 0)[None, :] / count
-    gain = tl.rsqrt(variance + _VARIANCE_FLOOR * tl.sum(variance) / ACTUAL_DIM + 1e-30)
+    floor = tl.sum(variance * _VARIANCE_FLOOR + mean * mean * _ROUNDING) / ACTUAL_DIM
+    gain = tl.rsqrt(variance + floor + 1e-30)
     tl.store(moments + tl.program_id(0) * 2 * HEAD_DIM + channels, mean)
     tl.store(moments + (tl.program_id(0) * 2 + 1) * HEAD_DIM + channels, gain)
     for start in tl.range(0, count, ROWS, num_stages=1):
         live = start + within < count
         x = _limited(sample + start * PITCH + places, live, limit, ACTUAL_DIM)
-        tl.store(narrow + first + start * PITCH + places, _standardised(x, mean, gain), live)
+        x = tl.minimum(tl.maximum((x - mean) * gain, -_FARTHEST), _FARTHEST)
+        tl.store(narrow + first + start * PITCH + places, x, live)
 
 
 @kernel
 def fit_ridge(
-    narrow: tl.tensor, weights: tl.tensor, count: tl.int32,
-    HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    narrow: tl.tensor, moments: tl.tensor, weights: tl.tensor, intercepts: tl.tensor,
+    count: tl.int32, HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for some columns of a head's weights. Sums over rows are taken as means, which
-    keeps the directions within fp16's range."""
+    keeps the directions within fp16's range. The weights that it stores take the features as they
+    lie, so that applying them is a plain matrix product."""
     PITCH: tl.constexpr = _PARTS * HEAD_DIM
     pair = (tl.program_id(0) // (HEAD_DIM // COLUMNS)).to(tl.int64)
     columns = tl.program_id(0) % (HEAD_DIM // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -174,22 +174,27 @@ def fit_ridge(
         found, gap, before = found + step * direction, gap - step * product, left
         left = tl.sum(gap * gap, 0)
         direction = gap + (left / (before + 1e-30))[None, :] * direction
-    tl.store(weights + (pair * 2 * HEAD_DIM + features[:, None]) * HEAD_DIM + columns, found)
+
+    moments += (pair * _PARTS + features[:, None] // HEAD_DIM) * 2 * HEAD_DIM
+    moments += features[:, None] % HEAD_DIM
+    stored = (found * tl.load(moments + HEAD_DIM)).to(weights.dtype.element_ty)
+    tl.store(weights + (pair * 2 * HEAD_DIM + features[:, None]) * HEAD_DIM + columns, stored)
+    intercept = -tl.sum(tl.load(moments) * stored.to(tl.float32), 0)  # so the rounding cancels
+    tl.store(intercepts + pair * HEAD_DIM + columns, intercept[None, :])
 
 
 @triton.jit
-def _add_part(
-    fit: tl.tensor, lines: tl.tensor, factor: tl.tensor, moments: tl.tensor, weights: tl.tensor,
-    STEP: tl.constexpr, ACTUAL_DIM: tl.constexpr,
+def _add_product(
+    fit: tl.tensor, lines: tl.tensor, weights: tl.tensor, STEP: tl.constexpr,
+    ACTUAL_DIM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A few channels at a time, so that the weights of any head dim fit in shared memory."""
     HEAD_DIM: tl.constexpr = fit.shape[1]
     for start in range(0, ACTUAL_DIM, STEP):
         some = start + tl.arange(0, STEP)
-        x = tl.load(lines + some[None, :], some[None, :] < ACTUAL_DIM, 0.0).to(tl.float32) * factor
-        mean, gain = tl.load(moments + some)[None, :], tl.load(moments + HEAD_DIM + some)[None, :]
+        x = tl.load(lines + some[None, :], some[None, :] < ACTUAL_DIM, 0.0)
         own = tl.load(weights + some[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :])
-        fit = tl.dot(_standardised(x, mean, gain), own, fit)
+        fit = tl.dot(x, own, fit)
     return fit
 
 
@@ -197,8 +202,8 @@ def _add_part(
 def add_fit(
     q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64,
     out: tl.tensor, out_batch: tl.int64, out_head: tl.int64, out_row: tl.int64,
-    moments: tl.tensor, weights: tl.tensor, heads: tl.int32, start: tl.int32, stop: tl.int32,
-    largest: tl.float32,
+    moments: tl.tensor, weights: tl.tensor, intercepts: tl.tensor,
+    heads: tl.int32, start: tl.int32, stop: tl.int32, largest: tl.float32,
     ROWS: tl.constexpr, STEP: tl.constexpr, ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles = tl.cdiv(stop - start, ROWS)
@@ -207,17 +212,18 @@ def add_fit(
     live, rows, channels = rows < stop, tl.minimum(rows, stop - 1), tl.arange(0, HEAD_DIM)[None, :]
     q += (pair // heads * q_batch + pair % heads * q_head + rows * q_row) * 8
     out += (pair // heads * out_batch + pair % heads * out_head + rows * out_row) * 8
-    moments += pair * _PARTS * 2 * HEAD_DIM
+    moments += (pair * _PARTS + _RESIDUAL) * 2 * HEAD_DIM + channels
     weights += pair * 2 * HEAD_DIM * HEAD_DIM
     size = _size(tl.load(out + channels, channels < ACTUAL_DIM, 0.0).to(tl.float32), ACTUAL_DIM)
-    fit = tl.zeros((ROWS, HEAD_DIM), tl.float32)
-    fit = _add_part(fit, out, 1 / size, moments, weights, STEP, ACTUAL_DIM)
-    moments, weights = moments + 2 * HEAD_DIM, weights + HEAD_DIM * HEAD_DIM
-    fit = _add_part(fit, q, 1.0, moments, weights, STEP, ACTUAL_DIM)
-    moments += 2 * HEAD_DIM + channels
-    fit = (fit / tl.load(moments + HEAD_DIM) + tl.load(moments)) * size
-    corrected = tl.load(out + channels, channels < ACTUAL_DIM, 0.0).to(tl.float32) + fit
+    fit = _add_product(tl.zeros((ROWS, HEAD_DIM), tl.float32), out, weights, STEP, ACTUAL_DIM)
+    fit = fit * (1 / size) + tl.load(intercepts + pair * HEAD_DIM + channels)
+    fit = _add_product(fit, q, weights + HEAD_DIM * HEAD_DIM, STEP, ACTUAL_DIM)
+    fit = tl.minimum(tl.maximum(fit, -_FARTHEST_FIT, _KEEP_NAN), _FARTHEST_FIT, _KEEP_NAN)
+    fit = (fit * (1 / tl.load(moments + HEAD_DIM)) + tl.load(moments)) * size
+    tl.debug_barrier()  # or the compiler would hold the rows that it loaded above, and spill
+    own = tl.load(out + channels, channels < ACTUAL_DIM, 0.0)
+    corrected = own.to(tl.float32) + fit.to(own.dtype).to(tl.float32)  # narrow between layouts
+    corrected = tl.where(tl.abs(corrected) <= largest, corrected.to(own.dtype), own)
     tl.debug_barrier()  # other threads read these rows too
-    tl.store(
-        out + channels, corrected, live & (channels < ACTUAL_DIM) & (tl.abs(corrected) <= largest)
-    )
+    # With a mask that differs between channels, each element would be stored on its own.
+    tl.store(out + channels, corrected, live & (channels < ACTUAL_DIM))

@@ -16,13 +16,15 @@ from ..jit.triton_launch import launch
 from ..operands import padded_dim, row_arguments, strides
 from ..reference import grouping as twin
 from ..reference.grouping import CLUSTERS, Keys, Queries, Ranking, summaries_for
-from ..reference.ordering import BLOCK, RUN, Side
+from ..reference.ordering import BLOCK, FEATURES, RUN, Side
 from .common import LOG2_E, LOWEST, kernel, load_rows
+from .quantise import Quantised, store_keys, store_values, value_order
 
 LEVELS, _LEVEL_WIDTH = tl.constexpr(twin.LEVELS), tl.constexpr(twin.LEVEL_WIDTH)
 _LEAST_VALUE_VARIANCE = tl.constexpr(twin.LEAST_VALUE_VARIANCE)
 _LOUD, _LOG_RUN = tl.constexpr(twin.LOUD), tl.constexpr(math.log(RUN))
 _SPREADS_AT_ONCE = 64
+_NO_MATRICES = {"K_MATRICES": False, "V_MATRICES": False}
 
 
 def gather_queries(side: Side, order: Tensor, into: Tensor) -> Queries:
@@ -45,20 +47,27 @@ def gather_queries(side: Side, order: Tensor, into: Tensor) -> Queries:
 
 
 def gather_keys(
-    side: Side, v: Tensor, order: Tensor, mean_query: Tensor, scale: float, into: Sequence[Tensor]
-) -> Keys:
+    side: Side, values: Side, order: Tensor, mean_query: Tensor, scale: float,
+    into: Sequence[Tensor], quantised: Quantised | None = None,
+) -> Keys:  # fmt: skip
+    """With `quantised`, the runs become its last tiles, and `into` gets only the summaries."""
+    assert quantised is None or quantised.storage.block_n == RUN
     k = side.x
     (batch, heads, tokens), dim = order.shape, k.shape[3]
     each = (batch, heads, summaries_for(tokens))
+    features = k.new_empty((batch, heads, each[2] + tokens, FEATURES), dtype=torch.float16)
     result = Keys(
-        into[0], into[1], k.new_empty((*each, dim)),
+        into[0], into[1], features, k.new_empty((*each, dim)),
         *map(mean_query.new_empty, (each, (*each, dim), each, each)),
     )  # fmt: skip
     launch(
         gather_key_runs, math.prod(each),
-        *row_arguments(k), *row_arguments(v), order, order.stride(1), mean_query, scale,
-        side.metric, *vars(result).values(), into[0].stride(1) // dim, heads, tokens, each[2],
-        ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), RUN=RUN, num_warps=cdiv(dim, 128),
+        *row_arguments(k), *row_arguments(values.x), order, order.stride(1), mean_query, scale,
+        side.metric, values.gain, values.basis, *vars(result).values(),
+        *(quantised.arguments() if quantised else (None,) * 6 + (0,)),
+        into[0].stride(1) // dim, heads, tokens, each[2],
+        ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), RUN=RUN, FEATURES=FEATURES,
+        **(quantised.options() if quantised else _NO_MATRICES), num_warps=cdiv(dim, 128),
     )  # fmt: skip
     return result
 
@@ -76,14 +85,13 @@ def rank_runs(queries: Queries, keys: Keys, scale: float) -> Ranking:
     )  # fmt: skip
     at_once = 8 if dim <= 128 else 4
     counts = ranks.new_empty((batch, heads, cdiv(blocks, at_once), twin.LEVELS), dtype=torch.int32)
-    tokens = keys.k.shape[2] - summaries
     launch(
         rank_by_cost, counts.numel() // twin.LEVELS,
         queries.centroids, queries.sizes, keys.k, keys.outliers, keys.entropies,
         keys.value_variances, keys.peaks, spreads, ranks, counts, bias,
-        blocks, summaries, keys.k.stride(1) // dim, cdiv(tokens, RUN), scale * LOG2_E.value,
+        blocks, summaries, keys.k.stride(1) // dim, keys.runs, scale * LOG2_E.value,
         ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), BLOCK=BLOCK, CLUSTERS=CLUSTERS, BLOCKS=at_once,
-        STEP=32, num_stages=1,
+        STEP=32, num_stages=2,
     )  # fmt: skip
     return Ranking(ranks, counts, bias)
 
@@ -109,17 +117,13 @@ def keep_runs(ranking: Ranking, thresholds: Tensor, runs: int) -> Tensor:
 
 
 @triton.jit
-def _copy_rows(
-    x: tl.tensor, offsets: tl.tensor, live: tl.tensor, target: tl.tensor, write: tl.tensor,
-    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Gather rows, store those marked `write` one after another, and return all in fp32."""
-    values = load_rows(x, offsets, live, ACTUAL_DIM, HEAD_DIM)
-    rows, channels = tl.arange(0, values.shape[0])[:, None], tl.arange(0, HEAD_DIM)[None, :]
+def _store_rows(
+    target: tl.tensor, rows: tl.tensor, x: tl.tensor, live: tl.tensor, ACTUAL_DIM: tl.constexpr
+) -> None:  # fmt: skip
+    channels = tl.arange(0, x.shape[1])[None, :]
     tl.store(
-        target + rows * ACTUAL_DIM + channels, values, write[:, None] & (channels < ACTUAL_DIM)
+        target + rows[:, None] * ACTUAL_DIM + channels, x, live[:, None] & (channels < ACTUAL_DIM)
     )
-    return values.to(tl.float32)
 
 
 @kernel
@@ -138,8 +142,9 @@ def gather_query_blocks(
     base, start = pair // heads * q_batch + pair % heads * q_head, pair.to(tl.int64) * tokens
     order += pair * room
     offsets = base + tl.load(order + rows, live, 0) * q_row
-    grouped += (pair.to(tl.int64) * pitch + first) * ACTUAL_DIM
-    x = _copy_rows(q, offsets, live, grouped, live, ACTUAL_DIM, HEAD_DIM)
+    x = load_rows(q, offsets, live, ACTUAL_DIM, HEAD_DIM)
+    _store_rows(grouped + pair.to(tl.int64) * pitch * ACTUAL_DIM, rows, x, live, ACTUAL_DIM)
+    x = x.to(tl.float32)
     middle = tl.sum(x, 0) / count
     x = tl.where(live[:, None], x - middle[None, :], 0.0)
     away = middle - tl.load(mean + pair * ACTUAL_DIM + channels, inside, 0.0)
@@ -168,30 +173,44 @@ def gather_query_blocks(
     tl.store(target, middle[None, :] + sums / tl.maximum(size, 1.0)[:, None], inside[None, :])
 
 
+@triton.jit
+def _run_of(
+    x: tl.tensor, strides: tl.tuple, where: tl.tuple, ACTUAL_DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    batch, head, order, live = where
+    offsets = batch * strides[0] + head * strides[1] + tl.load(order, live, 0) * strides[2]
+    return load_rows(x, offsets, live, ACTUAL_DIM, HEAD_DIM)
+
+
 @kernel
 def gather_key_runs(
     k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
     v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
     order: tl.tensor, room: tl.int64, mean_query: tl.tensor, scale: tl.float32, metric: tl.tensor,
-    new_k: tl.tensor, new_v: tl.tensor, outliers: tl.tensor,
+    gain: tl.tensor, basis: tl.tensor,
+    new_k: tl.tensor, new_v: tl.tensor, features: tl.tensor, outliers: tl.tensor,
     entropies: tl.tensor, key_variances: tl.tensor, value_variances: tl.tensor, peaks: tl.tensor,
+    statistics: tl.tensor, least_v_range: tl.tensor, k8: tl.tensor, v8: tl.tensor,
+    scales: tl.tensor, v_offsets: tl.tensor, all_tiles: tl.int64,
     pitch: tl.int32, heads: tl.int32, tokens: tl.int32, summaries: tl.int32,
-    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, RUN: tl.constexpr,
+    ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, RUN: tl.constexpr, FEATURES: tl.constexpr,
+    K_MATRICES: tl.constexpr, V_MATRICES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program a summary."""
-    program = tl.program_id(0)
+    """One program a summary. It reads its run once, for all that is made of it."""
+    program, runs = tl.program_id(0), tl.cdiv(tokens, RUN)
     pair, slot = program // summaries, program % summaries
-    run = tl.minimum(slot, tl.cdiv(tokens, RUN) - 1)  # padding repeats the last run
-    rows, channels = run * RUN + tl.arange(0, RUN), tl.arange(0, HEAD_DIM)
+    run = tl.minimum(slot, runs - 1)  # padding repeats the last run, and stores the same again
+    within, channels = value_order(RUN), tl.arange(0, HEAD_DIM)
+    rows, tile = run * RUN + within, (pair + 1) * all_tiles - runs + run
     live, inside = rows < tokens, channels < ACTUAL_DIM
-    token = tl.load(order + pair * room + rows, live, 0)
-    write = rows < tl.where(slot == run, tokens, 0)
-    base = pair.to(tl.int64) * pitch * ACTUAL_DIM
-    summary, copy = base + slot * ACTUAL_DIM + channels, base + (summaries + run * RUN) * ACTUAL_DIM
-    own = program.to(tl.int64) * ACTUAL_DIM + channels
+    where = (pair // heads, pair % heads, order + pair * room + rows, live)
+    base, own = pair.to(tl.int64) * pitch * ACTUAL_DIM, program.to(tl.int64) * ACTUAL_DIM + channels
 
-    offsets = pair // heads * k_batch + pair % heads * k_head + token * k_row
-    x = _copy_rows(k, offsets, live, new_k + copy, write, ACTUAL_DIM, HEAD_DIM)
+    x = _run_of(k, (k_batch, k_head, k_row), where, ACTUAL_DIM, HEAD_DIM)
+    if k8 is None:
+        _store_rows(new_k + base, summaries + rows, x, live, ACTUAL_DIM)
+    x = x.to(tl.float32)
     tilt = tl.load(mean_query + pair * ACTUAL_DIM + channels, inside, 0.0) * scale
     scores = tl.sum(x * tilt[None, :], 1)
     scores -= tl.max(tl.where(live, scores, -float("inf")))
@@ -201,22 +220,37 @@ def gather_key_runs(
     entropy = tl.log(total) - tl.sum(weights * scores)
     tl.store(entropies + program, tl.where(slot == run, entropy, -float("inf")))
     mean = tl.sum(x * weights[:, None], 0)
-    tl.store(new_k + summary, mean, inside)
+    tl.store(new_k + base + slot * ACTUAL_DIM + channels, mean, inside)
     squares = (x - mean[None, :]) * (x - mean[None, :])
     tl.store(key_variances + own, tl.sum(squares * weights[:, None], 0), inside)
     squares *= tl.load(metric + pair * ACTUAL_DIM + channels, inside, 0.0)[None, :]
     farthest = tl.arange(0, RUN) == tl.argmax(tl.where(live, tl.sum(squares, 1), -1.0), 0)
-    outlier = k + tl.sum(tl.where(farthest, offsets, 0)) * 8 + channels
+    token = tl.load(order + pair * room + tl.sum(tl.where(farthest & live, rows, 0)))
+    outlier = k + (pair // heads * k_batch + pair % heads * k_head + token * k_row) * 8 + channels
     tl.store(outliers + own, tl.load(outlier, inside), inside)
+    if k8 is not None:  # what is loaded again comes from the cache; held instead, it would spill
+        x = _run_of(k, (k_batch, k_head, k_row), where, ACTUAL_DIM, HEAD_DIM)
+        store_keys(x, within, live, (statistics, k8, scales), pair, tile, K_MATRICES)
 
-    token = tl.load(order + pair * room + rows, live, 0)  # kept from above, it spills on sm89
-    offsets = pair // heads * v_batch + pair % heads * v_head + token * v_row
-    x = _copy_rows(v, offsets, live, new_v + copy, write, ACTUAL_DIM, HEAD_DIM)
+    x = _run_of(v, (v_batch, v_head, v_row), where, ACTUAL_DIM, HEAD_DIM)
+    if k8 is None:
+        _store_rows(new_v + base, summaries + rows, x, live, ACTUAL_DIM)
+    columns = tl.arange(0, FEATURES)
+    onto = basis + (pair * ACTUAL_DIM + channels[:, None]) * FEATURES + columns[None, :]
+    sketch = tl.dot(x, tl.load(onto, inside[:, None], 0.0)) * tl.load(gain + pair)
+    features += pair.to(tl.int64) * (summaries + tokens) * FEATURES
+    _store_rows(features, summaries + rows, sketch, live, FEATURES)
+    tl.store(features + slot * FEATURES + columns, tl.sum(sketch * weights[:, None], 0))
+    x = x.to(tl.float32)
     tl.store(peaks + program, tl.where(slot == run, tl.max(tl.sum(x * x, 1)), 0.0))
     mean = tl.sum(x * weights[:, None], 0)
-    tl.store(new_v + summary, mean, inside)
+    tl.store(new_v + base + slot * ACTUAL_DIM + channels, mean, inside)
     x -= mean[None, :]
     tl.store(value_variances + program, tl.sum(x * x * weights[:, None]))
+    if k8 is not None:
+        x = _run_of(v, (v_batch, v_head, v_row), where, ACTUAL_DIM, HEAD_DIM)
+        tiles = (statistics, v8, scales)
+        store_values(x, live, tiles, least_v_range, v_offsets, pair, tile, V_MATRICES)
 
 
 @kernel
@@ -278,7 +312,7 @@ def rank_by_cost(
     top = tl.full((BLOCKS, CLUSTERS), LOWEST, tl.float32)
     total, usual = tl.zeros((BLOCKS, CLUSTERS), tl.float32), tl.zeros((STEP,), tl.float32)
     all_peaks = tl.zeros((STEP,), tl.float32)
-    for start in range(0, summaries, STEP):
+    for start in tl.range(0, summaries, STEP, num_stages=2):
         slots = start + within
         all_peaks += tl.load(peaks + slots)
         spread = tl.load(spreads + lines + slots[None, :])

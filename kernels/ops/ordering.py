@@ -17,8 +17,11 @@ from .common import kernel, load_rows, spread_out
 
 _LEAST_VARIANCE = tl.constexpr(twin.LEAST_VARIANCE)
 _PROJECTED_AT_ONCE = 8192  # elements
-#: Tokens at once and warps, by the least size of the parts.
-_HALVING = [(6000, (1024, 16)), (3000, (512, 8)), (750, (256, 4)), (300, (128, 1)), (0, (64, 1))]
+#: Sampled tokens, tokens at once and warps, by the least size of the parts.
+_HALVING = [
+    (6000, (SAMPLES, 2048, 16)), (1500, (SAMPLES, 512, 4)), (750, (SAMPLES, 256, 2)),
+    (300, (SAMPLES, 64, 1)), (0, (64, 64, 1)),
+]  # fmt: skip
 
 
 def sides(q: Tensor, k: Tensor, rows: Rows = (None, None)) -> tuple[Side, Side]:
@@ -70,12 +73,12 @@ def orders(queries: Side, keys: Side) -> tuple[Tensor, Tensor]:
     buffers, longest = order.unbind(), cdiv(max(lengths), 16) * 16
     for level in range(max(depths)):
         active = [which for which in range(2) if level < depths[which]]
-        chunk, warps = next(way for least, way in _HALVING if longest >> level >= least)
+        samples, chunk, warps = next(way for least, way in _HALVING if longest >> level >= least)
         launch(
             halve_parts, len(active) * lists << level,
             features, buffers[level % 2], buffers[1 - level % 2], bins,
             level, active[0] * lists, lists, room, lengths[0], queries.leaf, lengths[1], keys.leaf,
-            FEATURES=FEATURES, SAMPLES=min(SAMPLES, chunk), CHUNK=chunk, num_warps=warps,
+            FEATURES=FEATURES, SAMPLES=samples, CHUNK=chunk, num_warps=warps,
         )  # fmt: skip
     return order[depths[0] % 2, 0, :, :, : lengths[0]], order[depths[1] % 2, 1, :, :, : lengths[1]]
 
@@ -91,7 +94,7 @@ def _normalised(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _spread_over(rows: tl.tensor, tokens: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+def spread_over(rows: tl.tensor, tokens: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     places = spread_out(tokens, COUNT)
     if rows is not None:
         places = tl.load(rows + places).to(tl.int64)
@@ -106,10 +109,10 @@ def _sample(
     q, q_row, seqlen_q, k, k_row, seqlen_k = sides
     every = tl.full((COUNT,), True, tl.int1)
     if of_queries:
-        offsets = _spread_over(q_rows, seqlen_q, COUNT) * q_row
+        offsets = spread_over(q_rows, seqlen_q, COUNT) * q_row
         rows = load_rows(q, offsets, every, ACTUAL_DIM, HEAD_DIM)
     else:
-        offsets = _spread_over(k_rows, seqlen_k, COUNT) * k_row
+        offsets = spread_over(k_rows, seqlen_k, COUNT) * k_row
         rows = load_rows(k, offsets, every, ACTUAL_DIM, HEAD_DIM)
     return rows.to(tl.float32)
 
@@ -241,38 +244,40 @@ def halve_parts(
     tokens = tl.where(which < query_lists, seqlen_q, seqlen_k)
     leaf = tl.where(which < query_lists, query_leaf, key_leaf)
     leaves = tl.cdiv(tokens, leaf).to(tl.int64)
-    first = tl.minimum(((part * leaves) >> level) * leaf, tokens)
+    first = ((part * leaves) >> level) * leaf
     lower = tl.minimum((((2 * part + 1) * leaves) >> (level + 1)) * leaf, tokens) - first
     size = tl.minimum((((part + 1) * leaves) >> level) * leaf, tokens) - first
     lower, size = lower.to(tl.int32), size.to(tl.int32)
-    start = which * room + first
+    # A part has room for whole sixteens, which lets the last two loops load several at once.
+    start, padded = (which * room + first) // 16 * 16, tl.cdiv(size, 16) * 16
+    order, new_order, bins = order + start, new_order + start, bins + start
     features += which * room * FEATURES + tl.arange(0, FEATURES)[None, :]
-    within = tl.arange(0, CHUNK)
 
-    places = spread_out(size, SAMPLES)
-    sampled = tl.load(order + start + places, places < size, 0)
+    sampled = tl.load(order + spread_out(size, SAMPLES))
     direction, middle = _leading_direction(
         tl.load(features + sampled[:, None] * FEATURES).to(tl.float32)
     )
-    counts = tl.zeros((BINS,), tl.int32)
     for done in tl.range(0, size, CHUNK, num_stages=1):
-        inside = done + within < size
-        token = tl.load(order + start + done + within, inside, 0)
+        places = done + tl.arange(0, CHUNK)
+        token = tl.load(order + places, places < size, 0)
         x = tl.load(features + token[:, None] * FEATURES).to(tl.float32)
         along = (tl.sum(x * direction[None, :], 1) - middle + 1) * (BINS / 2)
         # Written so that a NaN lands in the top bin too: the result must be a permutation.
-        found = tl.where(inside & (along < BINS - 1), tl.maximum(along, 0.0), BINS - 1).to(tl.int32)
-        tl.store(bins + start + done + within, found.to(tl.int8), inside)
-        counts += tl.histogram(found, BINS)
+        along = tl.where((places < size) & (along < BINS - 1), tl.maximum(along, 0.0), BINS - 1)
+        tl.store(bins + places, along.to(tl.int32).to(tl.int8), places < padded)
     tl.debug_barrier()
 
+    counts, within = tl.zeros((BINS,), tl.int32), tl.arange(0, 2 * CHUNK)
+    for done in tl.range(0, size, 2 * CHUNK, num_stages=1):
+        found = tl.load(bins + done + within, done + within < padded, BINS - 1)
+        counts += tl.histogram(found.to(tl.int32), BINS)
     below = tl.cumsum(counts) < lower
     median = tl.sum(below.to(tl.int32))
     ties_wanted = lower - tl.sum(tl.where(below, counts, 0))
     smaller, tied = 0, 0
-    for done in tl.range(0, size, CHUNK, num_stages=1):
-        inside = done + within < size
-        found = tl.load(bins + start + done + within, inside, BINS)
+    for done in tl.range(0, size, 2 * CHUNK, num_stages=1):
+        found = tl.load(bins + done + within, done + within < padded, BINS)
+        token = tl.load(order + done + within, done + within < padded)
         # Both running counts in one scan: below the median in the low half, tied in the high.
         flags = (found < median).to(tl.int32) + ((found == median).to(tl.int32) << 16)
         running = tl.cumsum(flags)
@@ -280,6 +285,6 @@ def halve_parts(
         gone_down = smaller + (running & 0xFFFF) + tl.minimum(ties, ties_wanted)
         down = (found < median) | ((found == median) & (ties <= ties_wanted))
         place = tl.where(down, gone_down - 1, lower + done + within - gone_down)
-        tl.store(new_order + start + place, tl.load(order + start + done + within, inside), inside)
+        tl.store(new_order + place, token, done + within < size)
         total = tl.sum(flags)
         smaller, tied = smaller + (total & 0xFFFF), tied + (total >> 16)

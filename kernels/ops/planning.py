@@ -3,8 +3,6 @@
 Fused twins of the functions in `reference.planning`. Tensors must be 16-bit and aligned.
 """
 
-from dataclasses import replace
-
 import torch
 import triton
 import triton.language as tl
@@ -15,77 +13,85 @@ from ..jit.triton_launch import launch
 from ..operands import optional, padded_dim, row_arguments
 from ..reference import ordering
 from ..reference import planning as twin
-from ..reference.ordering import Side
+from ..reference.ordering import Side, count_of
 from ..reference.planning import Evidence
-from .common import LOG2_E, LOWEST, kernel, load_rows, padded_heads, spread_out
+from .common import LOG2_E, LOWEST, kernel, load_rows, padded_heads
 from .grouping import LEVELS
-from .ordering import features_of
+from .ordering import spread_over
 
 _BLOCK, _RUN, _FEATURES = map(tl.constexpr, (ordering.BLOCK, ordering.RUN, ordering.FEATURES))
 _FARTHEST, _DENSEST = tl.constexpr(twin.FARTHEST), tl.constexpr(twin.DENSEST)
 _SKETCH_SAMPLES, _LEAST_WEIGHT = tl.constexpr(twin.SKETCH_SAMPLES), tl.constexpr(twin.LEAST_WEIGHT)
 _PRICES, _HALVINGS = tl.constexpr(twin.PRICES), tl.constexpr(twin.HALVINGS)
-_LEAST_PRICE = tl.constexpr(twin.LEAST_PRICE)
 #: Runs for one program, and for one step of its loop.
 _CHUNK, _STEP = tl.constexpr(32), tl.constexpr(2)
 
 
-def pick_rows(distances: Tensor, count: int, seed: int, first_head: int) -> tuple[Tensor, Tensor]:
+def pick_rows(
+    distances: Tensor, counts: tuple[int, int], seed: int, first_head: int
+) -> list[tuple[Tensor, Tensor]]:
     batch, heads, tokens = distances.shape
     running = distances.new_empty(distances.shape, dtype=torch.int32)
-    rows = running.new_zeros((2, batch, heads, count))  # valid indices, in a dry run too
-    weights = distances.new_empty(rows.shape)
+    # Valid indices, in a dry run too.
+    rows = running.new_zeros(batch * heads * sum(counts), dtype=torch.int64)
+    weights, first = distances.new_empty(rows.shape), batch * heads * counts[0]
     launch(
         sample_by_risk, batch * heads, distances, running, rows, weights,
-        batch * heads, heads, first_head, tokens, count, seed << 20 & 0xFFFFFFFF,
+        batch * heads, heads, first_head, tokens, *counts, seed << 20 & 0xFFFFFFFF,
         tokens.bit_length(), STEP=8192, num_warps=16,
     )  # fmt: skip
-    return rows, weights
+    parts = (slice(first), slice(first, None))
+    return [(rows[x].view(batch, heads, -1), weights[x].view(batch, heads, -1)) for x in parts]
 
 
-def sketch_of(v: Tensor, first_head: int) -> Side:
-    batch, heads, tokens, dim = v.shape
-    mean, gain, basis = (
-        v.new_empty((batch, heads, *shape), dtype=torch.float32)
-        for shape in ((dim,), (), (dim, ordering.FEATURES))
-    )
+def sketch_of(v: Tensor, rows: Tensor | None = None) -> Side:
+    batch, heads, _, dim = v.shape
+    mean, gain = (v.new_empty((batch, heads, *x), dtype=torch.float32) for x in ((dim,), ()))
+    basis = v.new_empty((batch, heads, dim, ordering.FEATURES))  # to multiply values as they lie
     launch(
-        draw_sketch, batch * heads, *row_arguments(v), mean, gain, basis, heads, first_head, tokens,
-        ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim),
+        draw_sketch, batch * heads, *row_arguments(v), rows, mean, gain, basis, heads,
+        count_of(v, rows), ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim),
     )  # fmt: skip
     return Side(v, mean, gain, basis, ordering.RUN)
 
 
-def error_curves(evidence: Evidence, sketch: Side, rows: Tensor, weights: Tensor) -> Tensor:
+def error_curves(evidence: Evidence, rows: Tensor, weights: Tensor) -> Tensor:
     ranking, (batch, heads, count) = evidence.ranking, rows.shape
     blocks, ranked = ranking.ranks.shape[2:]
-    dim, summaries = evidence.q.shape[3], 0 if ranking.bias is None else ranked
+    dim, features = evidence.q.shape[3], evidence.features
+    keys = features.shape[2] - (0 if evidence.summaries is None else ranked)
     dense = 0 if evidence.dense_keys is None else evidence.dense_keys[0].shape[2]
-    width = ranked + cdiv(dense, ordering.RUN * ordering.BLOCK) * ordering.BLOCK
+    # A row has a column for each ranked run, and then for each always-dense one; both are padded.
+    runs, end = cdiv(keys, ordering.RUN), ranked + dense // ordering.RUN
+    width = cdiv(end, ordering.BLOCK) * ordering.BLOCK
     masses = weights.new_empty((2, *rows.shape, width))  # of each run, and of its summary
     means = weights.new_empty((*rows.shape, width, ordering.FEATURES), dtype=torch.float16)
 
-    def measure(k: Tensor, features: Tensor, bias: Tensor | None, span: range, lead: int) -> None:
+    def measure(
+        span: range, k: Tensor, features: Tensor, bias: Tensor | None,
+        order: Tensor | None = None, summaries: Tensor | None = None,
+    ) -> None:  # fmt: skip
         # In a single stage, Triton 3.6 miscompiles this with wgmma, which needs 64 rows.
         at_once, warps, stages = (128, 8, 3) if dim <= 128 else (32, 4, 1)
+        lead, chunks = 0 if summaries is None else ranked, cdiv(len(span), _CHUNK.value)
         launch(
-            measure_runs, batch * heads * cdiv(count, at_once) * (len(span) // _CHUNK.value),
-            *row_arguments(evidence.q), rows, *row_arguments(k), features, *optional(bias, 2),
-            masses, means, batch * heads, heads, count, k.shape[2] - lead, lead,
-            span.start, len(span), width, evidence.scale * LOG2_E.value,
+            measure_runs, batch * heads * cdiv(count, at_once) * chunks,
+            *row_arguments(evidence.q), rows, *row_arguments(k), *optional(order, 2),
+            *optional(summaries, 2), features, *optional(bias, 2), masses, means,
+            batch * heads, heads, count, features.shape[2] - lead, lead,
+            span.start, chunks, width, evidence.scale * LOG2_E.value,
             ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), ROWS=at_once,
             num_warps=warps, num_stages=stages,
         )  # fmt: skip
 
-    features = features_of(sketch)
-    measure(evidence.k, features, None, range(ranked), summaries)
+    measure(range(runs), evidence.k, features, None, evidence.key_order, evidence.summaries)
     if evidence.dense_keys is not None:
-        k, v, bias = evidence.dense_keys
-        measure(k, features_of(replace(sketch, x=v)), bias, range(ranked, width), 0)
+        measure(range(ranked, end), *evidence.dense_keys)
     errors = weights.new_empty((*rows.shape, LEVELS.value))
     launch(
         row_errors, rows.numel(), masses, means, features, ranking.ranks, ranking.bias, rows,
-        weights, errors, rows.numel(), count, blocks, ranked, width, features.shape[2],
+        weights, errors, rows.numel(), count, blocks, runs, ranked, end, width, features.shape[2],
+        num_stages=1,
     )  # fmt: skip
     return errors
 
@@ -97,7 +103,7 @@ def allocate(
     thresholds, densities = (curves.new_empty((batch, heads)) for _ in "td")
     launch(
         share_the_error, batch, curves, counts.sum(2), gains, thresholds, densities, heads,
-        mean_aim, head_aim, HEADS=padded_heads(heads), num_warps=8,
+        mean_aim, head_aim, twin.price_floor(mean_aim), HEADS=padded_heads(heads), num_warps=8,
     )  # fmt: skip
     return thresholds, densities
 
@@ -113,8 +119,8 @@ def _scrambled(numbers: tl.tensor) -> tl.tensor:
 @kernel
 def sample_by_risk(
     distances: tl.tensor, running: tl.tensor, rows: tl.tensor, weights: tl.tensor,
-    pairs: tl.int32, heads: tl.int32, first_head: tl.int32, tokens: tl.int32, count: tl.int32,
-    seed: tl.int64, bits: tl.int32, STEP: tl.constexpr,
+    pairs: tl.int32, heads: tl.int32, first_head: tl.int32, tokens: tl.int32, first_count: tl.int32,
+    second_count: tl.int32, seed: tl.int64, bits: tl.int32, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a head."""
     pair, within = tl.program_id(0), tl.arange(0, STEP)
@@ -133,28 +139,31 @@ def sample_by_risk(
         total += tl.sum(risk)
     tl.debug_barrier()
 
-    for start in range(0, 2 * count, 512):
+    both = first_count + second_count
+    for start in range(0, both, 512):
         draws = start + tl.arange(0, 512)
-        stratum = (draws % count).to(tl.int64)
-        places = (draws // count * pairs + pair) * count + stratum
-        jitter = _scrambled((first_head + pair % heads) * 2 * count + draws + seed) >> 16
+        before = tl.where(draws < first_count, 0, first_count)
+        count = tl.where(draws < first_count, first_count, second_count)
+        stratum = ((draws - before) % count).to(tl.int64)
+        places = before * pairs + pair * count + stratum
+        jitter = _scrambled((first_head + pair % heads) * both + draws + seed) >> 16
         target = ((stratum << 16) + jitter) * total // (count.to(tl.int64) << 16)
         row = tl.zeros((512,), tl.int32)  # how many rows end at or before the target
         for bit in range(bits):
             more = row + (1 << (bits - 1 - bit))
             row = tl.where(tl.load(running + tl.minimum(more, tokens) - 1) <= target, more, row)
         own = tl.load(running + row) - tl.load(running + row - 1, row > 0, 0)
-        tl.store(rows + places, row, draws < 2 * count)
-        tl.store(weights + places, total / count / own, draws < 2 * count)
+        tl.store(rows + places, row, draws < both)
+        tl.store(weights + places, total / count / own, draws < both)
 
 
 @kernel
 def draw_sketch(
     v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
-    mean: tl.tensor, gain: tl.tensor, basis: tl.tensor, heads: tl.int32, first_head: tl.int32,
+    among: tl.tensor, mean: tl.tensor, gain: tl.tensor, basis: tl.tensor, heads: tl.int32,
     tokens: tl.int32, ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    pair, rows = tl.program_id(0), spread_out(tokens, _SKETCH_SAMPLES)
+    pair, rows = tl.program_id(0), spread_over(among, tokens, _SKETCH_SAMPLES)
     offsets = pair // heads * v_batch + pair % heads * v_head + rows * v_row
     x = load_rows(v, offsets, rows >= 0, ACTUAL_DIM, HEAD_DIM).to(tl.float32)
     inverse_norm = tl.rsqrt(tl.sum(x * x) / _SKETCH_SAMPLES + 1e-30)
@@ -162,8 +171,7 @@ def draw_sketch(
     along = (along * tl.rsqrt(tl.sum(along * along) + 1e-12))[:, None]
     channels, columns = tl.arange(0, HEAD_DIM), tl.arange(0, _FEATURES)[None, :]
     places = (pair * ACTUAL_DIM + channels[:, None]) * _FEATURES + columns
-    numbers = ((first_head + pair % heads) * ACTUAL_DIM + channels[:, None]) * _FEATURES + columns
-    signs = (_scrambled(numbers) & 2).to(tl.float32) - 1
+    signs = (_scrambled(channels[:, None] * _FEATURES + columns) & 2).to(tl.float32) - 1
     across = (signs - along * tl.sum(along * signs, 0)[None, :]) * (_FEATURES - 2) ** -0.5
     sketch = tl.where(columns > 1, across, along * columns)
     tl.store(basis + places, sketch, channels[:, None] < ACTUAL_DIM)
@@ -174,15 +182,17 @@ def draw_sketch(
 @kernel
 def measure_runs(
     q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64, rows: tl.tensor,
-    k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64, features: tl.tensor,
+    k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
+    order: tl.tensor, order_batch: tl.int64, order_head: tl.int64,
+    summary_keys: tl.tensor, summary_batch: tl.int64, summary_head: tl.int64, features: tl.tensor,
     bias: tl.tensor, bias_batch: tl.int64, bias_head: tl.int64, masses: tl.tensor, means: tl.tensor,
     pairs: tl.int32, heads: tl.int32, count: tl.int32, keys: tl.int32, summaries: tl.int32,
-    first_column: tl.int32, columns: tl.int32, width: tl.int32, qk_scale: tl.float32,
+    first_column: tl.int32, chunks: tl.int32, width: tl.int32, qk_scale: tl.float32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """For each sampled row and run: the log2 of its weight, its mean feature, and its summary's
     score. The features lie on a block diagonal, so one product keeps the runs of a tile apart."""
-    chunks, tiles = columns // _CHUNK, tl.cdiv(count, ROWS)
+    tiles = tl.cdiv(count, ROWS)
     pair = tl.program_id(0) // tiles // chunks
     first, batch, head = tl.program_id(0) // tiles % chunks * _CHUNK, pair // heads, pair % heads
     samples = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
@@ -193,17 +203,21 @@ def measure_runs(
     features += (pair.to(tl.int64) * (summaries + keys) + summaries) * _FEATURES
     lines = (lines * (width // _BLOCK) * _BLOCK + first_column // _BLOCK * _BLOCK)[:, None]
 
-    if summaries > 0:
+    if summary_keys is not None:
         slots = first + tl.arange(0, _CHUNK)
-        tile = load_rows(k, slots * k_row, slots >= 0, ACTUAL_DIM, HEAD_DIM)
-        target = masses + pairs.to(tl.int64) * count * width + lines + slots[None, :]
-        tl.store(target, tl.dot(x, tile.T) * qk_scale, live[:, None])
+        offsets = (batch * summary_batch + head * summary_head + slots * ACTUAL_DIM) // 8
+        theirs = load_rows(summary_keys, offsets, slots >= 0, ACTUAL_DIM, HEAD_DIM)
+        own = masses + pairs.to(tl.int64) * count * width + lines + slots[None, :]
+        tl.store(own, tl.dot(x, theirs.T) * qk_scale, live[:, None])
 
     within, wide = tl.arange(0, _STEP * _RUN), tl.arange(0, _STEP * _FEATURES)[None, :]
     diagonal = within[:, None] // _RUN == wide // _FEATURES
     for run in range(first, first + _CHUNK, _STEP):
         tokens = run * _RUN + within
-        tile = load_rows(k, (summaries + tokens) * k_row, tokens < keys, ACTUAL_DIM, HEAD_DIM)
+        homes = tokens
+        if order is not None:
+            homes = tl.load(order + batch * order_batch + head * order_head + tokens, tokens < keys)
+        tile = load_rows(k, homes * k_row, tokens < keys, ACTUAL_DIM, HEAD_DIM)
         scores = tl.dot(x, tile.T) * qk_scale
         if bias is not None:
             own = bias + batch * bias_batch + head * bias_head + tokens
@@ -226,7 +240,8 @@ def measure_runs(
 def row_errors(
     masses: tl.tensor, means: tl.tensor, features: tl.tensor, ranks: tl.tensor, bias: tl.tensor,
     rows: tl.tensor, weights: tl.tensor, errors: tl.tensor, samples: tl.int64, count: tl.int32,
-    blocks: tl.int32, ranked: tl.int32, width: tl.int32, tokens: tl.int64,
+    blocks: tl.int32, visual: tl.int32, ranked: tl.int32, end: tl.int32, width: tl.int32,
+    tokens: tl.int64,
 ) -> None:  # fmt: skip
     """One program a sampled row. A product with the mask of each threshold sums what it changes."""
     line, pair = tl.program_id(0).to(tl.int64), (tl.program_id(0) // count).to(tl.int64)
@@ -236,7 +251,9 @@ def row_errors(
     block = (pair * blocks + tl.load(rows + line) // _BLOCK) * ranked
     best = tl.full((_BLOCK,), LOWEST, tl.float32)
     for start in range(0, width, _BLOCK):
-        best = tl.maximum(best, tl.load(masses + start + within))
+        runs = start + within
+        live = (runs < visual) | ((runs >= ranked) & (runs < end))
+        best = tl.maximum(best, tl.load(masses + runs, live, LOWEST))
     top = tl.max(best) - 6  # the largest weight is 64, which puts the small ones in fp16's range
 
     levels = tl.arange(0, LEVELS)
@@ -244,15 +261,17 @@ def row_errors(
     changes = tl.zeros((LEVELS, _FEATURES), tl.float32)
     for start in range(0, width, _BLOCK):
         runs = start + within
-        exact = tl.where(columns == 0, 1.0, tl.load(means + runs[:, None] * _FEATURES))
-        exact *= tl.exp2(tl.load(masses + runs) - top)[:, None]
+        live = (runs < visual) | ((runs >= ranked) & (runs < end))
+        exact = tl.load(means + runs[:, None] * _FEATURES, live[:, None], 0.0)
+        exact = tl.where(columns == 0, 1.0, exact)
+        exact *= tl.exp2(tl.load(masses + runs, live, -float("inf")) - top)[:, None]
         sums += exact
         change = -exact
         if bias is not None:
-            score = tl.load(masses + samples * width + runs, runs < ranked, 0.0) - top
-            score += tl.load(bias + block + runs, runs < ranked, -float("inf")) * LOG2_E
+            score = tl.load(masses + samples * width + runs, runs < visual, 0.0) - top
+            score += tl.load(bias + block + runs, runs < visual, -float("inf")) * LOG2_E
             summary = features + (pair * tokens + runs[:, None]) * _FEATURES + columns
-            summary = tl.where(columns == 0, 1.0, tl.load(summary, runs[:, None] < ranked, 0.0))
+            summary = tl.where(columns == 0, 1.0, tl.load(summary, runs[:, None] < visual, 0.0))
             change += tl.exp2(score)[:, None] * summary
         skipped = tl.load(ranks + block + runs, runs < ranked, LEVELS)[None, :] < levels[:, None]
         changes = tl.dot(skipped.to(tl.float16), change.to(tl.float16), changes)
@@ -282,7 +301,7 @@ def _at(curves: tl.tensor, levels: tl.tensor) -> tl.tensor:
 def share_the_error(
     curves: tl.tensor, counts: tl.tensor, gains: tl.tensor, thresholds: tl.tensor,
     densities: tl.tensor, heads: tl.int32, mean_aim: tl.float32, head_aim: tl.float32,
-    HEADS: tl.constexpr,
+    price_floor: tl.float32, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a batch item."""
     pairs, live = tl.program_id(0) * heads + tl.arange(0, HEADS), tl.arange(0, HEADS) < heads
@@ -304,7 +323,7 @@ def share_the_error(
 
     best, price, stride = tl.zeros((HEADS,), tl.int32), 0.0, _PRICES / 2
     for _ in range(_HALVINGS):
-        costs = density + tl.maximum(tl.exp2(price), _LEAST_PRICE / mean_aim) * harm
+        costs = density + tl.maximum(tl.exp2(price), price_floor) * harm
         trial = tl.argmin(tl.where(allowed, costs, float("inf")), 1)
         holds = tl.sum(_at(errors, trial)) <= mean_aim * heads
         best = tl.where(holds, trial, best)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ...core.blocks import cdiv
 from ...core.inputs import AttentionInputs
 from ..jit.triton_launch import launch
-from ..operands import optional, padded_dim, row_arguments
+from ..operands import Storage, optional, padded_dim, row_arguments
 from .common import (
     BALANCE,
     KEY_MEAN,
@@ -54,9 +54,6 @@ class Quantised:
     Where no mask tells them apart, the keys that one entry of the tile list stands for are
     shuffled, in a way that the head's values decide. The kernels dither by position, and the same
     error in every step of a render would add up.
-
-    `core_matrices` says, for k and for v, to store a tile as the tensor cores read it, with no
-    swizzle: in slabs of 32 columns, each a row of 8 x 16 matrices, left and right half in turn.
     """
 
     k8: Tensor  # [batch, kv_heads, tiles * block_n, head_dim]
@@ -66,24 +63,35 @@ class Quantised:
     #: [batch, kv_heads, tiles, head_dim]: 128 times each channel's sum over the tile, plus
     #: MAGIC_BITS. None when v8 is stored unsigned, with 128 added.
     offsets: Tensor | None
+    #: [batch, kv_heads], under `even_v_scales`.
+    least_v_range: Tensor | None
+    storage: Storage
+
+    def arguments(self) -> tuple[Any, ...]:
+        """For a kernel that fills tiles: the tensors, and how many tiles a head has."""
+        tensors = (self.statistics, self.least_v_range, self.k8, self.v8, self.scales, self.offsets)
+        return *tensors, self.scales.shape[2]
+
+    def options(self) -> dict[str, bool]:
+        return dict(zip(("K_MATRICES", "V_MATRICES"), self.storage.core_matrices, strict=True))
 
 
 def quantise(
-    call: AttentionInputs,
-    bias: Tensor | None,
-    block_n: int,
-    listed: int,
-    unsigned_values: bool,
-    core_matrices: tuple[bool, bool] = (False, False),
-    even_v_scales: bool = False,
+    call: AttentionInputs, bias: Tensor | None, storage: Storage, listed: int
 ) -> Quantised:
-    """An entry of the tile list stands for `listed` keys, a power of two from `block_n` to 128.
+    """An entry of the tile list stands for `listed` keys, a power of two from a tile to 128."""
+    result = empty_tiles(call, bias, storage, call.seqlen_k)
+    shuffled = listed if bias is None and not call.causal else 1
+    fill_tiles(result, call.k, call.v, _padding(call, bias), shuffled)
+    return result
 
-    `even_v_scales` keeps v's scales from falling far below the usual one. That is for a kernel
-    that folds their ratios into 8-bit weights, and sums those.
-    """
-    batch, kv_heads = call.k.shape[:2]
-    tiles, head_dim = cdiv(call.seqlen_k, block_n), padded_dim(call.head_dim)
+
+def empty_tiles(
+    call: AttentionInputs, bias: Tensor | None, storage: Storage, keys: int
+) -> Quantised:
+    """With the statistics of the call's keys and values, and room for so many."""
+    (batch, kv_heads), block_n = call.k.shape[:2], storage.block_n
+    tiles, head_dim = cdiv(keys, block_n), padded_dim(call.head_dim)
 
     def new(dtype: torch.dtype, *shape: int) -> Tensor:
         return call.k.new_empty((batch, kv_heads, *shape), dtype=dtype)
@@ -93,36 +101,43 @@ def quantise(
         new(torch.int8, tiles * head_dim, block_n),
         new(torch.float32, tiles, 4),
         new(torch.float32, 4, head_dim),
-        None if unsigned_values else new(torch.int32, tiles, head_dim),
+        None if storage.unsigned_values else new(torch.int32, tiles, head_dim),
+        new(torch.float32) if storage.even_v_scales else None,
+        storage,
     )
-    padding = optional(bias if call.mask is not None and call.mask.shape[1] == 1 else None, 1)
-    inputs: tuple[Any, ...] = (
-        *row_arguments(call.k),
-        *row_arguments(call.v),
-        *padding,
-        result.statistics,
-    )
-    inputs += (new(torch.float32) if even_v_scales else None,)
-    scores = new(torch.float32, call.seqlen_k)
-    sampling = (*row_arguments(call.q), kv_heads, call.gqa_ratio, call.seqlen_q, call.seqlen_k)
+    padding, scores = optional(_padding(call, bias), 1), new(torch.float32, call.seqlen_k)
+    sizes = (kv_heads, call.gqa_ratio, call.seqlen_q, call.seqlen_k)
+    inputs = (*row_arguments(call.q), *sizes, *row_arguments(call.k))
     launch(
         score_keys, batch * kv_heads * cdiv(call.seqlen_k, _SCORED_AT_ONCE),
-        *sampling, *inputs[:4], *padding, scores, call.scale,
+        *inputs, *padding, scores, call.scale,
         ACTUAL_DIM=call.head_dim, HEAD_DIM=head_dim, KEYS=_SCORED_AT_ONCE, STEP=64,
     )  # fmt: skip
     launch(
-        channel_statistics, batch * kv_heads, *sampling, *inputs, scores,
+        channel_statistics, batch * kv_heads,
+        *inputs, *row_arguments(call.v), *padding, result.statistics, result.least_v_range, scores,
         ACTUAL_DIM=call.head_dim, HEAD_DIM=head_dim, SAMPLES=_SAMPLES, num_warps=16,
     )  # fmt: skip
+    return result
+
+
+def fill_tiles(
+    into: Quantised, k: Tensor, v: Tensor, padding: Tensor | None = None, shuffled: int = 1
+) -> None:
+    """As many of the first tiles as these keys fill."""
+    (batch, kv_heads, keys, dim), block_n = k.shape, into.storage.block_n
     launch(
-        quantise_tiles, batch * kv_heads * tiles,
-        *inputs, result.k8, result.v8, result.scales, result.offsets, kv_heads, call.seqlen_k,
-        listed if bias is None and not call.causal else 1,
-        ACTUAL_DIM=call.head_dim, HEAD_DIM=head_dim, BLOCK_N=block_n,
-        K_MATRICES=core_matrices[0], V_MATRICES=core_matrices[1],
+        quantise_tiles, batch * kv_heads * cdiv(keys, block_n),
+        *row_arguments(k), *row_arguments(v), *optional(padding, 1), *into.arguments(),
+        kv_heads, keys, shuffled,
+        ACTUAL_DIM=dim, HEAD_DIM=padded_dim(dim), BLOCK_N=block_n, **into.options(),
         num_warps=8 if block_n > 32 else 2,
     )  # fmt: skip
-    return result
+
+
+def _padding(call: AttentionInputs, bias: Tensor | None) -> Tensor | None:
+    """The bias, if it is the call's mask and hides the same keys from every head."""
+    return bias if call.mask is not None and call.mask.shape[1] == 1 else None
 
 
 @triton.jit
@@ -286,24 +301,70 @@ def _place(
     return place
 
 
+@triton.jit
+def value_order(BLOCK_N: tl.constexpr) -> tl.tensor:
+    """The key of a tile that each position of its values holds."""
+    within = tl.arange(0, BLOCK_N)
+    return (within & ~14) + ((within & 2) << 2) + ((within & 12) >> 1)
+
+
+@triton.jit
+def store_keys(
+    x: tl.tensor, keys: tl.tensor, live: tl.tensor, tiles: tl.tuple, pair: tl.tensor,
+    tile: tl.tensor, CORE_MATRICES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Quantise one tile, counted through all heads. The rows of x are these `keys` of it."""
+    statistics, k8, scales = tiles
+    BLOCK_N: tl.constexpr = x.shape[0]
+    HEAD_DIM: tl.constexpr = x.shape[1]
+    channels = tl.arange(0, HEAD_DIM)
+    row = statistics + pair * 4 * HEAD_DIM + channels
+    x, scale = _to_int8(x, live, row + KEY_MEAN * HEAD_DIM, row + BALANCE * HEAD_DIM, 0.0)
+    places = _place(keys[:, None], channels[None, :], BLOCK_N, HEAD_DIM, CORE_MATRICES)
+    tl.store(k8 + tile * BLOCK_N * HEAD_DIM + places, x.to(tl.int8))
+    tl.store(scales + tile * 4, scale)
+
+
+@triton.jit
+def store_values(
+    x: tl.tensor, live: tl.tensor, tiles: tl.tuple, least_v_range: tl.tensor, offsets: tl.tensor,
+    pair: tl.tensor, tile: tl.tensor, CORE_MATRICES: tl.constexpr,
+) -> None:  # fmt: skip
+    """The same for values, whose rows are in `value_order`."""
+    statistics, v8, scales = tiles
+    BLOCK_N: tl.constexpr = x.shape[0]
+    HEAD_DIM: tl.constexpr = x.shape[1]
+    within, channels = tl.arange(0, BLOCK_N), tl.arange(0, HEAD_DIM)
+    row, least = statistics + pair * 4 * HEAD_DIM + channels, 0.0
+    if least_v_range is not None:
+        least = tl.load(least_v_range + pair)
+    x, scale = _to_int8(x, live, row + VALUE_MEAN * HEAD_DIM, row + VALUE_SPREAD * HEAD_DIM, least)
+    if offsets is None:
+        x += 128
+    else:
+        tl.store(offsets + tile * HEAD_DIM + channels, tl.sum(x, 0) * 128 + MAGIC_BITS)
+    places = _place(channels[None, :], within[:, None], HEAD_DIM, BLOCK_N, CORE_MATRICES)
+    tl.store(v8 + tile * BLOCK_N * HEAD_DIM + places, x.to(tl.int8))
+    tl.store(scales + tile * 4 + 1, scale)
+    tl.store(scales + tile * 4 + 2, tl.log2(scale))
+    tl.store(scales + tile * 4 + 3, 1.0 / scale)
+
+
 @kernel
 def quantise_tiles(
     k: tl.tensor, k_batch: tl.int64, k_head: tl.int64, k_row: tl.int64,
     v: tl.tensor, v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
     bias: tl.tensor, bias_batch: tl.int64, statistics: tl.tensor, least_v_range: tl.tensor,
-    k8: tl.tensor, v8: tl.tensor, scales: tl.tensor, offsets: tl.tensor,
+    k8: tl.tensor, v8: tl.tensor, scales: tl.tensor, offsets: tl.tensor, all_tiles: tl.int64,
     kv_heads: tl.int32, seqlen_k: tl.int32, shuffled: tl.int32,
     ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_N: tl.constexpr,
     K_MATRICES: tl.constexpr, V_MATRICES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a tile. The layouts are described at `Quantised`."""
-    program = tl.program_id(0).to(tl.int64)
     tiles = tl.cdiv(seqlen_k, BLOCK_N)
     pair, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK_N
     batch, head = pair // kv_heads, pair % kv_heads
-    within, channels = tl.arange(0, BLOCK_N), tl.arange(0, HEAD_DIM)
-    row = statistics + pair * 4 * HEAD_DIM + channels
-    start = program * BLOCK_N * HEAD_DIM
+    within, tile = tl.arange(0, BLOCK_N), pair * all_tiles + first // BLOCK_N
 
     seed = tl.load(statistics + (pair * 4 + VALUE_MEAN) * HEAD_DIM).to(tl.int32, bitcast=True)
     flips = ((seed + (first & -shuffled)).to(tl.int64) * 2654435769 >> 25).to(tl.int32)
@@ -314,26 +375,11 @@ def quantise_tiles(
     if bias is not None:
         live &= tl.load(bias + batch * bias_batch + rows) != -float("inf")
     x = load_rows(k, batch * k_batch + head * k_head + rows * k_row, live, ACTUAL_DIM, HEAD_DIM)
-    x, scale = _to_int8(x, live, row + KEY_MEAN * HEAD_DIM, row + BALANCE * HEAD_DIM, 0.0)
-    places = _place(within[:, None], channels[None, :], BLOCK_N, HEAD_DIM, K_MATRICES)
-    tl.store(k8 + start + places, x.to(tl.int8))
-    tl.store(scales + program * 4, scale)
+    store_keys(x, within, live, (statistics, k8, scales), pair, tile, K_MATRICES)
 
-    rows = (first + (within & ~14) + ((within & 2) << 2) + ((within & 12) >> 1)) ^ flips
+    rows = (first + value_order(BLOCK_N)) ^ flips
     live = rows < seqlen_k
     if bias is not None:
         live &= tl.load(bias + batch * bias_batch + rows) != -float("inf")
     x = load_rows(v, batch * v_batch + head * v_head + rows * v_row, live, ACTUAL_DIM, HEAD_DIM)
-    least = 0.0
-    if least_v_range is not None:
-        least = tl.load(least_v_range + pair)
-    x, scale = _to_int8(x, live, row + VALUE_MEAN * HEAD_DIM, row + VALUE_SPREAD * HEAD_DIM, least)
-    if offsets is None:
-        x += 128
-    else:
-        tl.store(offsets + program * HEAD_DIM + channels, tl.sum(x, 0) * 128 + MAGIC_BITS)
-    places = _place(channels[None, :], within[:, None], HEAD_DIM, BLOCK_N, V_MATRICES)
-    tl.store(v8 + start + places, x.to(tl.int8))
-    tl.store(scales + program * 4 + 1, scale)
-    tl.store(scales + program * 4 + 2, tl.log2(scale))
-    tl.store(scales + program * 4 + 3, 1.0 / scale)
+    store_values(x, live, (statistics, v8, scales), least_v_range, offsets, pair, tile, V_MATRICES)

@@ -19,10 +19,12 @@ RIDGE = 150.0
 ITERATIONS = 8
 #: No row's residual counts for more than this many times the mean one, as under Huber's loss.
 LOUDEST = 1.5
-#: A channel's variance is raised by this share of the mean one.
-VARIANCE_FLOOR = 0.1
-#: Standardised values are clamped to this, so that an odd row is not extrapolated to.
-FARTHEST = 8.0
+#: A channel's variance is raised by this share of the mean one; and by this share of the mean
+#: square, below which it is rounding.
+VARIANCE_FLOOR, ROUNDING = 0.1, 1e-6
+#: In deviations, the farthest that a sampled value is taken to lie; and that the fit may reach, so
+#: that it is not extrapolated to an odd row.
+FARTHEST, FARTHEST_FIT = 8.0, 4.0
 
 
 def calibrate(
@@ -42,19 +44,20 @@ def calibrate(
     sample = torch.stack([own / _size(own), take(q, rows).float(), residual])
     means = sample.mean(3, keepdim=True)
     variances = (sample - means).square().mean(3, keepdim=True)
-    gains = (variances + VARIANCE_FLOOR * variances.mean(4, keepdim=True) + 1e-30).rsqrt()
+    floors = (VARIANCE_FLOOR * variances + ROUNDING * means.square()).mean(4, keepdim=True)
+    gains = (variances + floors + 1e-30).rsqrt()
 
     def standardised(x: Tensor, part: int) -> Tensor:
-        return ((x - means[part]) * gains[part]).clamp(-FARTHEST, FARTHEST)
+        return (x - means[part]) * gains[part]
 
-    *features, targets = map(standardised, sample, range(3))
+    *features, targets = ((sample - means) * gains).clamp(-FARTHEST, FARTHEST)
     of_result, of_query = _ridge(torch.cat(features, 3), targets).chunk(2, 2)
     for start, stop in spans:
         rest = out[:, :, start:stop]
         size = _size(wide := rest.float())
         fit = standardised(wide / size, 0) @ of_result
         fit += standardised(q[:, :, start:stop].float(), 1) @ of_query
-        corrected = rest + (fit / gains[2] + means[2]) * size
+        corrected = rest + (fit.clamp(-FARTHEST_FIT, FARTHEST_FIT) / gains[2] + means[2]) * size
         rest.copy_(corrected.where(corrected.abs() <= torch.finfo(out.dtype).max, rest))
 
 

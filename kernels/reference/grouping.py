@@ -5,14 +5,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.blocks import cdiv
-from .ordering import BLOCK, RUN, Side, take
+from .ordering import BLOCK, RUN, Side, features_of, take
 
 #: A block of queries is represented by the centroids of this many clusters.
 CLUSTERS = 16
@@ -39,7 +39,8 @@ class Queries:
 
 @dataclass(frozen=True)
 class Keys:
-    """k and v hold one summary a run, padded to whole blocks, and then the grouped tokens.
+    """k and v hold one summary a run, padded to whole blocks. The grouped tokens follow, unless
+    they were quantised instead.
 
     A summary weighs its run by the softmax of the mean query's scores. Its own score, with the
     entropy of those weights added, is then exact at the mean query.
@@ -47,11 +48,17 @@ class Keys:
 
     k: Tensor
     v: Tensor
+    #: [batch, heads, summaries + tokens, FEATURES]: the sketch of each value, in that order.
+    features: Tensor
     outliers: Tensor  # [batch, heads, summaries, dim]: each run's key farthest from its summary
     entropies: Tensor  # fp32 [batch, heads, summaries]; -inf for padding
     key_variances: Tensor  # fp32 [batch, heads, summaries, dim], under the same weights
     value_variances: Tensor  # fp32 [batch, heads, summaries], summed over channels
     peaks: Tensor  # fp32 [batch, heads, summaries]: the largest squared value; zero for padding
+
+    @property
+    def runs(self) -> int:
+        return cdiv(self.features.shape[2] - self.entropies.shape[2], RUN)
 
 
 @dataclass(frozen=True)
@@ -102,10 +109,12 @@ def gather_queries(side: Side, order: Tensor, into: Tensor) -> Queries:
 
 
 def gather_keys(
-    side: Side, v: Tensor, order: Tensor, mean_query: Tensor, scale: float, into: Sequence[Tensor]
-) -> Keys:
-    assert side.metric is not None
-    k, v = take(side.x, order), take(v, order)
+    side: Side, values: Side, order: Tensor, mean_query: Tensor, scale: float,
+    into: Sequence[Tensor], quantised: None = None,
+) -> Keys:  # fmt: skip
+    """Only the fused twin can quantise."""
+    assert side.metric is not None and quantised is None
+    k, v = take(side.x, order), take(values.x, order)
     keys, padding = k.shape[2], -k.shape[2] % RUN
     k_runs, v_runs = (F.pad(x.float(), (0, 0, 0, padding)).unflatten(2, (-1, RUN)) for x in (k, v))
     scores = (k.float() @ mean_query[..., None])[..., 0] * scale
@@ -117,9 +126,11 @@ def gather_keys(
     farthest = distances.masked_fill(scores == -torch.inf, -1).argmax(3)[..., None, None]
     slots = torch.arange(summaries_for(keys), device=k.device)
     run = slots.clamp_max(cdiv(keys, RUN) - 1)  # padding repeats the last run
+    v = torch.cat([v_means[:, :, run], v], 2)
     return Keys(
         into[0].copy_(torch.cat([k_means[:, :, run], k], 2)),
-        into[1].copy_(torch.cat([v_means[:, :, run], v], 2)),
+        into[1].copy_(v),
+        features_of(replace(values, x=v)),
         k_runs.take_along_dim(farthest, 3)[:, :, run, 0].to(k.dtype),
         torch.special.entr(weights).sum((3, 4))[:, :, run].masked_fill(slots > run, -torch.inf),
         (weights * squares).sum(3)[:, :, run],
@@ -134,7 +145,7 @@ def rank_runs(queries: Queries, keys: Keys, scale: float) -> Ranking:
 
     The share is the summary's or the outlier's, whichever is larger.
     """
-    summaries, runs = keys.entropies.shape[2], cdiv(keys.k.shape[2] - keys.entropies.shape[2], RUN)
+    summaries, runs = keys.entropies.shape[2], keys.runs
     centroids, entropies = queries.centroids.float() * scale, keys.entropies[:, :, None]
     spread = queries.reach @ keys.key_variances.mT * scale**2
     # Scores that scatter about the summary's weigh more than it does.

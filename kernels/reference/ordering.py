@@ -26,7 +26,7 @@ class Side:
     x: Tensor  # [batch, heads, tokens, dim]
     mean: Tensor  # fp32 [batch, heads, dim]
     gain: Tensor  # fp32 [batch, heads]
-    basis: Tensor  # fp32 [batch, heads, dim, FEATURES]
+    basis: Tensor  # [batch, heads, dim, FEATURES]
     leaf: int  # tokens in a part that is not split further
     #: fp32 [batch, heads, dim], at most 1: each channel's weight in a squared distance. It is the
     #: other side's deviation over this one's, so a large channel that moves no score is left out.
@@ -107,7 +107,8 @@ def both_sides(
 
 
 def features_of(side: Side) -> Tensor:
-    return (side.x.float() - side.mean[:, :, None]) * side.gain[:, :, None, None] @ side.basis
+    centred = side.x.float() - side.mean[:, :, None]
+    return centred * side.gain[:, :, None, None] @ side.basis.float()
 
 
 def orders(queries: Side, keys: Side) -> tuple[Tensor, Tensor]:

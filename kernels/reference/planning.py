@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .grouping import LEVELS, Ranking
-from .ordering import BLOCK, FEATURES, RUN, Side, features_of, sample_rows, take
+from .ordering import BLOCK, FEATURES, RUN, Side, count_of, sample_rows, take
 
 #: A query's risk grows with the cube of its distance over the mean one, up to this ratio.
 FARTHEST = 8
@@ -25,6 +25,8 @@ PRICES, HALVINGS = 12, 14
 #: Over the aim, the least that it falls to. Where a low density would do, a little more costs next
 #: to no time. It is also there that a few rows hold the error, so that a sample underrates it.
 LEAST_PRICE = 0.008
+#: Under a tight aim the density is high anyway, and that floor would leave half the error unspent.
+HIGHEST_FLOOR = 0.25
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,21 @@ class Evidence:
     """A call's visual tokens in the order in which a pattern has ranked them."""
 
     q: Tensor
-    #: If the ranking has a bias, these begin with one summary for each of its columns.
+    #: The keys where they lie, and their order as [batch, heads, keys], unless it is their own.
     k: Tensor
-    v: Tensor
+    key_order: Tensor | None
+    #: If the ranking has a bias: a key for each of its columns.
+    summaries: Tensor | None
+    #: The sketch of the summaries' values and then of the ordered keys', and its `Side.gain`.
+    features: Tensor
+    gain: Tensor
     scale: float
     ranking: Ranking
     #: As in `Queries`.
     distances: Tensor
-    #: k, v and the bias [batch|1, heads|1, 1, keys] of the always-dense keys, in whole runs.
-    dense_keys: tuple[Tensor, Tensor, Tensor] | None
+    #: k, the sketch of v and the bias [batch|1, heads|1, 1, keys] of the always-dense keys, in
+    #: whole runs.
+    dense_keys: tuple[Tensor, Tensor, Tensor] | None = None
 
 
 def scrambled(numbers: Tensor) -> Tensor:
@@ -50,8 +58,10 @@ def scrambled(numbers: Tensor) -> Tensor:
     return numbers ^ numbers >> 16
 
 
-def pick_rows(distances: Tensor, count: int, seed: int, first_head: int) -> tuple[Tensor, Tensor]:
-    """Two independent importance samples, [2, batch, heads, count]: int32 rows, and how many rows
+def pick_rows(
+    distances: Tensor, counts: tuple[int, int], seed: int, first_head: int
+) -> list[tuple[Tensor, Tensor]]:
+    """Two independent importance samples, [batch, heads, count]: int64 rows, and how many rows
     each stands for. Each takes one row from each of `count` strata of equal risk.
 
     What is drawn depends on the head's number alone, counted from `first_head`: not on the item's
@@ -61,49 +71,52 @@ def pick_rows(distances: Tensor, count: int, seed: int, first_head: int) -> tupl
     risks = (16 * ratios.nan_to_num(1).clamp_max(FARTHEST) ** 3).long() + 16
     running = risks.cumsum(2)
     total, heads = running[..., -1:], distances.shape[1]
-    numbers = torch.arange(heads * 2 * count, device=distances.device) + first_head * 2 * count
-    numbers = numbers.view(1, heads, 2, count).permute(2, 0, 1, 3)
-    jitter = scrambled(numbers + (seed << 20 & 0xFFFFFFFF)) >> 16
-    targets = ((numbers % count << 16) + jitter) * total // (count << 16)
-    rows = torch.stack(
-        [torch.searchsorted(running, each.contiguous(), right=True) for each in targets]
-    )
-    return rows.int(), (total / count / risks[None].take_along_dim(rows, 3)).float()
+    numbers = torch.arange(heads * sum(counts), device=distances.device) + first_head * sum(counts)
+    jitters = scrambled(numbers.view(heads, -1) + (seed << 20 & 0xFFFFFFFF)) >> 16
+    samples = []
+    for count, jitter in zip(counts, jitters.split(list(counts), 1), strict=True):
+        strata = torch.arange(count, device=distances.device)
+        targets = ((strata << 16) + jitter) * total // (count << 16)
+        rows = torch.searchsorted(running, targets, right=True)
+        samples.append((rows, (total / count / risks.gather(2, rows)).float()))
+    return samples
 
 
-def sketch_of(v: Tensor, first_head: int) -> Side:
+def sketch_of(v: Tensor, rows: Tensor | None = None) -> Side:
     """A map of values to a few features that keeps their norms: exactly along the mean value, and
-    on average across it. The first feature is left zero."""
-    batch, heads, tokens, dim = v.shape
-    sample = v[:, :, sample_rows(tokens, SKETCH_SAMPLES, v.device)].float()
+    on average across it. The first feature is left zero. `rows` are as in `Side`."""
+    batch, heads, _, dim = v.shape
+    places = sample_rows(count_of(v, rows), SKETCH_SAMPLES, v.device)
+    sample = v[:, :, places if rows is None else rows[places]].float()
     gain = (sample.square().sum(3).mean(2) + 1e-30).rsqrt()
     along = sample.mean(2) * gain[..., None]
     along = (along * (along.square().sum(2, keepdim=True) + 1e-12).rsqrt())[..., None]
-    numbers = torch.arange(heads * dim * FEATURES, device=v.device) + first_head * dim * FEATURES
-    signs = (scrambled(numbers) & 2).view(1, heads, dim, FEATURES)[..., 2:] - 1.0
+    numbers = torch.arange(dim * FEATURES, device=v.device)
+    signs = (scrambled(numbers) & 2).view(dim, FEATURES)[:, 2:] - 1.0
     across = (signs - along * (along * signs).sum(2, keepdim=True)) * (FEATURES - 2) ** -0.5
     basis = torch.cat([along * 0, along, across], 3)
     return Side(v, gain.new_zeros((batch, heads, dim)), gain, basis, RUN)
 
 
-def error_curves(evidence: Evidence, sketch: Side, rows: Tensor, weights: Tensor) -> Tensor:
+def error_curves(evidence: Evidence, rows: Tensor, weights: Tensor) -> Tensor:
     """fp32 [batch, heads, rows, LEVELS]: each row's weighted squared error, in the sketch's units,
     under each whole threshold. Threshold 0 has none, so its place holds the squared output."""
-    ranking, features = evidence.ranking, features_of(sketch)
-    summaries = 0 if ranking.bias is None else ranking.ranks.shape[3]
+    ranking, features, order = evidence.ranking, evidence.features.float(), evidence.key_order
     q = take(evidence.q, rows).float() * evidence.scale
-    scores = q @ evidence.k.float().mT
-    if ranking.bias is not None:
-        scores[..., :summaries] += take(ranking.bias, rows // BLOCK)
+    scores, summaries = q @ evidence.k.float().mT, 0
+    if order is not None:
+        scores = scores.take_along_dim(order.long()[:, :, None], 3)
+    if evidence.summaries is not None and ranking.bias is not None:
+        own = q @ evidence.summaries.float().mT + take(ranking.bias, rows // BLOCK)
+        scores, summaries = torch.cat([own, scores], 3), own.shape[3]
     if evidence.dense_keys is not None:
-        k, v, bias = evidence.dense_keys
-        dense = q @ k.float().mT + bias
-        dense_features = features_of(Side(v, sketch.mean, sketch.gain, sketch.basis, RUN))
+        k, dense_features, bias = evidence.dense_keys
+        dense, dense_features = q @ k.float().mT + bias, dense_features.float()
     else:
         dense, dense_features = scores[..., :0], features[:, :, :0]
     total = torch.cat([scores[..., summaries:], dense], 3).logsumexp(3, keepdim=True)
     p = (scores - total).exp()
-    features[..., 0] = 1  # so the first feature sums the weights
+    features = F.pad(features[..., 1:], (1, 0), value=1)  # so the first sums the weights
     out = p[..., summaries:] @ features[:, :, summaries:] + (dense - total).exp() @ dense_features
 
     padding = ranking.ranks.shape[3] * RUN - (p.shape[3] - summaries)
@@ -119,6 +132,10 @@ def error_curves(evidence: Evidence, sketch: Side, rows: Tensor, weights: Tensor
     squares = out.square().sum(4)
     errors = torch.where(1 + gained > LEAST_WEIGHT, errors, squares + 1)
     return torch.cat([squares, errors[..., 1:]], 3) * weights[..., None]
+
+
+def price_floor(mean_aim: float) -> float:
+    return min(LEAST_PRICE / mean_aim, HIGHEST_FLOOR)
 
 
 def allocate(
@@ -144,7 +161,7 @@ def allocate(
     best = curves.new_zeros((*curves.shape[:2], 1), dtype=torch.long)
     price = curves.new_zeros((len(curves), 1, 1))
     for halving in range(HALVINGS):
-        costs = densities + price.exp2().clamp_min(LEAST_PRICE / mean_aim) * harm
+        costs = densities + price.exp2().clamp_min(price_floor(mean_aim)) * harm
         levels = costs.masked_fill(~allowed, torch.inf).argmin(2, keepdim=True)
         holds = errors.gather(2, levels).mean(1, keepdim=True) <= mean_aim
         best = torch.where(holds, levels, best)
