@@ -1,11 +1,14 @@
 """Single `balanced` calls in a `Session`, on the real set's activations, beside the dense peers.
 
-Each call is waited for, so its launching counts. The same tensors come again at every step.
+A call is timed twice: waited for, so that its launching counts; and queued behind others, as in a
+render. The same tensors come again in every layer and step.
 """
 
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
 import kernel_times
@@ -19,15 +22,14 @@ from attention_pilot.benchmarks.timing import benchmark
 from attention_pilot.core.device import wait_for
 from attention_pilot.kernels.reference import head_errors
 
-#: Wan 1.3B, MiniMax H3 and LTX-2; Wan with 38% of references; and lengths to set `min_tokens` by.
-SHAPES = (
-    "12x32760", "56x15120", "32x14080", "28x7800", "12x20280+12480",
-    *(f"{heads}x{tokens}" for heads in (12, 24) for tokens in (8000, 10_000, 12_288)),
-)  # fmt: skip
+#: Wan 1.3B, MiniMax H3, LTX-2, a short clip, and Wan with 38% of references.
+SHAPES = ("12x32760", "56x15120", "32x14080", "28x7800", "12x20280+12480")
 #: How far along the real set's schedule the activations are.
 _PROGRESS = 0.5
 #: Later calls have kernels of their own to compile.
 _WARM_UP = 3
+#: A layer's call waits for the check of its last one, so a single layer could queue nothing.
+_LAYERS = 4
 
 
 @dataclass(frozen=True)
@@ -49,16 +51,16 @@ class Shape:
         return f"{self.heads} x {self.tokens:,} x {HEAD_DIM}" + last * bool(self.references)
 
 
-class Layer:
-    """One layer of a session of its own, where each call is the next step."""
+class Layers:
+    """A session of its own, where each call is the next layer's."""
 
     def __init__(self, quality: str, layout: Layout) -> None:
         self._session, self._layout = Session(quality=quality, min_tokens=0), layout
-        self._step = -1
+        self._calls = itertools.count()
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self._step += 1
-        return self._session.attention(q, k, v, layer=0, step=self._step, layout=self._layout)
+        step, layer = divmod(next(self._calls), _LAYERS)
+        return self._session.attention(q, k, v, layer=layer, step=step, layout=self._layout)
 
     def account(self) -> tuple[str, str]:
         """The mean density of all its calls, dense ones too; and what computed them, and why."""
@@ -70,12 +72,12 @@ class Layer:
         return f"{density:.0%}", "; ".join(told)
 
 
-def balanced(shape: Shape) -> dict[str, Layer]:
+def balanced(shape: Shape) -> dict[str, Layers]:
     first = shape.tokens - shape.references
     layout = Layout(0, first, references=((first, shape.tokens),))
-    found = {"balanced": Layer("balanced", layout)}
+    found = {"balanced": Layers("balanced", layout)}
     if shape.references:
-        found["balanced, references dense"] = Layer("balanced", layout.with_dense_references())
+        found["balanced, references dense"] = Layers("balanced", layout.with_dense_references())
     return found
 
 
@@ -94,7 +96,7 @@ def print_times(activations: Activations, shape: Shape) -> None:
     """The first row is the one to beat. `high` is the dense call that sparsity must beat too."""
     activations.move_to(_PROGRESS, 1, shape.heads, shape.tokens)
     ((*qkv, exact),) = activations.layers
-    layers = {"high": Layer("high", Layout(0, shape.tokens))} | balanced(shape)
+    layers = {"high": Layers("high", Layout(0, shape.tokens))} | balanced(shape)
     of_references: dict[str, str] = {}
 
     def judge(name: str, out: Tensor) -> list[float]:
@@ -103,16 +105,21 @@ def print_times(activations: Activations, shape: Shape) -> None:
             of_references[name] = f"{errors.mean():.4f}"
         return head_errors(out, exact).tolist()
 
-    field = {name: warmed_up(attend, qkv) for name, attend in (dense_peers() | layers).items()}
-    results = benchmark(field, judge)
+    field = dense_peers() | layers
+    results = benchmark({name: warmed_up(attend, qkv) for name, attend in field.items()}, judge)
+    queued = benchmark({name: partial(x, *qkv) for name, x in field.items()}, lambda *_: [0])
+    to_beat = next(iter(results))
     print_head(
-        str(shape), "ms", f"Over {next(iter(results))}", "Error", "Worst head", "References' rows",
-        "Memory / q", "Density", "Calls",
+        str(shape), "ms", f"Over {to_beat}", "Queued, ms", "Speed-up", "Error", "Worst head",
+        "References' rows", "Memory / q", "Density", "Calls",
     )  # fmt: skip
     for name, result in results.items():
-        speed_up = next(iter(results.values())).milliseconds / result.milliseconds
+        times = []
+        for each in (results, queued):
+            own = each[name].milliseconds
+            times += [f"{own:.3f}", f"{each[to_beat].milliseconds / own:.2f}"]
         print_row(
-            name, f"{result.milliseconds:.3f}", f"{speed_up:.2f}", f"{result.error:.4f}",
+            name, *times, f"{result.error:.4f}",
             f"{result.worst_head:.4f}", of_references.get(name, ""),
             f"{result.peak_bytes / qkv[0].nbytes:.2f}" if result.peak_bytes else "",
             *(layers[name].account() if name in layers else ("", "")),

@@ -122,10 +122,11 @@ def print_renders(render: Any, title: str, activations: Activations, schedules: 
             in_turn.open_runs(render, models, own, partial(take_turns, done, count), {})
             done += count
 
-    sample("2")  # this compiles, and Auto measures
+    sample("1+1")  # the first run compiles, and Auto times; the second confirms those timings
+    for timer in timers.values():
+        timer.take_milliseconds()
     for steps in schedules:
         for timer in timers.values():
-            timer.take_milliseconds()
             timer.errors.clear()
             timer.seconds.clear()
         sample(steps)

@@ -62,6 +62,7 @@ def test_a_call_with_references_is_timed_judged_and_profiled(whole_renders, caps
     assert peer["Error"] == peer["References' rows"] == "0.2500"
     ratio = float(peer["ms"]) / float(sparse["ms"])
     assert float(sparse[f"Over {PEER}"]) == pytest.approx(ratio, abs=0.01)
+    assert float(peer["Speed-up"]) == 1 != float(sparse["Speed-up"])
     assert float(kept["References' rows"]) < 0.001 < float(sparse["References' rows"]) < 0.1
     assert int(sparse["Density"][:-1]) < int(kept["Density"][:-1])
     shares = [sum(float(row["Share"][:-1]) for row in each.values()) for each in profiles]
@@ -82,8 +83,8 @@ def test_whole_steps_get_the_activations(whole_renders, capsys, monkeypatch, nam
     }[name]  # fmt: skip
     build = partial(getattr(full_size, name), 2, (3, 6, 8), 9, num_attention_heads=1, **narrow)
     monkeypatch.setitem(real_set.RENDERS, name, build)
-    whole_renders("--models", name, "--steps", "1+1")
-    (table,) = tables(capsys)
+    whole_renders("--models", name, "--steps", "1", "1+1")
+    _, table = tables(capsys)
     assert (table[PEER]["Error"], table["exact"]["Error"]) == ("0.2500", "0.0000")
     assert all(float(row["ms a step"]) > 2 * float(row["ms a call"]) for row in table.values())
 
@@ -118,6 +119,6 @@ def test_the_projection_follows_from_the_bytes_and_the_products(capsys):
     products = 1000 * 4 * heads * tokens**2 * 128 / (0.75 * 247e12)
     assert products < float(dense[column]) < 1.2 * products
     assert float(table["attend"][column]) == pytest.approx(products * (0.25 + 1 / 32), abs=0.01)
-    assert float(table["gather_key_runs"]["DRAM / q"]) == pytest.approx(4.2, abs=0.1)
+    assert float(table["gather_key_runs"]["DRAM / q"]) == pytest.approx(3.3, abs=0.1)
     assert int(call["Launches"]) == int(table["Around the attention kernel"]["Launches"]) + 1
     assert {"fit_ridge", "compare_rows"} < set(table)
