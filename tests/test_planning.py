@@ -157,9 +157,12 @@ def test_accuracy_that_is_cheap_is_bought(helpers):
 
 
 @pytest.mark.parametrize("helpers", [planning, twin])
-def test_a_tight_aim_buys_no_accuracy_above_the_highest_floor(helpers):
-    errors = allocated(helpers, [[40.0, 45, 50, 55]], 6, aim=0.016)[2]
-    assert errors.mean().item() == pytest.approx(0.016 * 6 / 64 / twin.HIGHEST_FLOOR, rel=0.2)
+def test_a_tight_aim_spends_more_of_its_error_than_the_least_price_would(helpers, monkeypatch):
+    """That price is twice the highest floor here."""
+    spent = allocated(helpers, [[40.0, 45, 50, 55]], 6, aim=0.016)[2].mean()
+    monkeypatch.setattr(twin, "HIGHEST_FLOOR", 1)
+    otherwise = allocated(helpers, [[40.0, 45, 50, 55]], 6, aim=0.016)[2].mean()
+    assert spent / otherwise == pytest.approx(2, rel=0.1) and spent < 0.016
 
 
 @pytest.mark.parametrize("helpers", [planning, twin])
