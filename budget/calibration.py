@@ -25,14 +25,19 @@ def even_rows(call: AttentionInputs, seed: int) -> range:
 @torch.no_grad()
 def calibrate(
     call: AttentionInputs, out: Tensor, rows: Tensor | range, engine: TritonEngine | None = None
-) -> None:
-    """Bring `out` closer to the dense `call`'s result. Always-dense rows stay as they are."""
-    spans = layout_of(call).spans
+) -> Tensor:
+    """Bring `out` closer to the dense `call`'s result, and return each row's mean square as it was,
+    fp32 [batch, heads, queries]. Always-dense rows stay as they are, and count as zero."""
+    spans, squares = layout_of(call).spans, out.new_zeros(out.shape[:3], dtype=torch.float32)
     if engine is not None and is_plain(call):
-        return engine.calibrate(call, rows, out, spans)
+        engine.calibrate(call, rows, out, spans, squares)
+        return squares
     # The fit holds several fp32 copies of what it corrects.
     for heads in head_groups(call, cdiv(4 * max(call.q.numel(), call.k.numel()), AT_ONCE)):
         own = rows if isinstance(rows, range) else rows[:, heads]
         known = judging.attend_rows(call.arranged(heads), own, exact)[..., : call.head_dim]
         with without_autocast(out):
-            calibration.calibrate(call.q[:, heads], out[:, heads], own, known, spans)
+            calibration.calibrate(
+                call.q[:, heads], out[:, heads], own, known, spans, squares[:, heads]
+            )
+    return squares

@@ -18,7 +18,6 @@ from .calibration import even_rows
 from .guard import NO_LIMITS, Guard, Request, limits_under
 from .planner import Planner
 from .result import Result
-from .sample import Sample
 
 
 def planned(request: Request, backend: Backend, call: AttentionInputs, step: int) -> Result:
@@ -30,8 +29,7 @@ def planned(request: Request, backend: Backend, call: AttentionInputs, step: int
         del work  # before the next is made
     assert out is not None
     guard, whole = Guard(request, backend, call, is_planned=True), replace(call, pattern=None)
-    guard.calibrate(whole, out, planner.rows[0])
-    sample = Sample.weighted(whole, planner.rows[1], planner.weights)
+    sample = planner.sample(guard.calibrate(whole, out, planner.rows))
     figures = guard.judge(whole, out, limits_under(ceiling), sample)
     check = guard.repair(whole, out, figures)
 

@@ -96,12 +96,12 @@ class Guard:
         elif call.pattern is not None:  # whose own error the user has accepted, and no ceiling
             self.limits = limits_under(0.1 if precision < Precision.INT8 else 0.05)
 
-    def calibrate(self, call: AttentionInputs, out: Tensor, rows: Tensor | range) -> None:
+    def calibrate(self, call: AttentionInputs, out: Tensor, rows: Tensor | range) -> Tensor:
         """By the same kernels whether the call waits or not, since this decides the result."""
         if self._triton is not None:
             with self._on_triton() as engine:
                 return calibration.calibrate(call, out, rows, engine)
-        calibration.calibrate(call, out, rows)
+        return calibration.calibrate(call, out, rows)
 
     def judge(
         self, call: AttentionInputs, out: Tensor, limits: Limits, sample: Sample | None = None

@@ -13,7 +13,7 @@ from ..core.scratch import head_slices
 from ..kernels.reference.ordering import BLOCK
 from ..patterns.ranked import Ranked, RankedBlocks
 from ..patterns.scores import grouping_helpers
-from .sample import always_dense_rows, kinds_of
+from .sample import Sample, always_dense_rows, kinds_of
 
 #: Plans aim at this share of the ceiling. The rest is for what their sample misses, and for 8 bits.
 _AIM = 0.86
@@ -49,17 +49,15 @@ class Planner:
         wanted = min(_ROWS_IN_ALL // call.heads, max(_ROWS, int(call.seqlen_q * _MOST)))
         least = _ROWS if call.layout and call.layout.references else _CHECKED_ROWS
         added = len(always_dense_rows(call))  # these share the check's last tile
-        self._counts = (
-            cdiv(max(_ROWS, wanted), BLOCK) * BLOCK,
-            cdiv(max(least, wanted - added) + added, BLOCK) * BLOCK - added,
-        )
-        shapes = [(*call.q.shape[:2], count) for count in self._counts]
+        self._checked = cdiv(max(least, wanted - added) + added, BLOCK) * BLOCK - added
+        heads = call.q.shape[:2]
         #: [batch, heads]: the share of the visual scores that is computed exactly.
-        self.densities = call.q.new_empty(call.q.shape[:2], dtype=torch.float32)
-        #: [batch, heads, n] each, drawn where the risk is: the rows that the plan rests on, and
-        #: some that it has not seen, to judge the result on; and how many each of those stands for.
-        self.rows = [call.q.new_empty(shape, dtype=torch.int32) for shape in shapes]
-        self.weights = call.q.new_empty(shapes[1], dtype=torch.float32)
+        self.densities = call.q.new_empty(heads, dtype=torch.float32)
+        #: [batch, heads, n]: the rows that the plan rests on, drawn where the risk is.
+        count = cdiv(max(_ROWS, wanted), BLOCK) * BLOCK
+        self.rows = call.q.new_empty((*heads, count), dtype=torch.int32)
+        #: Of each group of heads: which they are, and its `homes` and `distances`.
+        self._groups: list[tuple[slice, slice, Tensor, Tensor]] = []
 
     def plan(self, step: int) -> Iterator[tuple[slice, slice, AttentionInputs]]:
         """Batch items, at most `step` heads, and the sparse call that computes those."""
@@ -84,6 +82,19 @@ class Planner:
                     held = held or [self._rank(items, heads)]
                     yield items, heads, held.pop().keep(own.contiguous()).as_call()
 
+    def sample(self, squares: Tensor) -> Sample:
+        """Rows that the plan has not seen, to judge its result on. `squares` is what `calibrate`
+        gave."""
+        shape = (*squares.shape[:2], self._checked)
+        rows, weights = self.rows.new_empty(shape), squares.new_empty(shape)
+        for items, heads, homes, distances in self._groups:
+            own = squares[items, heads].gather(2, homes)
+            places, weights[items, heads] = self._ops.pick_rows(
+                distances, self._checked, 2 * self._seed + 1, heads.start, own
+            )
+            rows[items, heads] = homes.gather(2, places)
+        return Sample.weighted(self._call, rows, weights)
+
     def _rank(self, items: slice, heads: slice) -> RankedBlocks:
         pattern = self._call.pattern
         assert isinstance(pattern, Ranked)
@@ -95,15 +106,15 @@ class Planner:
         ranked = held[0] if held else self._rank(items, heads)
         evidence, ops = ranked.evidence, self._ops
         with without_autocast(evidence.q):
-            samples = ops.pick_rows(evidence.distances, self._counts, self._seed, heads.start)
-            for own, (rows, _) in zip(self.rows, samples, strict=True):
-                own[items, heads] = ranked.homes.gather(2, rows)
-            self.weights[items, heads] = samples[1][1]
-            errors = ops.error_curves(evidence, *samples[0])
+            count, seed = self.rows.shape[2], 2 * self._seed
+            rows, weights = ops.pick_rows(evidence.distances, count, seed, heads.start)
+            self.rows[items, heads] = homes = ranked.homes.gather(2, rows)
+            errors = ops.error_curves(evidence, rows, weights)
+        self._groups.append((items, heads, ranked.homes.long(), evidence.distances))
         # torch's order of summing varies with the number of heads, which would show in float32.
         curves, layout = errors.sum(2, dtype=torch.float64), self._call.layout
         if layout is not None and layout.references:  # a head is as bad as its worse kind of rows
-            kinds = kinds_of(self.rows[0][items, heads], layout)
+            kinds = kinds_of(homes, layout)
             each = (errors * kinds[..., None]).sum(3, dtype=torch.float64)
             curves = (each / (each[..., :1] + 1e-30)).amax(0) * curves[..., :1]
         return curves.float(), evidence.ranking.counts, evidence.gain

@@ -29,6 +29,9 @@ AT_ONCE = 1 << 25
 #: About how many rows are sampled, unless a planner has chosen them; and how many always-dense
 #: rows are then added.
 _ROWS, _ALWAYS_DENSE_ROWS = 128, 32
+#: Evenly spaced rows are blind to where the error lies, and few, so their variance counts this many
+#: times. That costs little, since a dense call's error is seldom near its limit.
+_CAUTION = 4
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Sample:
     weights: Tensor | None
     #: The part of the sample that is of visual tokens.
     visual: range
-    #: The share of the rows that is left out.
+    #: Scales the variance: the share of the rows that is left out, times any caution.
     unseen: float
     #: Of the call, if the sample has enough rows to judge parts of it on their own.
     layout: Layout | None = None
@@ -47,7 +50,8 @@ class Sample:
     def even(cls, call: AttentionInputs, seed: int) -> "Sample":
         rows, layout = spaced(call.seqlen_q, _ROWS, seed), call.layout or NO_VISUAL_TOKENS
         visual = range(bisect_left(rows, layout.start), bisect_left(rows, layout.stop))
-        return cls(rows, None, visual or range(len(rows)), 1 - len(rows) / call.seqlen_q)
+        unseen = _CAUTION * (1 - len(rows) / call.seqlen_q)
+        return cls(rows, None, visual or range(len(rows)), unseen)
 
     @classmethod
     def weighted(cls, call: AttentionInputs, rows: Tensor, weights: Tensor) -> "Sample":

@@ -115,9 +115,9 @@ def _likely_calls(device: Device) -> Iterator[Callable[[], object]]:
             run(work)
         whole, engine = replace(call, pattern=None), backends[-1].engine
         assert isinstance(engine, TritonEngine)
-        for rows in (planner.rows[0], even_rows(call, 0)):
-            calibrate(whole, call.empty_output(), rows, engine)
-        _check(backends[-1], whole, Sample.weighted(call, planner.rows[1], planner.weights))
+        for rows in (planner.rows, even_rows(call, 0)):
+            squares = calibrate(whole, call.empty_output(), rows, engine)
+        _check(backends[-1], whole, planner.sample(squares))
 
     def run_checked(call: AttentionInputs) -> None:
         run(work := call.arranged(fused=True).as_call())

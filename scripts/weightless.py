@@ -50,7 +50,7 @@ def randomise(module: torch.nn.Module, device: torch.device) -> None:
             parameter.data.normal_(0, spread, generator=generator)
     for name, buffer in module.named_buffers():
         if name.endswith("inv_freq"):  # MiniMax H3's comes from the checkpoint
-            buffer.uniform_(generator=generator)
+            buffer.copy_(torch.rand(buffer.shape, generator=generator, device=device))
 
 
 def conditioning(tokens: int = 512) -> list[Any]:

@@ -105,7 +105,7 @@ def repair(arch):
     figures = judging.judge(squares, range(9), 0.5, judging.Limits(0.1, 0.2))
     judging.judge_spans(squares, squares[0].int(), range(300), 0.1, figures)
     for rows in (range(0, 300, 7), squares[0].int()):
-        engine.calibrate(call, rows, x, [(0, 300)])
+        engine.calibrate(call, rows, x, [(0, 300)], x[..., 0].float())
     engine.recompute(call, figures[:, 2], x)
     for pattern in (TopK(0.5), Grouped(0.5)):
         work = replace(call, pattern=pattern).arranged().as_call()

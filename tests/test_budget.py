@@ -308,7 +308,7 @@ def test_a_row_of_padding_is_not_held_against_a_backend():
     assert judged(call, out)[:, 1].mean() > 0.1
 
 
-def test_a_result_stands_if_it_is_under_the_ceiling_by_the_scatter_between_samples():
+def test_a_dense_result_stands_if_it_is_under_the_ceiling_by_twice_its_samples_scatter():
     q, k, v = qkv(40_000, 100, 16, heads=3)
     out = exact(q, k, v).float() + torch.randn(q.shape) * torch.rand(40_000, 1) ** 4 * 0.05
     call = validated_inputs(q, k, v)
@@ -318,7 +318,7 @@ def test_a_result_stands_if_it_is_under_the_ceiling_by_the_scatter_between_sampl
         limits = (Limits(mean.item(), 1) for mean in means + stderrs * means.std())
         return sum(not judged(call, out, n, x)[:, 2].any() for n, x in enumerate(limits)) / 25
 
-    assert share_that_stands(0.7) < 0.5 < share_that_stands(1.3)
+    assert share_that_stands(1.7) < 0.5 < share_that_stands(2.4)
 
 
 @pytest.mark.gpu

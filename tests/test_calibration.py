@@ -90,8 +90,8 @@ def test_the_fused_fit_equals_its_twin_and_spares_always_dense_rows(engine, dim,
     call = replace(call, layout=ap.Layout(700, 990, references=((10, 300),)))
     rows = torch.randint(700, 990, (1, 2, 100), dtype=torch.int32, device=DEVICE)
     fused, plain = before.transpose(1, 2).contiguous().transpose(1, 2), before.clone()
-    calibrate(call, fused, rows, engine)
-    calibrate(call, plain, rows)
+    squares = calibrate(call, fused, rows, engine), calibrate(call, plain, rows)
+    torch.testing.assert_close(*(x / x.amax() for x in squares))  # a padded dim scales them all
     assert distance(fused, plain) < 0.15 * distance(plain, before)
     assert distance(fused[:, :, 10:300], right[:, :, 10:300]) < 0.8 * distance(before, right)
     for dense in (slice(10), slice(300, 700), slice(990, None)):
@@ -123,6 +123,7 @@ def test_a_fit_that_goes_wrong_is_caught_and_the_layer_then_plans_with_more_room
 ):
     def spoil(self, call, out, rows):
         out[:, 0] *= 1.2
+        return out.square().mean(3)
 
     tensors, densities = on_a_ring(*[1.0] * 6), []
     for misses in (False, True):

@@ -209,7 +209,7 @@ def test_zero_blocks_and_channels(kernel):
 
 
 def test_outlier_channels(kernel):
-    q, k, v = inputs(130, 512, 128)
+    q, k, v = inputs(130, 512, 128, heads=6)  # in each, the error is that of one channel
     k[..., :4] *= 40
     q[..., :4] /= 40
     v[..., 9] *= 100
@@ -340,6 +340,8 @@ def test_faint_weights_leave_no_gain_or_offset(kernel, faintest, block_size):
 
 def test_the_errors_of_similar_calls_average_out(kernel):
     """As between the steps of a render. With a dither that is fixed for each key they would not."""
+    if kernel.quality.value == "exact":
+        pytest.skip("16 bits have no dither")
     q, k, v = inputs(64, 512, heads=1)
     q[..., 0], k[..., 0], k[:, :, ::64, 0] = 8, 0, 7
     q[..., 1:], v[:, :, ::64] = 0, 0

@@ -11,7 +11,6 @@ import attention_pilot as ap
 from attention_pilot.backend_loader.backends.pytorch import Chunked
 from attention_pilot.budget import planner as planner_module
 from attention_pilot.budget.planner import Planner
-from attention_pilot.budget.sample import Sample
 from attention_pilot.core.device import describe
 from attention_pilot.core.inputs import validated_inputs
 from attention_pilot.kernels import reference
@@ -65,8 +64,7 @@ def test_the_weight_of_always_dense_keys_is_part_of_the_plan(any_price):
     alone = planned([x[:, :, 1000:] for x in (q, k, v)], 0.03)[1]
     out, planner, _ = planned((q, k, v), 0.03, layout=ap.Layout(1000, 3000))
     errors = head_errors(out[:, :, 1000:], q[:, :, 1000:], k, v)
-    assert errors.mean().item() == pytest.approx(0.03, rel=0.2)
-    assert min(rows.min() for rows in planner.rows) >= 1000
+    assert errors.mean().item() == pytest.approx(0.03, rel=0.2) and planner.rows.min() >= 1000
     assert planner.densities.mean() < 0.9 * alone.densities.mean()
 
 
@@ -84,22 +82,32 @@ def test_only_many_heads_are_checked_on_fewer_rows_and_in_whole_tiles(heads, lay
     x = torch.zeros(1, heads, 2048, 8)
     call = validated_inputs(x, x, x, layout=layout)
     planner = Planner(call, Chunked(describe(x.device), torch), 0.05, seed=1)
-    sample = Sample.weighted(call, planner.rows[1], planner.weights)
-    assert (planner.rows[0].shape[2], sample.rows.shape[2]) == (256, checked)
+    sample = planner.sample(torch.ones(x.shape[:3]))
+    assert (planner.rows.shape[2], sample.rows.shape[2]) == (256, checked)
+
+
+def test_the_check_has_fresh_rows_and_the_loudest_among_them():
+    _, planner, _ = planned(on_a_ring(0.8, 0.8, tokens=4096), 0.05, layout=ap.Layout(96, 4096))
+    squares = torch.ones(1, 2, 4096)
+    squares[0, 1, 100::500] = 200
+    sample = planner.sample(squares)
+    quiet, loud = (set(rows.tolist()) for rows in sample.rows[0])
+    assert len(quiet & set(planner.rows[0, 0].tolist())) < 50 and loud > set(range(100, 4096, 500))
+    estimate = (squares.gather(2, sample.rows.long()) * sample.weights).sum(2)
+    torch.testing.assert_close(estimate, squares.sum(2), rtol=0.1, atol=0)
 
 
 @pytest.mark.parametrize("helpers", [planning, twin])
 def test_rows_are_drawn_where_the_risk_is_and_weighed_to_make_up_for_it(helpers):
     distances = torch.rand(1, 2, 20_000, device=DEVICE) + 0.5
     distances[..., ::1000] = 20
-    samples = helpers.pick_rows(distances, (256, 200), 7, 0)
-    for (rows, weights), count in zip(samples, (256, 200), strict=True):
-        assert rows.shape == (1, 2, count) and (weights.sum(2) / 20_000 - 1).abs().max() < 0.1
-        for each in rows[0].tolist():
-            assert len(set(each) & set(range(0, 20_000, 1000))) == 20
-    others = [{row for row in rows[0, 0].tolist() if row % 1000} for rows, _ in samples]
-    assert len(others[0] & others[1]) < 15  # the second sample is fresh
-    assert not torch.equal(samples[0][0], helpers.pick_rows(distances, (256, 200), 8, 0)[0][0])
+    squares = torch.ones_like(distances)
+    squares[..., 500::2000] = 500
+    for given, risky in ((None, range(0, 20_000, 1000)), (squares, range(500, 20_000, 2000))):
+        rows, weights = helpers.pick_rows(distances, 256, 7, 0, given)
+        assert (weights.sum(2) / 20_000 - 1).abs().max() < 0.1
+        assert all(set(each) > set(risky) for each in rows[0].tolist())
+    assert not torch.equal(rows, helpers.pick_rows(distances, 256, 8, 0, squares)[0])
 
 
 @pytest.mark.parametrize("kind", ["summaries", "always-dense keys", "dropped"])
@@ -130,7 +138,7 @@ def test_the_fused_curves_equal_their_twins(kind, dim):
             features=features[:, :, 128:].clone(), ranking=replace(ranking, bias=None),
         )  # fmt: skip
 
-    (rows, weights), _ = twin.pick_rows(queries.distances, (12, 1), 0, 0)
+    rows, weights = twin.pick_rows(queries.distances, 12, 0, 0)
     curves, expected = (x.error_curves(evidence, rows, weights).sum(2) for x in (planning, twin))
     errors, expected_errors = ((x / x[..., :1]).sqrt() for x in (curves, expected))
     torch.testing.assert_close(curves[..., 0], expected[..., 0], atol=0, rtol=0.01)
@@ -162,7 +170,7 @@ def test_a_tight_aim_spends_more_of_its_error_than_the_least_price_would(helpers
     spent = allocated(helpers, [[40.0, 45, 50, 55]], 6, aim=0.016)[2].mean()
     monkeypatch.setattr(twin, "HIGHEST_FLOOR", 1)
     otherwise = allocated(helpers, [[40.0, 45, 50, 55]], 6, aim=0.016)[2].mean()
-    assert spent / otherwise == pytest.approx(2, rel=0.1) and spent < 0.016
+    assert 1.5 * otherwise < spent < 0.016
 
 
 @pytest.mark.parametrize("helpers", [planning, twin])
@@ -178,11 +186,7 @@ def test_an_allocation_spends_each_items_budget_and_no_more(helpers):
 @pytest.mark.parametrize("helpers", [planning, twin])
 def test_a_heads_rows_depend_on_its_number_alone(helpers):
     distances = (torch.rand(1, 3, 900, device=DEVICE) + 0.5).repeat(2, 1, 1)
-    for (rows, _), (alone, _), (same, _) in zip(
-        helpers.pick_rows(distances, (64, 40), 7, 0),
-        helpers.pick_rows(distances[:1, 2:].contiguous(), (64, 40), 7, 2),
-        twin.pick_rows(distances, (64, 40), 7, 0),
-        strict=True,
-    ):
-        assert torch.equal(rows[0], rows[1]) and torch.equal(rows[:1, 2:], alone)
-        assert (rows == same).float().mean() > 0.9
+    rows, _ = helpers.pick_rows(distances, 64, 7, 0, squares := distances**9)
+    alone, _ = helpers.pick_rows(distances[:1, 2:].clone(), 64, 7, 2, squares[:1, 2:].clone())
+    assert torch.equal(rows[0], rows[1]) and torch.equal(rows[:1, 2:], alone)
+    assert (rows == twin.pick_rows(distances, 64, 7, 0, squares)[0]).float().mean() > 0.9

@@ -75,6 +75,15 @@ def test_heads_that_read_worst_by_chance_do_not_excuse_the_others():
     assert (left > 0.05).double().mean() < 0.03 and left.mean() > 0.03
 
 
+def test_the_even_rows_of_a_few_heads_are_read_with_caution():
+    rows = (2.3 * torch.randn(4608, dtype=torch.float64)).exp().clamp_max(500)
+    sample = Sample.even(validated_inputs(*[torch.zeros(1, 4, 4608, 1)] * 3), 0)
+    wrong = (rows * 0.068**2 / rows.mean())[torch.randint(4608, (400, 4, len(sample.rows)))]
+    figures = sample.judge(torch.stack([wrong, torch.ones_like(wrong)]), Limits(0.05, 0.09))
+    left = 0.068 * (figures[:, 2] == 0).double().mean(1)
+    assert (left > 0.05).double().mean() < 0.02
+
+
 def test_the_fused_judge_equals_its_twin_at_every_ceiling():
     squares = torch.rand(2, 2, 9, 90) ** torch.tensor([9, 1]).view(2, 1, 1, 1)
     ceilings = torch.linspace(0.3, 0.6, 16).tolist()
@@ -171,7 +180,7 @@ def errors_of(session, tensors, waits=True):
     return head_errors(out, *tensors, scale=1 / 16)
 
 
-def spoil(monkeypatch, how, times=1):
+def spoil(monkeypatch, how, times=1, exact=False):
     """The next results of the bundled kernels."""
 
     def run(self, call):
@@ -180,9 +189,8 @@ def spoil(monkeypatch, how, times=1):
             how(out)
         return out
 
-    backend = (
-        next(x for x in BUNDLED.values() if x.supports(local_devices()[0])) if ON_GPU else Triton
-    )
+    usable = (x for x in BUNDLED.values() if not (exact and x.always_quantises))
+    backend = next(x for x in usable if x.supports(local_devices()[0])) if ON_GPU else Triton
     real, left = backend.run, iter(range(times))
     monkeypatch.setattr(backend, "run", run)
 
@@ -259,7 +267,7 @@ def test_a_kernel_that_is_wrong_in_every_call_does_not_hide_behind_a_pattern(
 ):
     tensors, pattern = qkv(256, 512, dtype=torch.float16, device=DEVICE), ap.patterns.TopK(0.5)
     expected = ap.attention(*tensors, pattern=pattern, backend="pytorch")
-    spoil(monkeypatch, lambda out: out.mul_(1.28), times=99)
+    spoil(monkeypatch, lambda out: out.mul_(1.28), times=99, exact=quality == "exact")
     run, report = session("Triton-sparse", quality, pattern=pattern), ap.Report()
     options = {"backend": "triton-sparse", "quality": quality, "report": report}
     for _ in range(3):
@@ -311,7 +319,7 @@ def test_one_hard_head_is_redone_in_16_bits_and_stalls_its_layer_once(session, m
             out[:, 2] *= 1.1
 
     tensors = on_a_ring(0.3, 0.3, 0.3, 0.3, tokens=256)
-    spoil(monkeypatch, coarse, times=99)
+    spoil(monkeypatch, coarse, times=10**9)  # timing it takes many calls
     with session("Triton-sparse", "high") as run:
         for call in range(5):
             errors = errors_of(run, tensors, waits=call == 1)

@@ -75,14 +75,15 @@ class TritonEngine(Engine):
         return compare(launchable(call).arranged(), rows, weights, aligned(out), tile)
 
     def calibrate(
-        self, call: AttentionInputs, rows: Tensor | range, out: Tensor, spans: Sequence[Span]
-    ) -> None:
+        self, call: AttentionInputs, rows: Tensor | range, out: Tensor, spans: Sequence[Span],
+        squares: Tensor,
+    ) -> None:  # fmt: skip
         """See `reference.calibration.calibrate`."""
         from ..ops.calibration import calibrate
 
         tile = self.configs.half[padded_dim(call.head_dim)]
         with _in_place(out) as padded:
-            calibrate(launchable(call).arranged(), rows, padded, spans, tile)
+            calibrate(launchable(call).arranged(), rows, padded, spans, squares, tile)
 
     def recompute(self, call: AttentionInputs, marks: Tensor, out: Tensor) -> None:
         """Overwrite the heads that `marks` names on the device, computing them in 16 bits."""

@@ -30,8 +30,9 @@ _GATHERED_AT_ONCE = 8
 
 
 def calibrate(
-    work: PreparedInputs, rows: Tensor | range, out: Tensor, spans: Sequence[Span], tile: Tile
-) -> None:
+    work: PreparedInputs, rows: Tensor | range, out: Tensor, spans: Sequence[Span],
+    squares: Tensor, tile: Tile,
+) -> None:  # fmt: skip
     """For a dense call that `judging.attend_rows` takes. The bits do not depend on the batch."""
     q, (batch, heads, _, dim) = work.call.q, out.shape
     partials, splits = attend_rows(work, rows, tile, items=1)
@@ -61,8 +62,8 @@ def calibrate(
     for start, stop in spans:
         launch(
             add_fit, pairs * cdiv(stop - start, at_once),
-            *row_arguments(q), *row_arguments(out), moments, weights, intercepts,
-            heads, start, stop, torch.finfo(out.dtype).max,
+            *row_arguments(q), *row_arguments(out), moments, weights, intercepts, squares,
+            squares.shape[2], heads, start, stop, torch.finfo(out.dtype).max,
             ROWS=at_once, STEP=32, num_stages=3, **dims,
         )  # fmt: skip
 
@@ -202,8 +203,8 @@ def _add_product(
 def add_fit(
     q: tl.tensor, q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64,
     out: tl.tensor, out_batch: tl.int64, out_head: tl.int64, out_row: tl.int64,
-    moments: tl.tensor, weights: tl.tensor, intercepts: tl.tensor,
-    heads: tl.int32, start: tl.int32, stop: tl.int32, largest: tl.float32,
+    moments: tl.tensor, weights: tl.tensor, intercepts: tl.tensor, squares: tl.tensor,
+    seqlen_q: tl.int32, heads: tl.int32, start: tl.int32, stop: tl.int32, largest: tl.float32,
     ROWS: tl.constexpr, STEP: tl.constexpr, ACTUAL_DIM: tl.constexpr, HEAD_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles = tl.cdiv(stop - start, ROWS)
@@ -215,6 +216,7 @@ def add_fit(
     moments += (pair * _PARTS + _RESIDUAL) * 2 * HEAD_DIM + channels
     weights += pair * 2 * HEAD_DIM * HEAD_DIM
     size = _size(tl.load(out + channels, channels < ACTUAL_DIM, 0.0).to(tl.float32), ACTUAL_DIM)
+    tl.store(squares + pair * seqlen_q + rows, size * size)
     fit = _add_product(tl.zeros((ROWS, HEAD_DIM), tl.float32), out, weights, STEP, ACTUAL_DIM)
     fit = fit * (1 / size) + tl.load(intercepts + pair * HEAD_DIM + channels)
     fit = _add_product(fit, q, weights + HEAD_DIM * HEAD_DIM, STEP, ACTUAL_DIM)

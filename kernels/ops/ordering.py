@@ -62,7 +62,8 @@ def orders(queries: Side, keys: Side) -> tuple[Tensor, Tensor]:
     lists, lengths = batch * heads, [side.tokens for side in (queries, keys)]
     room = cdiv(max(queries.x.shape[2], keys.x.shape[2]), 16) * 16
     features = queries.x.new_empty((2, batch, heads, room, FEATURES), dtype=torch.float16)
-    order = queries.x.new_empty((2, 2, batch, heads, room), dtype=torch.int32)  # in turn
+    # Two buffers, used in turn. Zeros are valid indices, in a dry run too.
+    order = queries.x.new_zeros((2, 2, batch, heads, room), dtype=torch.int32)
     bins = queries.x.new_empty(order.shape[1:], dtype=torch.int8)
     for which, side in enumerate((queries, keys)):
         _project(side, features[which], order[0, which])

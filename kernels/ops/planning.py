@@ -22,26 +22,25 @@ from .ordering import spread_over
 _BLOCK, _RUN, _FEATURES = map(tl.constexpr, (ordering.BLOCK, ordering.RUN, ordering.FEATURES))
 _FARTHEST, _DENSEST = tl.constexpr(twin.FARTHEST), tl.constexpr(twin.DENSEST)
 _SKETCH_SAMPLES, _LEAST_WEIGHT = tl.constexpr(twin.SKETCH_SAMPLES), tl.constexpr(twin.LEAST_WEIGHT)
+_LOUD_ROW = tl.constexpr(twin.LOUD_ROW)
 _PRICES, _HALVINGS = tl.constexpr(twin.PRICES), tl.constexpr(twin.HALVINGS)
 #: Runs for one program, and for one step of its loop.
 _CHUNK, _STEP = tl.constexpr(32), tl.constexpr(2)
 
 
 def pick_rows(
-    distances: Tensor, counts: tuple[int, int], seed: int, first_head: int
-) -> list[tuple[Tensor, Tensor]]:
+    distances: Tensor, count: int, seed: int, first_head: int, squares: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     batch, heads, tokens = distances.shape
     running = distances.new_empty(distances.shape, dtype=torch.int32)
-    # Valid indices, in a dry run too.
-    rows = running.new_zeros(batch * heads * sum(counts), dtype=torch.int64)
-    weights, first = distances.new_empty(rows.shape), batch * heads * counts[0]
+    rows = running.new_zeros((batch, heads, count), dtype=torch.int64)  # valid in a dry run too
+    weights = distances.new_empty(rows.shape)
     launch(
-        sample_by_risk, batch * heads, distances, running, rows, weights,
-        batch * heads, heads, first_head, tokens, *counts, seed << 20 & 0xFFFFFFFF,
-        tokens.bit_length(), STEP=8192, num_warps=16,
+        sample_by_risk, batch * heads, distances, squares, running, rows, weights,
+        heads, first_head, tokens, count, seed << 20 & 0xFFFFFFFF, tokens.bit_length(),
+        STEP=8192, num_warps=16,
     )  # fmt: skip
-    parts = (slice(first), slice(first, None))
-    return [(rows[x].view(batch, heads, -1), weights[x].view(batch, heads, -1)) for x in parts]
+    return rows, weights
 
 
 def sketch_of(v: Tensor, rows: Tensor | None = None) -> Side:
@@ -116,45 +115,52 @@ def _scrambled(numbers: tl.tensor) -> tl.tensor:
     return numbers ^ numbers >> 16
 
 
+@triton.jit
+def _inverse_mean(x: tl.tensor, tokens: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    sums = tl.zeros((STEP,), tl.float32)
+    for start in range(0, tokens, STEP):
+        sums += tl.load(x + start + tl.arange(0, STEP), start + tl.arange(0, STEP) < tokens, 0.0)
+    return 1.0 / (tl.sum(sums) / tokens + 1e-30)
+
+
 @kernel
 def sample_by_risk(
-    distances: tl.tensor, running: tl.tensor, rows: tl.tensor, weights: tl.tensor,
-    pairs: tl.int32, heads: tl.int32, first_head: tl.int32, tokens: tl.int32, first_count: tl.int32,
-    second_count: tl.int32, seed: tl.int64, bits: tl.int32, STEP: tl.constexpr,
+    distances: tl.tensor, squares: tl.tensor, running: tl.tensor, rows: tl.tensor,
+    weights: tl.tensor, heads: tl.int32, first_head: tl.int32, tokens: tl.int32, count: tl.int32,
+    seed: tl.int64, bits: tl.int32, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a head."""
     pair, within = tl.program_id(0), tl.arange(0, STEP)
     distances += pair.to(tl.int64) * tokens
     running += pair.to(tl.int64) * tokens
-    sums = tl.zeros((STEP,), tl.float32)
-    for start in range(0, tokens, STEP):
-        sums += tl.load(distances + start + within, start + within < tokens, 0.0)
-    gain, total = 1.0 / (tl.sum(sums) / tokens + 1e-30), 0
+    gain, total = _inverse_mean(distances, tokens, STEP), 0
+    if squares is not None:
+        squares += pair.to(tl.int64) * tokens
+        loudness = _inverse_mean(squares, tokens, STEP)
     for start in range(0, tokens, STEP):
         inside = start + within < tokens
         ratio = tl.load(distances + start + within, inside, 0.0) * gain
         ratio = tl.where(ratio >= 0, tl.minimum(ratio, _FARTHEST), 1.0)
         risk = tl.where(inside, (16 * ratio * ratio * ratio).to(tl.int32) + 16, 0)
+        if squares is not None:
+            excess = tl.load(squares + start + within, inside, 0.0) * loudness - _LOUD_ROW
+            risk += (24 * tl.where(excess > 0, excess, 0.0)).to(tl.int32)
         tl.store(running + start + within, total + tl.cumsum(risk), inside)
         total += tl.sum(risk)
     tl.debug_barrier()
 
-    both = first_count + second_count
-    for start in range(0, both, 512):
+    for start in range(0, count, 512):
         draws = start + tl.arange(0, 512)
-        before = tl.where(draws < first_count, 0, first_count)
-        count = tl.where(draws < first_count, first_count, second_count)
-        stratum = ((draws - before) % count).to(tl.int64)
-        places = before * pairs + pair * count + stratum
-        jitter = _scrambled((first_head + pair % heads) * both + draws + seed) >> 16
-        target = ((stratum << 16) + jitter) * total // (count.to(tl.int64) << 16)
+        jitter = _scrambled((first_head + pair % heads) * count + draws + seed) >> 16
+        target = (((draws % count).to(tl.int64) << 16) + jitter) * total
+        target //= count.to(tl.int64) << 16
         row = tl.zeros((512,), tl.int32)  # how many rows end at or before the target
         for bit in range(bits):
             more = row + (1 << (bits - 1 - bit))
             row = tl.where(tl.load(running + tl.minimum(more, tokens) - 1) <= target, more, row)
         own = tl.load(running + row) - tl.load(running + row - 1, row > 0, 0)
-        tl.store(rows + places, row, draws < both)
-        tl.store(weights + places, total / count / own, draws < both)
+        tl.store(rows + pair * count + draws, row, draws < count)
+        tl.store(weights + pair * count + draws, total / count / own, draws < count)
 
 
 @kernel

@@ -28,10 +28,12 @@ FARTHEST, FARTHEST_FIT = 8.0, 4.0
 
 
 def calibrate(
-    q: Tensor, out: Tensor, rows: Tensor | range, exact: Tensor, spans: Sequence[Span]
-) -> None:
+    q: Tensor, out: Tensor, rows: Tensor | range, exact: Tensor, spans: Sequence[Span],
+    squares: Tensor,
+) -> None:  # fmt: skip
     """Fit each head on these rows, whose `exact` result is given, and add the fit to `out` in
-    `spans`. An element that would not be finite stays as it is.
+    `spans`, where `squares` gets each row's mean square. An element that would not be finite
+    stays as it is.
 
     Results and residuals are taken over the size of their row, so that a faint row gets a faint
     correction, and a loud one weighs no more than the others.
@@ -55,6 +57,7 @@ def calibrate(
     for start, stop in spans:
         rest = out[:, :, start:stop]
         size = _size(wide := rest.float())
+        squares[:, :, start:stop] = size[..., 0].square()
         fit = standardised(wide / size, 0) @ of_result
         fit += standardised(q[:, :, start:stop].float(), 1) @ of_query
         corrected = rest + (fit.clamp(-FARTHEST_FIT, FARTHEST_FIT) / gains[2] + means[2]) * size

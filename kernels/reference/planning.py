@@ -14,6 +14,9 @@ from .ordering import BLOCK, FEATURES, RUN, Side, count_of, sample_rows, take
 
 #: A query's risk grows with the cube of its distance over the mean one, up to this ratio.
 FARTHEST = 8
+#: Once the result is known, the risk also grows with its square, from this many times the mean
+#: one. Where the values have heavy tails, those few rows hold most of the error.
+LOUD_ROW = 2
 #: Values from which the sketch's mean is taken.
 SKETCH_SAMPLES = 64
 #: Above this density a head gains too little for its error, and is computed whole.
@@ -59,27 +62,26 @@ def scrambled(numbers: Tensor) -> Tensor:
 
 
 def pick_rows(
-    distances: Tensor, counts: tuple[int, int], seed: int, first_head: int
-) -> list[tuple[Tensor, Tensor]]:
-    """Two independent importance samples, [batch, heads, count]: int64 rows, and how many rows
-    each stands for. Each takes one row from each of `count` strata of equal risk.
+    distances: Tensor, count: int, seed: int, first_head: int, squares: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """An importance sample, [batch, heads, count]: int64 rows, and how many rows each stands for.
+    It takes one row from each of `count` strata of equal risk. `squares` are those of the results.
 
     What is drawn depends on the head's number alone, counted from `first_head`: not on the item's
     place in the batch, nor on the heads that share the launch.
     """
     ratios = distances / (distances.mean(2, keepdim=True) + 1e-30)
     risks = (16 * ratios.nan_to_num(1).clamp_max(FARTHEST) ** 3).long() + 16
+    if squares is not None:
+        excess = squares / (squares.mean(2, keepdim=True) + 1e-30) - LOUD_ROW
+        risks += (24 * excess.nan_to_num(0).clamp_min(0)).long()
     running = risks.cumsum(2)
     total, heads = running[..., -1:], distances.shape[1]
-    numbers = torch.arange(heads * sum(counts), device=distances.device) + first_head * sum(counts)
-    jitters = scrambled(numbers.view(heads, -1) + (seed << 20 & 0xFFFFFFFF)) >> 16
-    samples = []
-    for count, jitter in zip(counts, jitters.split(list(counts), 1), strict=True):
-        strata = torch.arange(count, device=distances.device)
-        targets = ((strata << 16) + jitter) * total // (count << 16)
-        rows = torch.searchsorted(running, targets, right=True)
-        samples.append((rows, (total / count / risks.gather(2, rows)).float()))
-    return samples
+    numbers = torch.arange(heads * count, device=distances.device).view(heads, count)
+    jitter = scrambled(numbers + first_head * count + (seed << 20 & 0xFFFFFFFF)) >> 16
+    targets = ((numbers % count << 16) + jitter) * total // (count << 16)
+    rows = torch.searchsorted(running, targets, right=True)
+    return rows, (total / count / risks.gather(2, rows)).float()
 
 
 def sketch_of(v: Tensor, rows: Tensor | None = None) -> Side:
