@@ -36,7 +36,7 @@ def build(config: Any, gpu_dtype: torch.dtype = torch.float16) -> Any:
                 layer.in_features, layer.out_features, device=device, dtype=model.get_dtype()
             ).requires_grad_(False)
             layer.weight, layer.bias = real.weight, real.bias
-    randomise(model.diffusion_model, device)
+    randomise(model.diffusion_model.to(device), device)  # some buffers start on the CPU
     return comfy.model_patcher.ModelPatcher(model, device, torch.device("cpu"))
 
 
@@ -50,7 +50,7 @@ def randomise(module: torch.nn.Module, device: torch.device) -> None:
             parameter.data.normal_(0, spread, generator=generator)
     for name, buffer in module.named_buffers():
         if name.endswith("inv_freq"):  # MiniMax H3's comes from the checkpoint
-            buffer.copy_(torch.rand(buffer.shape, generator=generator, device=device))
+            buffer.uniform_(generator=generator)
 
 
 def conditioning(tokens: int = 512) -> list[Any]:
