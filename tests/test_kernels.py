@@ -209,10 +209,10 @@ def test_zero_blocks_and_channels(kernel):
 
 
 def test_outlier_channels(kernel):
-    q, k, v = inputs(130, 512, 128, heads=6)  # in each, the error is that of one channel
+    q, k, v = inputs(130, 512, 128)
     k[..., :4] *= 40
     q[..., :4] /= 40
-    v[..., 9] *= 100
+    v[..., 9:25] *= 100  # these hold all the error, and that of one alone would scatter
     kernel.check(q, k, v)
 
 
