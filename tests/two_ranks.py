@@ -53,9 +53,13 @@ def flash_that_fails_on_the_second_rank():
         yield
 
 
+def wide_product(left, right):
+    """In float32 a product of half the rows or heads rounds otherwise, which can tip a near tie
+    between two blocks."""
+    return torch.matmul(left.double(), right.double()).to(left.dtype)
+
+
 def wide_linear(x, weight, bias=None):
-    """In float32 a product of half the rows rounds otherwise, which can tip a near tie between two
-    blocks."""
     out = x.double() @ weight.double().T
     return (out if bias is None else out + bias).to(x.dtype)
 
@@ -229,6 +233,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     dist.init_process_group("cpu:gloo", f"file://{FOLDER}/store", rank=RANK, world_size=2)
     dist.all_gather, torch.nn.functional.linear = all_gather, wide_linear
+    torch.Tensor.__matmul__ = wide_product
     start_xfuser()
     results = {}
     for engine, under in (("diffusers", under_diffusers), ("xdit", under_xdit)):
