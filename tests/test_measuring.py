@@ -62,7 +62,9 @@ def test_a_call_with_references_is_timed_judged_and_profiled(whole_renders, caps
     assert peer["Error"] == peer["References' rows"] == "0.2500"
     ratio = float(peer["ms"]) / float(sparse["ms"])
     assert float(sparse[f"Over {PEER}"]) == pytest.approx(ratio, abs=0.01)
-    assert float(peer["Speed-up"]) == 1 != float(sparse["Speed-up"])
+    queued = float(peer["Queued, ms"]) / float(sparse["Queued, ms"])
+    assert float(peer["Speed-up"]) == 1
+    assert float(sparse["Speed-up"]) == pytest.approx(queued, abs=0.01)
     assert float(kept["References' rows"]) < 0.001 < float(sparse["References' rows"]) < 0.1
     assert int(sparse["Density"][:-1]) < int(kept["Density"][:-1])
     shares = [sum(float(row["Share"][:-1]) for row in each.values()) for each in profiles]

@@ -107,6 +107,9 @@ def test_rows_are_drawn_where_the_risk_is_and_weighed_to_make_up_for_it(helpers)
         rows, weights = helpers.pick_rows(distances, 256, 7, 0, given)
         assert (weights.sum(2) / 20_000 - 1).abs().max() < 0.1
         assert all(set(each) > set(risky) for each in rows[0].tolist())
+    both = (helpers.pick_rows(distances, 256, seed, 0)[0][0, 0].tolist() for seed in (14, 15))
+    others = [{row for row in each if row % 1000} for each in both]
+    assert len(others[0] & others[1]) < 15  # a planner's second sample is fresh
     assert not torch.equal(rows, helpers.pick_rows(distances, 256, 8, 0, squares)[0])
 
 
@@ -170,7 +173,7 @@ def test_a_tight_aim_spends_more_of_its_error_than_the_least_price_would(helpers
     spent = allocated(helpers, [[40.0, 45, 50, 55]], 6, aim=0.016)[2].mean()
     monkeypatch.setattr(twin, "HIGHEST_FLOOR", 1)
     otherwise = allocated(helpers, [[40.0, 45, 50, 55]], 6, aim=0.016)[2].mean()
-    assert 1.5 * otherwise < spent < 0.016
+    assert 2 * otherwise < spent < 0.016
 
 
 @pytest.mark.parametrize("helpers", [planning, twin])

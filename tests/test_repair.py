@@ -65,21 +65,23 @@ def test_each_batch_item_and_the_visual_rows_are_judged_alone():
     assert marked(torch.cat([loud, hard], 3), 0.05, visual=range(70, 140)) == [1]
 
 
-def test_heads_that_read_worst_by_chance_do_not_excuse_the_others():
-    """24 heads as far off as each other, mostly in a few rows, as under outlying keys."""
+def as_under_outlying_keys(*shape):
+    """Sampled squares of heads that are each 0.068 off, mostly in a few rows."""
     rows = (2.3 * torch.randn(4608, dtype=torch.float64)).exp().clamp_max(500)
-    wrong = (rows * 0.068**2 / rows.mean())[torch.randint(4608, (200, 24, 110))]
-    sample = torch.stack([wrong, torch.ones_like(wrong)])
+    wrong = (rows * 0.068**2 / rows.mean())[torch.randint(4608, shape)]
+    return torch.stack([wrong, torch.ones_like(wrong)])
+
+
+def test_heads_that_read_worst_by_chance_do_not_excuse_the_others():
+    sample = as_under_outlying_keys(200, 24, 110)
     stands = twin.judge(sample, range(110), 1, twin.Limits(0.05, 0.09))[:, 2] == 0
     left = 0.068 * stands.double().mean(1)
     assert (left > 0.05).double().mean() < 0.03 and left.mean() > 0.03
 
 
 def test_the_even_rows_of_a_few_heads_are_read_with_caution():
-    rows = (2.3 * torch.randn(4608, dtype=torch.float64)).exp().clamp_max(500)
     sample = Sample.even(validated_inputs(*[torch.zeros(1, 4, 4608, 1)] * 3), 0)
-    wrong = (rows * 0.068**2 / rows.mean())[torch.randint(4608, (400, 4, len(sample.rows)))]
-    figures = sample.judge(torch.stack([wrong, torch.ones_like(wrong)]), Limits(0.05, 0.09))
+    figures = sample.judge(as_under_outlying_keys(400, 4, len(sample.rows)), Limits(0.05, 0.09))
     left = 0.068 * (figures[:, 2] == 0).double().mean(1)
     assert (left > 0.05).double().mean() < 0.02
 

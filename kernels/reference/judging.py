@@ -116,8 +116,8 @@ def judge(squares: Tensor, visual: range, unseen: float, limits: Limits) -> Tens
     it, and its `Mark`, or zero if it stands.
 
     Marked are the heads that are not finite or are above their limit, and the fewest others that
-    bring both of a batch item's mean errors under theirs. The sample leaves out the share `unseen`
-    of the rows.
+    bring both of a batch item's mean errors under theirs. `unseen` scales the sample's variance:
+    it is the share of the rows that is left out, times any caution.
     """
     is_finite = squares.sum(3).isfinite()
     judged = squares.where(is_finite.all(0)[..., None], 0)

@@ -56,6 +56,12 @@ def sample_rows(tokens: Tensor | int, count: int, device: torch.device) -> Tenso
     return (torch.arange(count, device=device) * 2654435769 & 0xFFFFFFFF) * tokens >> 32
 
 
+def sample_of(x: Tensor, rows: Tensor | None, count: int) -> Tensor:
+    """So many tokens of x, spread over all of them or over `rows`."""
+    places = sample_rows(count_of(x, rows), count, x.device)
+    return x[:, :, places if rows is None else rows[places]]
+
+
 def basis_samples(dim: int) -> int:
     """As many rows as fit in 32 KiB."""
     return max(64, 16384 // padded_dim(dim))
@@ -68,12 +74,7 @@ def sides(q: Tensor, k: Tensor, rows: Rows = (None, None)) -> tuple[Side, Side]:
     the queries, and queries by that of the keys. One step of subspace iteration is enough.
     """
     count = basis_samples(q.shape[3])
-
-    def sample(x: Tensor, rows: Tensor | None) -> Tensor:
-        places = sample_rows(count_of(x, rows), count, x.device)
-        return x[:, :, places if rows is None else rows[places]]
-
-    samples = torch.stack([sample(q, rows[0]), sample(k, rows[1])])
+    samples = torch.stack([sample_of(q, rows[0], count), sample_of(k, rows[1], count)])
     means = samples.mean(3, dtype=torch.float32)
     centred = samples.float() - means[:, :, :, None]
     gains = (centred.square().mean((3, 4)) + 1e-30).rsqrt()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .grouping import LEVELS, Ranking
-from .ordering import BLOCK, FEATURES, RUN, Side, count_of, sample_rows, take
+from .ordering import BLOCK, FEATURES, RUN, Side, sample_of, take
 
 #: A query's risk grows with the cube of its distance over the mean one, up to this ratio.
 FARTHEST = 8
@@ -88,8 +88,7 @@ def sketch_of(v: Tensor, rows: Tensor | None = None) -> Side:
     """A map of values to a few features that keeps their norms: exactly along the mean value, and
     on average across it. The first feature is left zero. `rows` are as in `Side`."""
     batch, heads, _, dim = v.shape
-    places = sample_rows(count_of(v, rows), SKETCH_SAMPLES, v.device)
-    sample = v[:, :, places if rows is None else rows[places]].float()
+    sample = sample_of(v, rows, SKETCH_SAMPLES).float()
     gain = (sample.square().sum(3).mean(2) + 1e-30).rsqrt()
     along = sample.mean(2) * gain[..., None]
     along = (along * (along.square().sum(2, keepdim=True) + 1e-12).rsqrt())[..., None]
