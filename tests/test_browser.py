@@ -563,7 +563,17 @@ def test_a_gain_a_broken_ceiling_and_a_run_without_figures_are_drawn(tab):
     expect(headline(status)).to_have_text("1.4x faster, 38 s saved.")
     expect(ticks(headline(status))).to_have_count(1)
     expect(status).to_contain_text(HTML)
-    expect(tab.panel().locator(".ap-error .ap-scale")).to_contain_text("over")
+    scale, job = tab.panel().locator(".ap-error .ap-scale"), tab.panel().locator(".ap-job")
+    expect(scale).to_contain_text("over")
+    send(ceiling=10, early_ceiling=1e-3, early_steps=[])
+    expect(scale).not_to_contain_text("over")
+    send(ceiling=10, early_ceiling=1e-3, early_steps=run["report"]["sparse_steps"])
+    expect(scale).to_contain_text("over")
+    # Setup alone makes neither a run nor its job slower.
+    send(time=run["report"]["time"] | gain | {"measuring_seconds": 500})
+    expect(headline(status)).to_contain_text("Nothing gained yet.")
+    expect(job).to_contain_text("nothing gained yet")
+    send(time=run["report"]["time"] | gain)
     tab.set(pilot, density=0.4)
     expect(ticks(headline(status))).to_have_count(0)
 

@@ -28,7 +28,7 @@ function largest(values) {
   return values.reduce((most, value) => Math.max(most, value), 0);
 }
 
-export function heatmaps({ cells, steps, ceiling }) {
+export function heatmaps({ cells, steps, ceiling, early_ceiling, early_steps }) {
   if (!cells.length) return [];
   const size = {
     layers: largest(cells.map((cell) => cell.layer)) + 1,
@@ -48,13 +48,14 @@ export function heatmaps({ cells, steps, ceiling }) {
       title: "Estimated error",
       ramp: AMBERS,
       top,
+      limit: (step) => (early_steps.includes(step) && early_ceiling) || top,
       pick: Math.max,
     }),
   ];
 }
 
-/** `pick` settles a step and layer that has several calls. Values above `top` stand out. */
-function heatmap(cells, size, { field, title, ramp, top, pick }) {
+/** `pick` settles a step and layer that has several calls. Values over `limit(step)` stand out. */
+function heatmap(cells, size, { field, title, ramp, top, limit = () => top, pick }) {
   const values = new Map();
   for (const { step, layer, [field]: value } of cells) {
     const place = step * size.layers + layer;
@@ -71,9 +72,12 @@ function heatmap(cells, size, { field, title, ramp, top, pick }) {
   });
   canvas.style.height = `${Math.min(Math.max(8 * size.steps, 64), 160)}px`;
   const pen = canvas.getContext("2d");
+  let over = false;
   for (const [place, value] of values) {
-    pen.fillStyle = value > top ? OVER : shade(ramp, top ? value / top : 0);
-    pen.fillRect(place % size.layers, Math.floor(place / size.layers), 1, 1);
+    const step = Math.floor(place / size.layers);
+    over ||= value > limit(step);
+    pen.fillStyle = value > limit(step) ? OVER : shade(ramp, top ? value / top : 0);
+    pen.fillRect(place % size.layers, step, 1, 1);
   }
 
   const gaps = values.size < size.steps * size.layers;
@@ -88,7 +92,6 @@ function heatmap(cells, size, { field, title, ramp, top, pick }) {
     reading.textContent = `Step ${step + 1}, layer ${layer}: ${value === undefined ? "not checked" : percent(value)}`;
   };
 
-  const over = largest([...values.values()]) > top;
   const scale = element(
     "span.ap-scale",
     {},

@@ -75,10 +75,13 @@ function total(runs) {
   const seconds = once + sum(({ time }) => time.model_seconds);
   const saved = sum((report) => report.verdict.saved_seconds ?? 0);
   const ratio = 1 + saved / seconds;
+  const savedNextTime = known.reduce((all, { time }) => all + time.saved_seconds, 0);
+  const nextTime = 1 + savedNextTime / (seconds - once);
   const times = (x) => `${x.toFixed(x >= 1.25 ? 1 : 2)}x`;
   let [tone, gain] = ["neutral", "nothing gained"];
   if (ratio >= NOISE) [tone, gain] = ["good", `${times(ratio)} faster, ${duration(saved)} saved`];
-  if (ratio <= 1 / NOISE)
+  else if (nextTime >= NOISE) gain = "nothing gained yet";
+  else if (nextTime <= 1 / NOISE)
     [tone, gain] = ["warn", `${times(1 / ratio)} slower, ${duration(-saved)} lost`];
   const hidesAWarning = tone !== "warn" && fresh.some((report) => report.verdict.tone === "warn");
   const more = [
