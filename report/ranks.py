@@ -25,7 +25,7 @@ def merged(reports: list[Data]) -> Data:
         data[key] = sorted({step for each in reports for step in each[key]})
     for key in ("calls", "fallbacks", "kept_dense"):
         data[key] = _added([row for each in reports for row in each[key]])
-    for key in ("events", "warnings", "notices", "choices"):
+    for key in ("events", "unapplied", "warnings", "notices", "choices"):
         rows = [row for each in reports for row in each[key]]
         data[key] = [row for number, row in enumerate(rows) if row not in rows[:number]]
     return worded(data)

@@ -54,8 +54,7 @@ def verdict(data: Data) -> Data:
         saved = time["saved_seconds"] - time["measuring_seconds"]
         speedup = 1 + saved / (time["model_seconds"] + time["measuring_seconds"])
     tone, headline, ran = _headline(data, speedup, saved)
-    is_the_headline = bool(data["finished"] and data["unapplied"])
-    lines = [(WARN, text) for text in data["warnings"][is_the_headline:]]
+    lines = [(WARN, text) for text in data["warnings"] if text != headline]
     notices = [(each["tone"], each["text"]) for each in data["notices"]]
     lines += [each for each in notices if each[0] == WARN]
     if data["calls"]:

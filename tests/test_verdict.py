@@ -10,6 +10,7 @@ from oracle import qkv
 
 import attention_pilot as ap
 from attention_pilot.nodes.patch import patch
+from attention_pilot.report.ranks import merged
 from attention_pilot.report.records import HOST
 from attention_pilot.report.wording import verdict, worded
 from attention_pilot.session.settings import Settings
@@ -252,3 +253,14 @@ def test_a_run_has_one_account_of_its_time(render):
     report = worded(report)
     told = f"{report['verdict']['headline']} {report['summary']}"
     assert re.findall(r"[\d.]+ s lost", told) == ["1.1 s lost"] * 2
+
+
+def test_ranks_with_different_warnings_lose_none_and_repeat_none(render):
+    _, report = render("PyTorch", **SPARSE)
+    first = report | {"warnings": ["Memory ran low."]}
+    slowest = report | {"unapplied": ["Bypassed."], "warnings": ["Bypassed."]}
+    slowest["time"] = report["time"] | {"attention_seconds": 1e6}
+    for ranks in ([first, slowest], [slowest | {"time": None}, first]):
+        together = merged(ranks)
+        assert together["verdict"]["headline"] == "Bypassed."
+        assert "Memory ran low." in lines(together) and "Bypassed." not in lines(together)
