@@ -15,18 +15,19 @@ from demo import TEST_MODEL
 from environment import ROOT, prepare
 
 
-def stage(tab: ComfyPage, length: int) -> None:
+def stage(tab: ComfyPage, size: dict[str, int]) -> None:
     tab.clear()
-    test_model, image = tab.add("TestModelLoader", 400, 640), tab.add("LoadImage", 1600, 150)
+    test_model, image = tab.add("TestModelLoader", 385, 150), tab.add("LoadImage", 0, 720)
     tab.set(image, image="bunny.jpg")
     links = {"positive": (test_model, 2), "negative": (test_model, 2), "vae": (test_model, 1)}
-    video = tab.add("WanImageToVideo", 680, 640, start_image=(image, 0), length=length, **links)
-    pilot = tab.add("AttentionPilot", 640, 150, model=(test_model, 0))
+    video = tab.add("WanImageToVideo", 665, 640, start_image=(image, 0), **size, **links)
+    pilot = tab.add("AttentionPilot", 665, 150, model=(test_model, 0))
     links = {"positive": (video, 0), "negative": (video, 1), "latent_image": (video, 2)}
-    sampler = tab.add("KSampler", 1100, 150, model=(pilot, 0), steps=4, cfg=1, **links)
+    sampler = tab.add("KSampler", 1125, 150, model=(pilot, 0), steps=8, cfg=1, **links)
     frames = tab.add("VAEDecode", 1600, 620, samples=(sampler, 0), vae=(test_model, 1))
     frame = tab.add("ImageFromBatch", 1600, 760, image=(frames, 0), batch_index=8)
-    tab.add("PreviewImage", 1100, 620, images=(frame, 0))
+    tab.add("PreviewImage", 1125, 620, images=(frame, 0))
+    tab.run()  # this one compiles and times
     tab.run()
     tab.status(pilot).get_by_role("button", name="Details").click()
     tab.server.wait_for(lambda: tab.panel().locator("canvas").count(), 60)
@@ -49,7 +50,8 @@ def main() -> None:
         shutil.copy(TEST_MODEL / "bunny.jpg", server.folder / "input")
         size = {"width": 1420, "height": 1000}
         tab = ComfyPage(browser, server, options.renderer, options.theme, viewport=size)
-        stage(tab, 81 if on_gpu else 33)  # both reach min_tokens
+        # Both reach min_tokens. A batch of four gives a GPU as many heads as a real model does.
+        stage(tab, {"length": 81, "batch_size": 4} if on_gpu else {"length": 33})
         tab.page.screenshot(path=options.out)
 
 
