@@ -1,4 +1,4 @@
-"""All that the pack takes from torch's private interface. Check these at each release of torch."""
+"""The private functions of torch that the pack calls. Check these at each release of torch."""
 
 from collections.abc import Callable
 from typing import TypeVar, cast

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,8 +15,8 @@ from attention_pilot.kernels.jit import nvrtc
 
 
 def install(monkeypatch):
-    if sys.platform != "linux":
-        pytest.skip("the emulator needs Linux")
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("the emulator needs Linux and g++")
     monkeypatch.setattr(cuda, "load", EmulatedKernel)
 
 
