@@ -51,7 +51,7 @@ def _build_for(device: Device) -> bool:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     workers, start = min(_MOST_WORKERS, cores or 1), time.monotonic()
     print(
-        f"Building the kernels for {device.arch} on {workers} cores. This takes a minute or two..."
+        f"Building the kernels for {device.arch} on {workers} cores. This takes a few minutes..."
     )
     with tempfile.TemporaryDirectory() as claims, ThreadPoolExecutor(workers) as pool:
         work = partial(run_in_child, _work, TIME_LIMIT, device=asdict(device), claims=claims)
