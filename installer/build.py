@@ -50,9 +50,7 @@ def build(devices: list[Device]) -> bool:
 def _build_for(device: Device) -> bool:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     workers, start = min(_MOST_WORKERS, cores or 1), time.monotonic()
-    print(
-        f"Building the kernels for {device.arch} on {workers} cores. This takes a few minutes..."
-    )
+    print(f"Building the kernels for {device.arch} on {workers} cores. This takes a few minutes...")
     with tempfile.TemporaryDirectory() as claims, ThreadPoolExecutor(workers) as pool:
         work = partial(run_in_child, _work, TIME_LIMIT, device=asdict(device), claims=claims)
         outcomes = list(pool.map(lambda _: work(), range(workers)))
