@@ -44,12 +44,13 @@ def side_by_side(x: Tensor, dim: int) -> Tensor:
 class Encoder:
     """Computes in float32, or on a GPU under bfloat16 autocast."""
 
-    def __init__(self, model: str = MODEL, device: str = "cpu", layers: int = 24) -> None:
+    def __init__(self, model: str = MODEL, layers: int = 24) -> None:
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
         AttentionInterface.register("pluggable", self._attention)
         self._model = AutoModel.from_pretrained(model, attn_implementation="pluggable").encoder
         self._model.layer = self._model.layer[:layers]
-        self._model.to(device)
-        tokens = torch.arange(GRID[0] * GRID[1] * GRID[2], device=device)
+        self._model.to(self.device)
+        tokens = torch.arange(GRID[0] * GRID[1] * GRID[2], device=self.device)
         positions = torch.unravel_index(tokens, GRID)
         for number, layer in enumerate(self._model.layer):
             layer.attention.number = number

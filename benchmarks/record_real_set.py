@@ -20,9 +20,8 @@ if __name__ == "__main__":
     parser.add_argument("output")
     parser.add_argument("--encoder", default=MODEL, help="a folder with it, to download nothing")
     arguments = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     with torch.inference_mode():
-        encoder = Encoder(arguments.encoder, device, LAYERS[-1] + 1)
-        qkv = encoder.activations(read_clip(arguments.clip).to(device), HEADS)
+        encoder = Encoder(arguments.encoder, LAYERS[-1] + 1)
+        qkv = encoder.activations(read_clip(arguments.clip).to(encoder.device), HEADS)
     picked = [x.unflatten(1, (-1, 2))[:, LAYERS].flatten(1, 2) for x in qkv]
     save_file(dict(zip("qkv", picked, strict=True)), arguments.output)

@@ -38,8 +38,9 @@ class Activations:
     """Those of the current step."""
 
     def __init__(self, clip: str, model: str | None, is_gaussian: bool) -> None:
-        self._is_gaussian, device = is_gaussian, "cuda" if torch.cuda.is_available() else "cpu"
-        self.encoder, self.clip = Encoder(model or MODEL, device), read_clip(clip).to(device)
+        self._is_gaussian, self.encoder = is_gaussian, Encoder(model or MODEL)
+        device = self.encoder.device
+        self.clip = read_clip(clip).to(device)
         generator = torch.Generator(device).manual_seed(0)
         self._noise = torch.randn(self.clip.shape, generator=generator, device=device)
         #: For each layer: q, k, v and the exact result, laid out as Wan's are.

@@ -37,6 +37,8 @@ def whole_renders(comfy_device, monkeypatch, sparsity_pays):
     import whole_renders
 
     class Encoder:
+        device = "cpu"
+
         def __init__(self, *_):
             self.activations = lambda clip: list(video(Size(4, (4, 16, 16), 64)))
 
